@@ -1,0 +1,1 @@
+"""Run GGUF language models that do not fit in GPU memory."""

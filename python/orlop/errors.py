@@ -1,0 +1,45 @@
+"""Every expected failure. A message is one line: the cause, then the way out."""
+
+
+class Error(Exception):
+    """Base of all errors that orlop raises on purpose."""
+
+
+class FileError(Error):
+    """A model file is missing, cut, foreign or inconsistent."""
+
+
+class DownloadError(Error):
+    """A model could not be fetched."""
+
+
+class UnsupportedError(Error):
+    """A sound file needs an architecture, type or tokenizer that orlop lacks."""
+
+
+class TemplateError(Error):
+    """A chat template is missing, broken, or refuses the messages."""
+
+
+class RigError(Error):
+    """A rig file cannot be read."""
+
+
+class PlanError(Error):
+    """The model cannot fit, or a saved plan does not match the model or the machine."""
+
+
+class UsageError(Error, ValueError):
+    """An argument is out of range, or an object is used after it was closed."""
+
+
+class ContextError(UsageError):
+    """A prompt is longer than the context."""
+
+
+class DeviceError(Error):
+    """A device, its driver or the kernel compiler failed."""
+
+
+class OutOfMemoryError(DeviceError):
+    """An allocation was refused at load."""
