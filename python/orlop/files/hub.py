@@ -1,0 +1,188 @@
+"""Picks and fetches files from a Hugging Face repository, through its shared local cache."""
+
+import errno
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from orlop.errors import DownloadError
+from orlop.files.model import part_names
+from orlop.progress import Progress
+
+PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_K_XL", "IQ4_XS", "Q4_0", "MXFP4", "Q5_K_M", "Q8_0")
+LIST_TIMEOUT_S = 20
+
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|^imatrix|^mtp-|^eagle3-", re.IGNORECASE)
+_QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)", re.IGNORECASE)
+
+
+def first_parts(files: Iterable[str]) -> list[str]:
+    """Return one name for each GGUF model among `files`, leaving out projectors and the like."""
+    return sorted(
+        {
+            part_names(file)[0]
+            for file in files
+            if file.lower().endswith(".gguf") and not _COMPANION.search(PurePosixPath(file).name)
+        }
+    )
+
+
+def _with_quant(models: list[str], quant: str) -> str | None:
+    """The shortest name that has the whole tag: F16 is not BF16, and Q2_K is not Q2_K_L."""
+    tag = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
+    return min(filter(tag.search, models), key=len, default=None)
+
+
+def _choose(files: list[str], quant: str | None, file: str | None) -> str | None:
+    if file:
+        return part_names(file)[0] if file in files else None
+    models = first_parts(files)
+    if quant:
+        return _with_quant(models, quant)
+    preferred = (_with_quant(models, tag) for tag in PREFERRED_QUANTS)
+    return next(filter(None, preferred), models[0] if models else None)
+
+
+class Repository:
+    """One revision of a repository: the hub's newest, or a cached one if the hub is not there."""
+
+    def __init__(self, name: str, token: str | None, offline: bool, progress: Progress) -> None:
+        self.name = name
+        self.files: list[str] = []
+        self._token = token
+        self._offline = offline
+        self._progress = progress
+        self._revision: str | None = None
+        self._cached_folder: Path | None = None
+
+    def gguf(self, quant: str | None, file: str | None) -> Path | None:
+        """Return the first part of the chosen GGUF, or None if there are safetensors instead."""
+        if cached := self._cached_gguf(quant or PREFERRED_QUANTS[0], file):
+            return cached
+        try:
+            self._list()
+        except DownloadError:
+            if quant or file:
+                raise
+            if cached := self._cached_gguf(None, None):
+                return cached
+            for folder, files in self._snapshots():
+                if _has_safetensors(files):
+                    self._cached_folder, self.files = folder, files
+                    return None
+            raise
+        if choice := _choose(self.files, quant, file):
+            return self._cached_gguf(None, choice) or self.fetch(part_names(choice)) / choice
+        if not quant and not file and _has_safetensors(self.files):
+            return None
+        raise DownloadError(self._nothing_matches(file or quant))
+
+    def fetch(self, files: list[str]) -> Path:
+        """Download what is not cached yet, and return the folder that the names are under."""
+        for file in files:
+            if file not in self.files:
+                raise DownloadError(
+                    f"{self.name} lacks {file}; connect to the network, or use another release"
+                )
+        if self._cached_folder:
+            return self._cached_folder
+        from huggingface_hub import hf_hub_download
+
+        for file in files:
+            with self._plain_errors():
+                hf_hub_download(
+                    self.name,
+                    file,
+                    revision=self._revision,
+                    token=self._token,
+                    tqdm_class=_reporter(f"Downloading {file}", self._progress),
+                )
+        return self._snapshots_folder() / str(self._revision)
+
+    def _list(self) -> None:
+        if self._offline:
+            raise DownloadError(f"{self.name} is not in the cache; run once without --offline")
+        from huggingface_hub import HfApi
+
+        with self._plain_errors():
+            info = HfApi().model_info(self.name, token=self._token, timeout=LIST_TIMEOUT_S)
+        self._revision = info.sha
+        self.files = [sibling.rfilename for sibling in info.siblings or ()]
+
+    def _snapshots_folder(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}", "snapshots")
+
+    def _snapshots(self) -> Iterator[tuple[Path, list[str]]]:
+        """Yield the cached revisions, newest first, each with its finished files."""
+        folders = filter(os.path.isdir, self._snapshots_folder().glob("*"))
+        for folder in sorted(folders, key=os.path.getmtime, reverse=True):
+            paths = filter(Path.is_file, folder.rglob("*"))
+            yield folder, [path.relative_to(folder).as_posix() for path in paths]
+
+    def _cached_gguf(self, quant: str | None, file: str | None) -> Path | None:
+        for folder, files in self._snapshots():
+            whole = [name for name in files if set(part_names(name)).issubset(files)]
+            if choice := _choose(whole, quant, file):
+                return folder / choice
+        return None
+
+    def _nothing_matches(self, wanted: str | None) -> str:
+        if models := first_parts(self.files):
+            tags = {(_QUANT.findall(model) or [model])[-1] for model in models}
+            return f"{self.name} has no {wanted}; it offers {', '.join(sorted(tags))}"
+        if _has_safetensors(self.files):
+            return f"{self.name} holds safetensors and no {wanted}; name the repository alone"
+        if "adapter_config.json" in self.files:
+            return f"{self.name} is a LoRA adapter; name a repository where it has been merged"
+        return f"{self.name} holds no GGUF or safetensors model; look for a GGUF release of it"
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise DownloadError(
+                f"{self.name} is gated; accept its terms on Hugging Face and set HF_TOKEN"
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise DownloadError(
+                f"{self.name} is neither a file here nor a repository on Hugging Face; "
+                "check the name, or set HF_TOKEN if it is private"
+            ) from error
+        except errors.HfHubHTTPError as error:
+            raise DownloadError(
+                f"Hugging Face answered {error.response.status_code} for {self.name}; "
+                "check the name and HF_TOKEN, or try again later"
+            ) from error
+        # The hub's transports differ by version and share no base class for their failures.
+        except Exception as error:
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            local = getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS)
+            remedy = "set HF_HOME to a folder with room" if local else "check the network and retry"
+            raise DownloadError(f"cannot download {self.name}: {cause}; {remedy}") from error
+
+
+def _has_safetensors(files: list[str]) -> bool:
+    return "config.json" in files and any(file.endswith(".safetensors") for file in files)
+
+
+def _reporter(activity: str, progress: Progress) -> Any:
+    """Return a progress bar class that draws nothing and reports to `progress`."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Reporter(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            progress(activity, int(self.n), int(max(self.total or 0, self.n)))
+
+    return Reporter

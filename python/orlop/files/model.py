@@ -1,0 +1,131 @@
+"""A model as the user sees it: one GGUF file, or all the parts of a split one."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orlop.errors import FileError, UnsupportedError
+from orlop.files.foreign import describe_companion
+from orlop.files.header import Header, TensorInfo, read_header
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_PLAIN_TYPES = {
+    "F32": "<f4",
+    "F16": "<f2",
+    "F64": "<f8",
+    "I8": "i1",
+    "I16": "<i2",
+    "I32": "<i4",
+    "I64": "<i8",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFile:
+    """The checked header of a model. It holds no open file."""
+
+    paths: list[Path]
+    metadata: dict[str, Any] = field(repr=False)
+    tensors: dict[str, TensorInfo] = field(repr=False)
+    architecture: str
+    name: str
+    size_bytes: int
+
+    def read(self, name: str) -> NDArray[np.float32]:
+        """Return a whole tensor as floats. Meant for small ones, such as rope factors."""
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise FileError(f"{self.paths[0]} has no tensor {name!r}; convert the model again")
+        path = self.paths[tensor.file]
+        try:
+            raw = np.fromfile(path, np.uint8, tensor.nbytes, offset=tensor.offset)
+        except OSError as error:
+            raise FileError(f"cannot read {path}: {error.strerror}; open it again") from error
+        if raw.size != tensor.nbytes:
+            raise FileError(f"{path} was cut short after it was opened; download it again")
+        return _to_floats(raw, tensor).reshape(tensor.shape)
+
+
+def _to_floats(raw: NDArray[np.uint8], tensor: TensorInfo) -> NDArray[np.float32]:
+    if tensor.type in _PLAIN_TYPES:
+        return raw.view(_PLAIN_TYPES[tensor.type]).astype(np.float32)
+    import gguf
+
+    try:
+        return np.asarray(gguf.dequantize(raw, gguf.GGMLQuantizationType[tensor.type]), np.float32)
+    except NotImplementedError:
+        raise UnsupportedError(
+            f"tensor {tensor.name!r} is {tensor.type}, which orlop cannot read; "
+            "use a common quantisation such as Q4_K_M or Q8_0"
+        ) from None
+
+
+def part_names(name: str) -> list[str]:
+    """Return the names of all the parts that belong with this one, or just the name itself."""
+    match = _PART.fullmatch(name)
+    if not match or not int(match[3]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def open_model(path: str | os.PathLike[str]) -> ModelFile:
+    """Read the header of a GGUF file, or of the split model that it is a part of."""
+    path = Path(path)
+    paths, headers = _read_parts(path, read_header(path))
+    metadata = headers[0].metadata
+    if companion := describe_companion(metadata):
+        raise FileError(f"{path} is {companion}")
+    architecture = metadata.get("general.architecture")
+    if not isinstance(architecture, str):
+        raise FileError(f"{path} names no architecture, so it is not a model; check the path")
+
+    tensors: dict[str, TensorInfo] = {}
+    for header in headers:
+        for tensor in header.tensors:
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise FileError(f"{path} holds tensor {tensor.name!r} twice; download it again")
+    if len(paths) > 1 and metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+        raise FileError(f"the parts of {path} do not add up to one model; download them again")
+    name = metadata.get("general.name")
+    return ModelFile(
+        paths=paths,
+        metadata=metadata,
+        tensors=tensors,
+        architecture=architecture,
+        name=name if isinstance(name, str) and name else paths[0].stem,
+        size_bytes=sum(header.size_bytes for header in headers),
+    )
+
+
+def _read_parts(path: Path, given: Header) -> tuple[list[Path], list[Header]]:
+    count = given.metadata.get("split.count", 1)
+    if not isinstance(count, int):
+        raise FileError(f"{path} is damaged: split.count is not a number; download it again")
+    if count <= 1:
+        return [path], [given]
+    # The given name comes first: in a Hugging Face cache only the links have meaningful names.
+    for candidate in (path, path.resolve()):
+        if len(names := part_names(candidate.name)) == count:
+            break
+    else:
+        raise FileError(
+            f"{path} is one of {count} parts, and its name does not lead to the others; "
+            f"keep them together, named like model-00001-of-{count:05}.gguf"
+        )
+    paths = [candidate.with_name(name) for name in names]
+    for part in paths:
+        if not os.path.exists(part):
+            raise FileError(f"{part} is missing; download all {count} parts into one folder")
+    headers = []
+    for index, part in enumerate(paths):
+        header = given if index == 0 and part == candidate else read_header(part, index)
+        if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (index, count):
+            raise FileError(f"{part} is not part {index + 1} of {count}; download it again")
+        headers.append(header)
+    return paths, headers
