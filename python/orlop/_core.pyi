@@ -1,0 +1,125 @@
+"""The Rust runtime. `orlop.runtime` wraps the parts that speak JSON."""
+
+from collections.abc import Callable, Sequence
+from typing import TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+class GpuFacts(TypedDict):
+    name: str
+    uuid: str
+    pci_bus_id: str
+    arch: int  # compute capability times ten
+    multiprocessors: int
+    clock_khz: int
+    total_bytes: int
+    free_bytes: int  # now, with this process's context already made
+
+class GpuRates(TypedDict):
+    bandwidth_gbs: float
+    link_gbs: float
+    pageable_link_gbs: float
+
+class CpuRates(TypedDict):
+    read_gbs: float
+    matvec_gbs: float
+    matmul_gflops: float
+
+class Stats(TypedDict):
+    """Counts cover decode steps, since the last `reset_stats`."""
+
+    decode_tokens: int
+    expert_uses: int
+    expert_hits: int
+    link_bytes: int  # host weights that crossed a link
+    cpu_bytes: int  # host weights that the CPU computed in place of a GPU
+    pinned_bytes: int
+    arena_bytes: int
+    pool_bytes: list[int]  # per stage
+    expert_cache_bytes: list[int]  # per stage, now
+    kv_bytes: list[int]  # per stage, now
+
+def driver_version() -> int | None:
+    """For example 13000, or None with no NVIDIA driver."""
+
+def gpu_count() -> int:
+    """Zero with no driver. Raises DeviceError for a driver that is present but fails."""
+
+def gpu(ordinal: int) -> GpuFacts: ...
+def measure_gpu(ordinal: int) -> GpuRates: ...
+def measure_cpu(threads: int) -> CpuRates: ...
+def instruction_set() -> str: ...
+def kernel_sources() -> dict[str, str]: ...
+def weight_types() -> list[str]: ...
+def set_table(type_name: str, values: NDArray[np.int8]) -> None: ...
+def dequantize(type_name: str, data: bytes) -> NDArray[np.float32]: ...
+
+class Program:
+    def __init__(self, json: str) -> None: ...
+    def layer_costs(self, settings: str) -> str: ...
+    def sizes(self, settings: str, stage: str) -> str: ...
+    def units(
+        self, settings: str, stage: str, arch: int | None = None
+    ) -> list[tuple[str, list[tuple[str, str]]]]:
+        """What a CUDA stage has to compile: for its own card, or with no GPU for `arch`."""
+
+class Sampler:
+    """Penalties, top-k, top-p, min-p, then temperature. Zero turns off top-k and min-p."""
+
+    def __init__(
+        self,
+        *,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        repeat_penalty: float,
+        repeat_last_n: int,
+        presence_penalty: float,
+        frequency_penalty: float,
+        seed: int,
+    ) -> None: ...
+    def accept(self, tokens: Sequence[int]) -> None:
+        """Add tokens to the history that penalties look at."""
+
+    def sample(self, logits: NDArray[np.float32]) -> int:
+        """Draw a token, and accept it."""
+
+class Runtime:
+    """A loaded model. Calls release the GIL, and take turns."""
+
+    def __init__(
+        self,
+        program: Program,
+        settings: str,
+        stages: Sequence[str],
+        cubins: Sequence[Sequence[bytes]],
+        progress: Callable[[str, int, int], None],
+    ) -> None: ...
+    def step(self, spans: Sequence[tuple[int, Sequence[int], int]]) -> None:
+        """Append tokens to sequences, at most `chunk` in all.
+
+        Each span is (sequence, tokens, outputs): its last `outputs` tokens get logits. Bad
+        arguments raise UsageError and a full pool ContextError, with nothing changed.
+        """
+
+    def logits(self) -> NDArray[np.float32]:
+        """The last step's, as [outputs, vocabulary]."""
+
+    def sample(self, output: int, sampler: Sampler) -> int:
+        """`sampler.sample(self.logits()[output])`, without the copy."""
+
+    def length(self, sequence: int) -> int: ...
+    def truncate(self, sequence: int, length: int) -> int:
+        """Forget a sequence's end, and return the length left.
+
+        That is 0 when the state at `length` is gone, as with recurrent layers.
+        """
+
+    def stats(self) -> Stats: ...
+    def reset_stats(self) -> None: ...
+    def profile(self, spans: Sequence[tuple[int, Sequence[int], int]]) -> dict[str, float]:
+        """Run a step with each kernel timed, and return seconds by kernel name."""
+
+    def close(self) -> None: ...

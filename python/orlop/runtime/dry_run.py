@@ -1,0 +1,74 @@
+"""Sizes, from the runtime's own allocation code run with an allocator that only counts."""
+
+import json
+from dataclasses import dataclass
+
+from .. import _core
+from ..models import Program
+from .placement import Settings, Stage, to_json
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    """What one layer holds and reads. The output layer is described the same way."""
+
+    dense_bytes: int
+    """Weights that every token reads."""
+    dense_parameters: int
+    experts: int
+    experts_used: int
+    expert_bytes: int
+    """The size of one expert."""
+    expert_parameters: int
+    kv_bytes: int
+    """The attention cache that the layer owns, at full context."""
+    kv_read_bytes: int
+    """What its attention reads for each position that a token sees."""
+    attention_flops: int
+    """The same in arithmetic."""
+    window: int
+    """The most positions that a token sees, or 0 for all."""
+    state_bytes: int
+    """Recurrent state, per sequence."""
+    launches: int
+    """GPU kernels in a decode step, with experts resident."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """One stage. Its device's pool is `fixed_bytes + slabs * slab_bytes`, all taken at load."""
+
+    fixed_bytes: int
+    """Resident weights, recurrent state, page tables and decode scratch."""
+    weights_bytes: int
+    """The weights among those. A CPU stage has them in `mapped_bytes` instead."""
+    slab_bytes: int
+    kv_slabs: int
+    """What KV takes at full context."""
+    prompt_slabs: int
+    """What the largest chunk borrows while it runs."""
+    min_slabs: int
+    """The least that works: KV, prompt buffers and the smallest expert cache."""
+    all_experts_slabs: int
+    """What it would take to cache every expert of `cached_layers`."""
+    arena_bytes: int
+    """Host memory for those experts, pinned as far as the limit allows."""
+    staging_bytes: int
+    """Other pinned host memory."""
+    mapped_bytes: int
+    """Weights that the CPU reads in place at every step, which the page cache has to hold."""
+
+
+class DryRun:
+    """Answers for one model. It needs no GPU and reads no weights."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.core = _core.Program(program.to_json())
+
+    def layer_costs(self, settings: Settings) -> list[LayerCost]:
+        """One entry per layer, and a last one for the output layer."""
+        return [LayerCost(**cost) for cost in json.loads(self.core.layer_costs(to_json(settings)))]
+
+    def sizes(self, settings: Settings, stage: Stage) -> Sizes:
+        return Sizes(**json.loads(self.core.sizes(to_json(settings), to_json(stage))))

@@ -1,0 +1,72 @@
+"""Where the runtime puts things. Mirrors rust/core/src/placement.rs."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """Computes in host memory, on weights that stay in the file's mapping."""
+
+    kind: str = field(default="cpu", init=False)
+
+
+@dataclass(frozen=True)
+class Cuda:
+    ordinal: int = 0
+    paced_gbs: float | None = None
+    """Slows the link down to emulate another card's."""
+    force_sm75: bool = False
+    kind: str = field(default="cuda", init=False)
+
+
+@dataclass(frozen=True)
+class Virtual:
+    """A stand-in for a GPU, with its own pool and asynchronous streams, computed by the CPU."""
+
+    paced_gbs: float | None = None
+    delay_seed: int | None = None
+    """Adds seeded pauses to the streams, to bring out missing waits."""
+    kind: str = field(default="virtual", init=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What holds for all stages."""
+
+    context: int
+    """Tokens of KV, for all sequences together."""
+    chunk: int = 512
+    """The most tokens in one step."""
+    sequences: int = 1
+    k_type: str = "f16"
+    v_type: str = "f16"
+    exact: bool = False
+    threads: int = 1
+    cpu_share: bool = True
+    """Whether the CPU computes some of the experts that miss the cache. Never under `exact`."""
+    cpu_gbs: float = 30.0
+    """A first guess at the CPU's rate on expert weights, which the runtime refines."""
+    pin_limit_bytes: int | None = None
+    drop_file_cache: bool = False
+    """Evicts the file from the page cache while reading it, for hosts that cannot hold both."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Consecutive layers on one device. The last stage also runs the output layer."""
+
+    device: Cpu | Cuda | Virtual
+    layers: tuple[int, int]
+    """The first layer, and the one after the last. It may be empty in the last stage."""
+    cached_layers: tuple[int, ...] = ()
+    """Layers whose experts live in the pinned arena, behind the cache. Others are resident."""
+    slabs: int | None = None
+    """The size of the elastic pool. None is the least that works."""
+    link_gbs: float = 12.0
+    cache_limit_slabs: int | None = None
+    """A cap on the slabs that hold experts."""
+
+
+def to_json(value: Settings | Stage) -> str:
+    return json.dumps(asdict(value))

@@ -1,0 +1,41 @@
+"""Compiles what a placement needs, and loads it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .. import _core
+from ..progress import Progress, silent
+from .dry_run import DryRun
+from .placement import Cuda, Settings, Stage, to_json
+from .tables import share_tables
+
+
+class Unit(NamedTuple):
+    """A CUDA source file, specialised by macros."""
+
+    file: str
+    defines: tuple[tuple[str, str], ...]
+
+
+Compiler = Callable[[Sequence[Unit], int, Progress], list[bytes]]
+"""Turns units into cubins for an architecture, such as 86."""
+
+
+def start(
+    model: DryRun,
+    settings: Settings,
+    stages: Sequence[Stage],
+    compiler: Compiler,
+    progress: Progress = silent,
+) -> _core.Runtime:
+    share_tables({weight.type for weight in model.program.weights})
+    stage_texts = [to_json(stage) for stage in stages]
+    cubins: list[list[bytes]] = []
+    for stage, text in zip(stages, stage_texts, strict=True):
+        if isinstance(stage.device, Cuda):
+            names = model.core.units(to_json(settings), text)
+            units = [Unit(file, tuple(defines)) for file, defines in names]
+            cubins.append(compiler(units, _core.gpu(stage.device.ordinal)["arch"], progress))
+        else:
+            cubins.append([])
+    return _core.Runtime(model.core, to_json(settings), stage_texts, cubins, progress)

@@ -1,0 +1,87 @@
+// What every kernel shares. The structs mirror those of src/kernels/operands.rs.
+#pragma once
+
+using u8 = unsigned char;
+using i8 = signed char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#include "ptx.cuh"
+
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr float LOG2_E = 1.4426950408889634f;
+#define INFINITE __int_as_float(0x7f800000)
+
+// One vector of `width` floats per token.
+struct Rows {
+    float *data;
+    u32 stride, width;
+    DEVICE float *operator[](u32 row) const { return data + u64(row) * stride; }
+};
+
+// RMS normalisation. A null `weight` is all ones.
+struct Norm {
+    const float *weight;
+    float epsilon;
+    u32 enabled;
+};
+
+struct Input {
+    Rows rows;
+    Norm norm;
+};
+
+struct Target {
+    Rows rows;
+    float scale;
+    u32 accumulate;
+    DEVICE void store(u32 row, u32 column, float value) const {
+        float *out = rows[row] + column;
+        *out = fmaf(value, scale, accumulate ? *out : 0.f);
+    }
+};
+
+// In the order of `orlop_cpu::Activation`.
+enum Activation : u32 { IDENTITY, SILU, GELU, RELU2, SIGMOID, SWIGLU_OAI };
+
+DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x)); }
+
+DEVICE float activate(Activation activation, float x, float times = 1.f) {
+    switch (activation) {
+    case SILU: return x * sigmoid(x) * times;
+    case GELU: return x * sigmoid(1.5957691216057308f * x * fmaf(0.044715f * x, x, 1.f)) * times;
+    case RELU2: return fmaxf(x, 0.f) * fmaxf(x, 0.f) * times;
+    case SIGMOID: return sigmoid(x) * times;
+    case SWIGLU_OAI:
+        x = fminf(x, 7.f);
+        return x * sigmoid(1.702f * x) * (fminf(fmaxf(times, -7.f), 7.f) + 1.f);
+    default: return x * times;
+    }
+}
+
+template <int LANES = 32> DEVICE float warp_sum(float x) {
+#pragma unroll
+    for (int step = LANES / 2; step; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+    return x;
+}
+
+template <int LANES = 32> DEVICE float warp_max(float x) {
+#pragma unroll
+    for (int step = LANES / 2; step; step /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
+    return x;
+}
+
+// The sum over all threads of a one-dimensional block, returned to each.
+DEVICE float block_sum(float x) {
+    __shared__ float partial[32];
+    x = warp_sum(x);
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = x;
+    __syncthreads();
+    return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : 0.f);
+}
+
+DEVICE float inverse_rms(float squares, u32 count, float epsilon) {
+    return rsqrtf(squares / count + epsilon);
+}

@@ -1,0 +1,37 @@
+//! One file per operation, each with its CPU code and its CUDA launches.
+
+pub mod attention;
+pub mod feed_forward;
+mod launch;
+pub mod linear;
+mod operands;
+
+pub use launch::{Gpu, Launch, SOURCES, Unit};
+pub use operands::*;
+
+/// How one kernel is to be run.
+#[derive(Clone, Copy, Debug)]
+pub struct Context {
+    /// `scratch_bytes` of the device's memory, 256-byte aligned and full of garbage.
+    pub scratch: Addr,
+    /// A token's result must not depend on its batch or chunk, nor on where weights are.
+    pub exact: bool,
+}
+
+/// An operation with all its addresses filled in.
+pub trait Kernel: Send + Sync {
+    /// Working memory, enough for the CPU and for any GPU. It never shrinks as rows or the context
+    /// grow, so the largest step bounds all the others.
+    fn scratch_bytes(&self, _exact: bool) -> usize {
+        0
+    }
+
+    /// # Safety
+    /// Every address must be in host memory, and nothing else may write there during the call.
+    unsafe fn cpu(&self, context: Context, pool: &mut orlop_cpu::Pool);
+
+    /// The launches that do the same on a GPU, in order. Their units may depend on the number of
+    /// rows only through the kernel that they pick: steps of 1, 2, 4, 8 ... rows and the largest
+    /// one must between them name every unit, since all are compiled at load.
+    fn cuda(&self, context: Context, gpu: &Gpu) -> Vec<Launch>;
+}
