@@ -1,0 +1,117 @@
+"""Turns a conversation into the prompt that a model was trained on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+from orlop.errors import Error, TemplateError, UsageError
+from orlop.files import ModelFile
+from orlop.text.masking import ControlTexts, Mask, map_strings
+from orlop.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+@contextmanager
+def _plain_errors(failure: str, remedy: str) -> Iterator[None]:
+    """A template is a foreign program, so it can raise anything."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise TemplateError(f"the chat template {failure}: {cause}; {remedy}") from error
+
+
+class ChatTemplate:
+    """A model's Jinja template. Some models have a second one for conversations with tools."""
+
+    @classmethod
+    def from_file(cls, file: ModelFile, tokenizer: Tokenizer) -> Self:
+        source = file.metadata.get("tokenizer.chat_template")
+        if not isinstance(source, str) or not source.strip():
+            raise TemplateError(
+                f"{file.name} has no chat template, so it may be a base model; "
+                "use --raw to send the prompt as it is"
+            )
+        return cls(source, tokenizer, file.metadata.get("tokenizer.chat_template.tool_use"))
+
+    def __init__(self, source: str, tokenizer: Tokenizer, tool_source: str | None = None) -> None:
+        self.source = source
+        self._tool_source = tool_source
+        self._tokenizer = tokenizer
+        self._template = self._compile(source)
+
+    def render(
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = True,
+        tools: Tools = None,
+        **variables: Any,
+    ) -> str:
+        """Return the prompt as text. `variables` reach the template, as `enable_thinking` does."""
+        # The template gets a copy, since some change the lists that they are given.
+        data = map_strings(_conversation(messages, tools), str)
+        return self._render(variables | data, add_generation_prompt)
+
+    def encode(
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = True,
+        tools: Tools = None,
+        **variables: Any,
+    ) -> list[int]:
+        """Return the prompt as tokens. Nothing in `messages` or `tools` becomes a control token."""
+        tokenizer, data = self._tokenizer, _conversation(messages, tools)
+        mask = Mask(self._controls, (data, variables, self.source, self._tool_source))
+        text = self._render(variables | map_strings(data, mask.hide), add_generation_prompt)
+        parts = tokenizer.control_pattern.split(text)
+        parts[::2] = map(mask.reveal, parts[::2])
+        ids = tokenizer.encode_parts(parts)
+        if tokenizer.add_bos and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
+            ids.insert(0, tokenizer.bos_id)
+        return ids
+
+    def _render(self, variables: dict[str, Any], add_generation_prompt: bool) -> str:
+        from orlop.text import sandbox
+
+        tokenizer = self._tokenizer
+        ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        given = {name: tokenizer.decode([] if id is None else [id]) for name, id in ends.items()}
+        template = self._tool_template if "tools" in variables else self._template
+        with _plain_errors("failed", "check the messages, or use --raw"):
+            return sandbox.render(
+                template, {**given, **variables, "add_generation_prompt": add_generation_prompt}
+            )
+
+    @staticmethod
+    def _compile(source: str) -> "Template":
+        from orlop.text import sandbox
+
+        with _plain_errors("is broken", "use a newer conversion of the model, or --raw"):
+            return sandbox.compile_template(source)
+
+    @cached_property
+    def _tool_template(self) -> "Template":
+        return self._compile(self._tool_source) if self._tool_source else self._template
+
+    @cached_property
+    def _controls(self) -> ControlTexts:
+        return ControlTexts(self._tokenizer.controls, self._tokenizer.control_pattern)
+
+
+def _conversation(messages: Messages, tools: Tools) -> dict[str, Any]:
+    if not isinstance(messages, Sequence) or not messages:
+        raise UsageError('there are no messages; pass [{"role": "user", "content": "..."}]')
+    for message in messages:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise UsageError('a message has no role; pass [{"role": "user", "content": "..."}]')
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}

@@ -1,0 +1,198 @@
+"""The tokenizer that a GGUF file's metadata describes."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from orlop.errors import FileError, UnsupportedError, UsageError
+from orlop.files import ModelFile, open_model
+from orlop.text.byte_level import ByteLevel
+from orlop.text.pretokenizers import PRE_TOKENIZERS
+from orlop.text.sentencepiece import SentencePiece
+from orlop.text.special import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED, any_of, mark_endings
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ASCII_SPACES = " \t\n\r\v\f"
+
+
+class _Keys:
+    """Checked access to the `tokenizer.ggml.*` keys."""
+
+    def __init__(self, metadata: Mapping[str, Any], source: str) -> None:
+        self.metadata = metadata
+        self.source = source
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.metadata.get(f"tokenizer.ggml.{key}", default)
+
+    def damaged(self, cause: str) -> FileError:
+        return FileError(f"the vocabulary of {self.source} is damaged: {cause}; convert it again")
+
+    def array(self, key: str, *kinds: type, default: list[Any] | None = None) -> list[Any]:
+        """An array that has a default must have its length. A GGUF array has one item type."""
+        items = self.get(key, default)
+        if not isinstance(items, list) or (items and not isinstance(items[0], kinds)):
+            raise self.damaged(f"tokenizer.ggml.{key} is missing or has the wrong type")
+        if default is not None and len(items) < len(default):
+            raise self.damaged(f"tokenizer.ggml.{key} is shorter than the list of tokens")
+        return items
+
+    def token(self, role: str, size: int, default: int | None = None) -> int | None:
+        token = self.get(f"{role}_token_id", default)
+        return token if isinstance(token, int) and 0 <= token < size else None
+
+
+class Tokenizer:
+    """Turns text into token ids and back. It may be shared between threads."""
+
+    bos_id: int | None
+    eos_id: int | None
+    add_bos: bool
+    """Whether the model expects `bos_id` before a prompt."""
+    end_ids: frozenset[int]
+    """Every token that ends a reply."""
+    controls: dict[str, int]
+    """The control tokens, which `encode` recognises only with `special=True`."""
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read the vocabulary of any GGUF file, even one with no tensors."""
+        return cls.from_file(open_model(path))
+
+    @classmethod
+    def from_file(cls, file: ModelFile) -> Self:
+        return cls(file.metadata, str(file.paths[0]))
+
+    def __init__(self, metadata: Mapping[str, Any], source: str = "the model") -> None:
+        keys = _Keys(metadata, source)
+        if not keys.get("tokens"):
+            raise FileError(f"{source} has no vocabulary; convert the model with its tokenizer")
+        self._pieces: list[str] = keys.array("tokens", str)
+        size = len(self._pieces)
+        ids = dict(zip(self._pieces, range(size), strict=True))
+        self._types: list[int] = keys.array("token_type", int, default=[NORMAL] * size)[:size]
+
+        scored = keys.get("model") == "llama"
+        self._space_prefix = scored and bool(keys.get("add_space_prefix", True))
+        self._model, add_bos = self._build_model(keys, ids)
+        self.bos_id = keys.token("bos", size, 1 if scored else None)
+        self.eos_id = keys.token("eos", size, 2 if scored else None)
+        self.add_bos = add_bos and self.bos_id is not None
+        named = {self.eos_id, keys.token("eot", size), keys.token("eom", size)}
+        endings = mark_endings(ids, self._types)
+        self.end_ids = frozenset(token for token in endings | named if token is not None)
+
+        marked = [(token, kind) for token, kind in enumerate(self._types) if kind != NORMAL]
+        self.controls = {self._pieces[t]: t for t, kind in marked if kind in (CONTROL, UNKNOWN)}
+        self._literals = {self._pieces[t]: t for t, kind in marked if kind == USER_DEFINED}
+        self.control_pattern = any_of(self.controls)
+        self._literal_pattern = any_of(self._literals)
+        # Phi-3's markers swallow the white space after them, which GGUF has no key for.
+        phi3 = re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE)
+        self._swallowing = {*self.controls, *self._literals} if phi3 else set()
+        self._swallowing -= {"<unk>", "<s>", "<|endoftext|>"}
+
+    def _build_model(
+        self, keys: _Keys, ids: dict[str, int]
+    ) -> tuple[ByteLevel | SentencePiece, bool]:
+        """Return the model, and whether prompts start with the start token."""
+        kind, size = keys.get("model"), len(self._pieces)
+        if kind == "llama":
+            scores = keys.array("scores", float, int, default=[0.0] * size)
+            model = SentencePiece(
+                ids,
+                {piece: -scores[token] for piece, token in ids.items()},
+                joint="",
+                space_prefix=self._space_prefix,
+                split_lines=False,
+                unknown_id=keys.token("unknown", size, 0),
+            )
+            return model, bool(keys.get("add_bos_token", True))
+        if kind == "gemma4":
+            merges = keys.array("merges", str)
+            model = SentencePiece(
+                ids,
+                dict(zip(reversed(merges), reversed(range(len(merges))), strict=True)),
+                joint=" ",
+                space_prefix=False,
+                split_lines=True,
+                unknown_id=keys.token("unknown", size),
+            )
+            # Early conversions say otherwise, but Gemma cannot work without its start token.
+            return model, True
+        if kind != "gpt2":
+            raise UnsupportedError(
+                f"{keys.source} needs the tokenizer {kind!r}; "
+                "use a model with byte-level BPE or SentencePiece"
+            )
+        name = keys.get("pre")
+        if not name:
+            name = "default"
+            warnings.warn(
+                f"{keys.source} names no pre-tokenizer, so it gets the generic one of old GGUF "
+                "files and may answer worse; use a newer conversion of it",
+                stacklevel=2,
+            )
+        family = PRE_TOKENIZERS.get(str(name))
+        if family is None:
+            raise UnsupportedError(
+                f"{keys.source} needs the pre-tokenizer {name!r}, which orlop lacks; "
+                "update orlop or use another model"
+            )
+        try:
+            byte_level = ByteLevel(ids, keys.array("merges", str), family)
+        except ValueError as error:
+            raise keys.damaged(str(error).partition("\n")[0]) from error
+        return byte_level, bool(keys.get("add_bos_token", family.add_bos))
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """Tokenize `text`, adding no start or end token.
+
+        With `special=False`, the text of a control token is spelled out like any other.
+        """
+        if not isinstance(text, str):
+            raise UsageError(f"cannot tokenize {type(text).__name__}; pass a string")
+        return self.encode_parts(self.control_pattern.split(text) if special else [text])
+
+    def encode_parts(self, parts: list[str]) -> list[int]:
+        """Tokenize plain text (at even indices) and the control tokens between (at odd ones)."""
+        ids: list[int] = []
+        encoded: dict[str, list[int]] = {}
+        marker = ""
+        for outer, part in enumerate(parts):
+            if outer % 2:
+                ids.append(self.controls[marker := part])
+                continue
+            for inner, text in enumerate(self._literal_pattern.split(part)):
+                if inner % 2:
+                    ids.append(self._literals[marker := text])
+                    continue
+                if marker in self._swallowing:
+                    text = text.lstrip(_ASCII_SPACES)
+                if text:
+                    if text not in encoded:
+                        encoded[text] = self._model.encode(_SURROGATE.sub("\ufffd", text))
+                    ids += encoded[text]
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return what one token spells, which may be a part of a character."""
+        if not 0 <= token < len(self._pieces):
+            raise UsageError(f"there is no token {token}; ids run from 0 to {len(self) - 1}")
+        piece, kind = self._pieces[token], self._types[token]
+        if kind == NORMAL:
+            return self._model.piece_bytes(piece)
+        if kind == BYTE and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        return piece.encode() if kind in (CONTROL, USER_DEFINED, UNKNOWN) else b""
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Return the text of `ids`, control tokens included, less the space `encode` put first."""
+        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._space_prefix else text
