@@ -1,8 +1,12 @@
 //! Causal attention over paged KV, with the head norms, rotation and KV store that lead up to it.
 
-use orlop_cpu::KvType;
+mod cpu;
+mod cuda;
+mod tiling;
 
-use super::{Addr, Batch, Input, Rows};
+use orlop_cpu::{KvType, Pool};
+
+use super::{Addr, Batch, Context, Gpu, Input, Kernel, Launch, Rows};
 
 /// Rotary positions for `2 * pairs` values of each head, from value `start` on.
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,4 +58,19 @@ pub struct Attention {
     /// Zero, or a float per head: a logit that joins the softmax and has no value.
     pub sinks: Addr,
     pub out: Rows,
+}
+
+impl Kernel for Attention {
+    fn scratch_bytes(&self, _exact: bool) -> usize {
+        cpu::scratch_bytes(self).max(cuda::scratch_bytes(self))
+    }
+
+    unsafe fn cpu(&self, context: Context, pool: &mut Pool) {
+        // SAFETY: the caller's promise.
+        unsafe { cpu::run(self, context.scratch, pool) }
+    }
+
+    fn cuda(&self, context: Context, gpu: &Gpu) -> Vec<Launch> {
+        cuda::launches(self, context, gpu)
+    }
 }

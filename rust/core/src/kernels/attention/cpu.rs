@@ -1,0 +1,139 @@
+//! Attention on the CPU: prepare a batch of rows in parallel, then attend.
+
+use orlop_cpu::{self as cpu, PAGE_TOKENS, Pool};
+
+use super::{Attention, KvCache, Rope};
+use crate::kernels::{Addr, Input, Rows, slice, slice_mut};
+
+/// Rows whose queries are held at once. A row sees no later row, so a step can be cut anywhere.
+const BATCH_ROWS: usize = 256;
+
+/// Per row: the queries, room for one head of K or V, and a cosine and a sine per pair.
+fn scratch_floats(attention: &Attention) -> usize {
+    let KvCache { k_dim, v_dim, .. } = attention.cache;
+    (attention.heads * k_dim + k_dim.max(v_dim) + 2 * attention.rope.pairs).next_multiple_of(16)
+}
+
+pub fn scratch_bytes(attention: &Attention) -> usize {
+    attention.batch.rows.min(BATCH_ROWS) * scratch_floats(attention) * 4
+}
+
+/// # Safety
+/// As for `Kernel::cpu`, with `scratch_bytes` at `scratch`.
+pub unsafe fn run(attention: &Attention, scratch: Addr, pool: &mut Pool) {
+    let Attention { ref batch, heads, cache, scale, window, sinks, out, .. } = *attention;
+    let KvCache { kv_heads, k_dim, v_dim, k_type, v_type, v_in_k, .. } = cache;
+    let scratch = Rows::packed(scratch, scratch_floats(attention));
+    let q = Rows { width: (heads * k_dim) as u32, ..scratch };
+    // SAFETY: the caller's promise.
+    let (positions, sequences) = unsafe {
+        (slice::<u32>(batch.positions, batch.rows), slice::<u32>(batch.sequences, batch.rows))
+    };
+    for first in (0..batch.rows).step_by(BATCH_ROWS) {
+        let rows = first..batch.rows.min(first + BATCH_ROWS);
+        let (positions, sequences) = (&positions[rows.clone()], &sequences[rows.clone()]);
+        // SAFETY: the caller's promise; each task has its own scratch row and its own KV slot.
+        pool.for_each(rows.len(), |i| unsafe {
+            let (sequence, position) = (sequences[i] as usize, positions[i] as usize);
+            prepare(attention, first + i, sequence, position, scratch.row_mut(i));
+        });
+        let attention = cpu::Attention {
+            q: q.on_cpu(),
+            out: out.skip(first).on_cpu(),
+            heads,
+            kv_heads,
+            k_dim,
+            v_dim,
+            k_type,
+            v_type,
+            scale,
+            window,
+            sinks: sinks as *const f32,
+            v_in_k,
+        };
+        // SAFETY: the caller's promise, and every slot that these rows see has been stored.
+        unsafe {
+            cpu::attention(pool, &attention, positions, sequences, &|sequence, index| {
+                page(&cache, sequence as usize, index as usize) as *const u8
+            });
+        }
+    }
+}
+
+/// # Safety
+/// The table must be in host memory and have this entry.
+unsafe fn page(cache: &KvCache, sequence: usize, index: usize) -> Addr {
+    let entry = sequence * cache.sequence_stride + index * cache.page_stride;
+    // SAFETY: the caller's promise.
+    unsafe { slice::<Addr>(cache.table + 8 * entry as u64, 1)[0] }
+}
+
+/// Stores the keys and values of one row, and leaves its queries at the start of `scratch`.
+///
+/// # Safety
+/// Everything named must be in host memory, and nothing else may touch this token's KV slot.
+unsafe fn prepare(
+    attention: &Attention,
+    row: usize,
+    sequence: usize,
+    position: usize,
+    scratch: &mut [f32],
+) {
+    let Attention { heads, rope, cache, .. } = *attention;
+    let KvCache { kv_heads, k_dim, v_dim, k_type, v_type, .. } = cache;
+    let (queries, rest) = scratch.split_at_mut(heads * k_dim);
+    let (values, rest) = rest.split_at_mut(k_dim.max(v_dim));
+    let turns = &mut rest.as_chunks_mut::<2>().0[..rope.pairs];
+    if rope.pairs > 0 {
+        // SAFETY: the caller's promise.
+        let frequencies = unsafe { slice::<f32>(rope.frequencies, rope.pairs) };
+        for (turn, &frequency) in turns.iter_mut().zip(frequencies) {
+            // In single precision the angle would be off by 0.03 at position 1e6.
+            let (sin, cos) = (position as f64 * f64::from(frequency)).sin_cos();
+            *turn = [cos as f32 * rope.scale, sin as f32 * rope.scale];
+        }
+    }
+    let load = |input: &Input, head: usize, turns: &[[f32; 2]], x: &mut [f32]| {
+        // SAFETY: the caller's promise.
+        unsafe {
+            x.copy_from_slice(&input.rows.row(row)[head * x.len()..][..x.len()]);
+            input.norm.apply(x);
+        }
+        rotate(&rope, turns, x);
+    };
+    for (head, query) in queries.chunks_exact_mut(k_dim).enumerate() {
+        load(&attention.q, head, turns, query);
+    }
+    let v_offset = kv_heads * PAGE_TOKENS * k_type.row_bytes(k_dim);
+    let parts =
+        [(attention.k, k_dim, k_type, 0, &*turns), (attention.v, v_dim, v_type, v_offset, &[])];
+    for (input, dim, kind, offset, turns) in parts {
+        let Some(input) = input else { continue };
+        let row_bytes = kind.row_bytes(dim);
+        for head in 0..kv_heads {
+            load(&input, head, turns, &mut values[..dim]);
+            let offset = offset + (head * PAGE_TOKENS + position % PAGE_TOKENS) * row_bytes;
+            // SAFETY: the caller's promise.
+            let slot = unsafe {
+                slice_mut(page(&cache, sequence, position / PAGE_TOKENS) + offset as u64, row_bytes)
+            };
+            cpu::store_kv(kind, &values[..dim], slot);
+        }
+    }
+}
+
+fn rotate(rope: &Rope, turns: &[[f32; 2]], head: &mut [f32]) {
+    if turns.is_empty() {
+        return;
+    }
+    let turn = |a: &mut f32, b: &mut f32, &[cos, sin]: &[f32; 2]| {
+        (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+    };
+    let values = &mut head[rope.start..][..2 * turns.len()];
+    if rope.halves {
+        let (low, high) = values.split_at_mut(turns.len());
+        low.iter_mut().zip(high).zip(turns).for_each(|((a, b), by)| turn(a, b, by));
+    } else {
+        values.as_chunks_mut().0.iter_mut().zip(turns).for_each(|([a, b], by)| turn(a, b, by));
+    }
+}

@@ -1,0 +1,264 @@
+//! Attention on a GPU: which kernel takes which rows, and how many blocks share a history.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use orlop_cpu::KvType;
+
+use super::{Attention, tiling::Tiling};
+use crate::kernels::{Addr, Context, Gpu, Input, Launch, Rows, Span, Unit};
+
+/// Spans up to this long go row by row through the decode kernel.
+const SHORT_SPAN_ROWS: usize = 2;
+/// The splits of every row under `exact`, whatever the step and the card.
+const EXACT_SPLITS: usize = 8;
+/// Tiles that pay for one more prefill block preparing its queries and writing its sums.
+const PREFILL_SPLIT_TILES: usize = 4;
+/// Scratch has room for a row to be spread over this many blocks...
+const MAX_BLOCKS: usize = 384;
+/// ...up to this much in all.
+const MAX_PARTIAL_BYTES: usize = 17 << 20;
+
+// These mirror the kernels.
+const MAX_SPANS: usize = 16;
+const STORE_WARPS: usize = 4;
+const MERGE_COLUMNS: usize = 128;
+const MERGE_WARP_SPLITS: usize = 8;
+const MAX_SPLITS: usize = 16 * MERGE_WARP_SPLITS;
+
+/// Mirrors `cuda/attention_params.cuh`, which describes the fields.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Params {
+    q: Input,
+    k: Input,
+    v: Input,
+    out: Rows,
+    frequencies: Addr,
+    sinks: Addr,
+    positions: Addr,
+    sequences: Addr,
+    table: Addr,
+    partials: Addr,
+    log_sums: Addr,
+    sequence_stride: u32,
+    page_stride: u32,
+    window: u32,
+    scale: f32,
+    rope_scale: f32,
+    first_row: u32,
+    rows: u32,
+    splits: u32,
+    stores: u32,
+    query_tiles: u32,
+    spans: [SpanTiles; MAX_SPANS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct SpanTiles {
+    first_row: u32,
+    rows: u32,
+    first_tile: u32,
+}
+
+/// How many results of one head over one split the scratch holds.
+fn partials(attention: &Attention) -> usize {
+    let Attention { batch, heads, cache, .. } = attention;
+    let wanted = batch.rows * (heads / cache.kv_heads) * MAX_BLOCKS;
+    wanted.min(MAX_PARTIAL_BYTES / partial_bytes(attention)).max(heads * EXACT_SPLITS)
+}
+
+fn partial_bytes(attention: &Attention) -> usize {
+    (attention.cache.v_dim + 1) * 4
+}
+
+pub fn scratch_bytes(attention: &Attention) -> usize {
+    partials(attention) * partial_bytes(attention)
+}
+
+pub fn launches(attention: &Attention, context: Context, gpu: &Gpu) -> Vec<Launch> {
+    let batch = &attention.batch;
+    let mut step = Step::new(attention, context, gpu);
+    // Only in a decode step does no row need another's keys. Under `exact` the same compiled code
+    // must make the keys in every kind of step.
+    let fused = batch.spans.is_empty() && !context.exact;
+    if attention.k.is_some() {
+        if fused {
+            step.params.stores = 1;
+        } else {
+            step.store();
+        }
+    }
+    if batch.spans.is_empty() || context.exact {
+        step.decode(0..batch.rows, batch.context);
+        return step.launches;
+    }
+    let short = |span: &Span| span.rows <= SHORT_SPAN_ROWS;
+    let alike = |a: &Span, b: &Span| short(a) == short(b) && a.first_row + a.rows == b.first_row;
+    for spans in batch.spans.chunk_by(alike) {
+        if short(&spans[0]) {
+            step.decode(rows_of(spans), longest(spans));
+        } else {
+            spans.chunks(MAX_SPANS).for_each(|spans| step.prefill(spans));
+        }
+    }
+    step.launches
+}
+
+fn rows_of(spans: &[Span]) -> Range<usize> {
+    let first = spans[0].first_row;
+    first..first + spans.iter().map(|span| span.rows).sum::<usize>()
+}
+
+fn longest(spans: &[Span]) -> usize {
+    spans.iter().map(|span| span.first_position + span.rows).max().unwrap_or(0)
+}
+
+fn unit(file: &'static str, attention: &Attention, tiling: &Tiling) -> Unit {
+    let Attention { heads, rope, cache, .. } = attention;
+    let name = |kind| match kind {
+        KvType::F16 => "KV_F16",
+        KvType::Q8_0 => "KV_Q8_0",
+        KvType::Q4_0 => "KV_Q4_0",
+    };
+    let unit = Unit::new(file)
+        .define("KV_HEADS", cache.kv_heads)
+        .define("GROUP", heads / cache.kv_heads)
+        .define("K_DIM", cache.k_dim)
+        .define("V_DIM", cache.v_dim)
+        .define("K_TYPE", name(cache.k_type))
+        .define("V_TYPE", name(if cache.v_in_k { KvType::F16 } else { cache.v_type }))
+        .define("V_IN_K", cache.v_in_k)
+        .define("ROPE_PAIRS", rope.pairs)
+        .define("ROPE_START", rope.start)
+        .define("ROPE_HALVES", rope.halves);
+    tiling.specialise(unit, cache)
+}
+
+struct Step<'a> {
+    attention: &'a Attention,
+    gpu: &'a Gpu,
+    exact: bool,
+    params: Params,
+    decode_tiling: Tiling,
+    /// Also holds the store and merge kernels, so that a step of one row names them all.
+    decode_unit: Unit,
+    launches: Vec<Launch>,
+}
+
+impl<'a> Step<'a> {
+    fn new(attention: &'a Attention, context: Context, gpu: &'a Gpu) -> Self {
+        let Attention { batch, heads, rope, cache, .. } = attention;
+        let params = Params {
+            q: attention.q,
+            k: attention.k.unwrap_or_default(),
+            v: attention.v.unwrap_or_default(),
+            out: attention.out,
+            frequencies: rope.frequencies,
+            sinks: attention.sinks,
+            positions: batch.positions,
+            sequences: batch.sequences,
+            table: cache.table,
+            partials: context.scratch,
+            log_sums: context.scratch + (partials(attention) * cache.v_dim * 4) as u64,
+            sequence_stride: cache.sequence_stride as u32,
+            page_stride: cache.page_stride as u32,
+            window: match attention.window {
+                0 => i32::MAX as u32,
+                window => window.min(i32::MAX as usize) as u32,
+            },
+            scale: attention.scale,
+            rope_scale: rope.scale,
+            ..Params::zeroed()
+        };
+        let decode_tiling = Tiling::decode(cache, heads / cache.kv_heads, gpu);
+        let decode_unit = unit("attention_decode.cu", attention, &decode_tiling);
+        let (exact, launches) = (context.exact, Vec::new());
+        Self { attention, gpu, exact, params, decode_tiling, decode_unit, launches }
+    }
+
+    fn params(&self, rows: &Range<usize>, splits: usize) -> Params {
+        let (first_row, rows) = (rows.start as u32, rows.len() as u32);
+        Params { first_row, rows, splits: splits as u32, ..self.params }
+    }
+
+    fn store(&mut self) {
+        let Attention { batch, cache, .. } = self.attention;
+        let warps = batch.rows * cache.kv_heads;
+        let grid = [warps.div_ceil(STORE_WARPS), if cache.v_in_k { 1 } else { 2 }, 1];
+        let params = self.params(&(0..batch.rows), 1);
+        let threads = 32 * STORE_WARPS;
+        self.launches.push(self.decode_unit.launch("attention_store", grid, threads, &params));
+    }
+
+    /// The most splits of `blocks` that run in one wave, fit the scratch, and each have at least
+    /// `split_tokens` of a history of `tokens`.
+    fn splits(
+        &self,
+        tiling: &Tiling,
+        blocks: usize,
+        rows: usize,
+        tokens: usize,
+        split_tokens: usize,
+    ) -> usize {
+        let Attention { heads, cache, .. } = self.attention;
+        let wave = self.gpu.multiprocessors * tiling.resident_blocks(cache, self.gpu);
+        let seen = tokens.min(self.params.window as usize + tiling.tile_tokens);
+        let room = partials(self.attention) / (rows * heads);
+        (wave / blocks).min(seen.div_ceil(split_tokens)).min(room).clamp(1, MAX_SPLITS)
+    }
+
+    /// Rows one by one, each of which sees at most `tokens`.
+    fn decode(&mut self, rows: Range<usize>, tokens: usize) {
+        let Attention { heads, cache, .. } = self.attention;
+        let tiling = self.decode_tiling;
+        let row_blocks = (heads / cache.kv_heads).div_ceil(tiling.queries()) * cache.kv_heads;
+        let splits = if self.exact {
+            EXACT_SPLITS
+        } else {
+            self.splits(&tiling, rows.len() * row_blocks, rows.len(), tokens, tiling.tile_tokens)
+        };
+        let launch_rows = partials(self.attention) / (heads * splits);
+        for first in rows.clone().step_by(launch_rows) {
+            let params = self.params(&(first..rows.end.min(first + launch_rows)), splits);
+            let grid = [params.rows as usize * row_blocks, splits, 1];
+            let threads = 32 * tiling.warps();
+            let launch = self.decode_unit.launch("attention_decode", grid, threads, &params);
+            self.launches.push(launch.with_shared(tiling.shared_bytes(cache)));
+            self.merge(&params);
+        }
+    }
+
+    fn prefill(&mut self, spans: &[Span]) {
+        let Attention { heads, cache, .. } = self.attention;
+        let tiling = Tiling::prefill(cache, self.gpu);
+        let unused = SpanTiles { first_row: 0, rows: 0, first_tile: u32::MAX };
+        let mut table = [unused; MAX_SPANS];
+        let mut tiles = 0;
+        for (entry, span) in table.iter_mut().zip(spans) {
+            let (first_row, rows) = (span.first_row as u32, span.rows as u32);
+            *entry = SpanTiles { first_row, rows, first_tile: tiles as u32 };
+            tiles += (span.rows * (heads / cache.kv_heads)).div_ceil(tiling.queries());
+        }
+        let (rows, blocks) = (rows_of(spans), tiles * cache.kv_heads);
+        let split_tokens = PREFILL_SPLIT_TILES * tiling.tile_tokens;
+        let splits = self.splits(&tiling, blocks, rows.len(), longest(spans), split_tokens);
+        let params =
+            Params { query_tiles: tiles as u32, spans: table, ..self.params(&rows, splits) };
+        let unit = unit("attention_prefill.cu", self.attention, &tiling);
+        let threads = 32 * tiling.warps();
+        let launch = unit.launch("attention_prefill", [blocks, splits, 1], threads, &params);
+        self.launches.push(launch.with_shared(tiling.shared_bytes(cache)));
+        if splits > 1 {
+            self.merge(&params);
+        }
+    }
+
+    fn merge(&mut self, params: &Params) {
+        let Attention { heads, cache, .. } = self.attention;
+        let grid = [params.rows as usize * heads, cache.v_dim.div_ceil(MERGE_COLUMNS), 1];
+        let threads = 32 * (params.splits as usize).div_ceil(MERGE_WARP_SPLITS);
+        self.launches.push(self.decode_unit.launch("attention_merge", grid, threads, params));
+    }
+}
