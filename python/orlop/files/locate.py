@@ -97,9 +97,11 @@ def _from_folder(folder: Path, progress: Progress) -> Path:
 
 def _import_folder(folder: Path, progress: Progress) -> Path:
     folder = folder.resolve()
+    # A snapshot in the Hugging Face cache is named by its hash.
+    name = folder.parents[1].name.split("--")[-1] if folder.match("snapshots/*") else folder.name
     sources = sorted(
         path
-        for suffix in ("safetensors", "json", "jinja")
+        for suffix in ("safetensors", "json", "jinja", "model")
         for path in folder.glob(f"*.{suffix}")
         if path.exists()
     )
@@ -109,9 +111,9 @@ def _import_folder(folder: Path, progress: Progress) -> Path:
     def write(target: Path) -> None:
         from orlop.files import importer
 
-        importer.Import(folder, folder.name).write(target, progress)
+        importer.Import(folder, name).write(target, progress)
 
-    return build_once(_import_path(f"{folder.name[:48]}-{digest}"), write)
+    return build_once(_import_path(f"{name[:48]}-{digest}"), write)
 
 
 def _import_path(name: str) -> Path:
