@@ -1,0 +1,351 @@
+// Flash attention over pages, for prefill and decode alike.
+//
+// A query is one head of one token. A block takes QUERIES consecutive ones among those of a KV
+// head, token by token, so each tile of K and V that it loads serves the whole group. It walks
+// the history from the newest tile back; split s of n takes tiles s, s + n, s + 2n ... so the grid
+// needs no length, and a token's splits depend on its position alone.
+#pragma once
+
+#include "attention_kv.cuh"
+
+constexpr int WARPS = QUERY_WARPS * TOKEN_WARPS * COLUMN_WARPS, THREADS = 32 * WARPS;
+constexpr int QUERIES = 16 * STRIPS * QUERY_WARPS;
+constexpr int WARP_TOKENS = TILE_TOKENS / TOKEN_WARPS;
+constexpr int WARP_COLUMNS = (V_DIM / 16 + COLUMN_WARPS - 1) / COLUMN_WARPS * 16;
+
+using KeyRing = TileRing<Keys, THREADS>;
+using ValueRing = TileRing<Values, THREADS>;
+constexpr int V_PADDED_BYTES = V_IN_K ? Keys::PADDED_BYTES : Values::PADDED_BYTES;
+
+// Shared memory: the queries, the two rings, and one tile for whichever was last dequantised.
+constexpr int K_RING_OFFSET = QUERIES * Keys::PADDED_BYTES;
+constexpr int V_RING_OFFSET = K_RING_OFFSET + STAGES * KeyRing::TILE_BYTES;
+constexpr int EXPANDED_OFFSET = V_RING_OFFSET + (V_IN_K ? 0 : STAGES * ValueRing::TILE_BYTES);
+static_assert(EXPANDED_OFFSET + TILE_TOKENS * Keys::EXPANDED_BYTES <= SHARED_BYTES &&
+              EXPANDED_OFFSET + TILE_TOKENS * Values::EXPANDED_BYTES <= SHARED_BYTES,
+              "tiling.rs gave too little shared memory");
+
+// Weights may exceed one by this power of two before the sums are rescaled, which makes that rare.
+constexpr float HEADROOM = 8.f;
+
+// A block's queries are numbers `first` and up, of `count` that start at `row`.
+struct QueryTile {
+    u32 row, first, count;
+};
+
+// One warp's running softmax, in the fragments of `mma`: of strip s, a lane has queries
+// lane / 4 + 8 h for h of 0 and 1, and of every 8 tokens or columns, those from lane % 4 * 2.
+struct Softmax {
+    using Scores = float[STRIPS][WARP_TOKENS / 8][4];
+
+    const int lane = threadIdx.x % 32;
+    const int first_query = threadIdx.x / 32 % QUERY_WARPS * 16 * STRIPS;
+    const int first_column = threadIdx.x / 32 / QUERY_WARPS % COLUMN_WARPS * WARP_COLUMNS;
+    const int token_warp = TOKEN_WARPS == 1 ? 0 : threadIdx.x / 32 / (QUERY_WARPS * COLUMN_WARPS);
+
+    float sums[STRIPS][WARP_COLUMNS / 8][4] = {};
+    // Weights are 2 ^ (score - top). `total` sums this lane's only, until `write`.
+    float top[STRIPS][2], total[STRIPS][2] = {};
+
+    DEVICE Softmax() {
+#pragma unroll
+        for (int s = 0; s < STRIPS; s++) top[s][0] = top[s][1] = NO_SCORE;
+    }
+
+    DEVICE int query(int s, int h) const { return first_query + 16 * s + 8 * h + lane / 4; }
+    DEVICE bool has_column(int column) const {
+        return WARP_COLUMNS * COLUMN_WARPS == V_DIM || first_column + column < V_DIM;
+    }
+
+    DEVICE void score(Scores &scores, const u8 *queries, const u8 *keys) const {
+        constexpr int STRIDE = Keys::PADDED_BYTES;
+        queries += (first_query + lane % 16) * STRIDE + lane / 16 * 16;
+        keys += (token_warp * WARP_TOKENS + lane / 16 * 8 + lane % 8) * STRIDE + lane / 8 % 2 * 16;
+#pragma unroll
+        for (int d = 0; d < K_DIM; d += 16) {
+            u32 q[STRIPS][4], k[4];
+#pragma unroll
+            for (int s = 0; s < STRIPS; s++) load_matrices(q[s], queries + 16 * s * STRIDE + 2 * d);
+#pragma unroll
+            for (int n = 0; n < WARP_TOKENS / 8; n += 2) {
+                load_matrices(k, keys + 8 * n * STRIDE + 2 * d);
+#pragma unroll
+                for (int s = 0; s < STRIPS; s++) {
+                    mma(scores[s][n], q[s], k[0], k[1]);
+                    mma(scores[s][n + 1], q[s], k[2], k[3]);
+                }
+            }
+        }
+    }
+
+    // `age` is how far the tile starts before the token of query 0 of `tile`'s row.
+    DEVICE void mask(Scores &scores, QueryTile tile, int age, int window) const {
+        age -= token_warp * WARP_TOKENS + lane % 4 * 2;
+#pragma unroll
+        for (int s = 0; s < STRIPS; s++) {
+#pragma unroll
+            for (int h = 0; h < 2; h++) {
+                const int own_age = age + int((tile.first + query(s, h)) / GROUP);
+#pragma unroll
+                for (int i = 0; i < WARP_TOKENS / 4; i++) {
+                    if (u32(own_age - i / 2 * 8 - i % 2) >= u32(window)) {
+                        scores[s][i / 2][2 * h + i % 2] = -INFINITE;
+                    }
+                }
+            }
+        }
+    }
+
+    DEVICE void raise_top(int s, int h, float to) {
+        const float by = fast_exp2(top[s][h] - to);
+        top[s][h] = to;
+        total[s][h] *= by;
+#pragma unroll
+        for (int n = 0; n < WARP_COLUMNS / 8; n++) {
+            sums[s][n][2 * h] *= by;
+            sums[s][n][2 * h + 1] *= by;
+        }
+    }
+
+    DEVICE void make_room(const Scores &scores) {
+        float best[STRIPS][2];
+        bool overflows = false;
+#pragma unroll
+        for (int s = 0; s < STRIPS; s++) {
+#pragma unroll
+            for (int h = 0; h < 2; h++) {
+                best[s][h] = top[s][h];
+#pragma unroll
+                for (int n = 0; n < WARP_TOKENS / 8; n++) {
+                    best[s][h] = fmaxf(best[s][h], fmaxf(scores[s][n][2 * h], scores[s][n][2 * h + 1]));
+                }
+                overflows |= best[s][h] - top[s][h] > HEADROOM;
+            }
+        }
+        if (!__any_sync(ALL_LANES, overflows)) return;
+#pragma unroll
+        for (int s = 0; s < STRIPS; s++) {
+#pragma unroll
+            for (int h = 0; h < 2; h++) raise_top(s, h, warp_max<4>(best[s][h]));
+        }
+    }
+
+    DEVICE void accumulate(const Scores &scores, const u8 *values) {
+        constexpr int STRIDE = V_PADDED_BYTES;
+        values += (token_warp * WARP_TOKENS + lane % 16) * STRIDE + 2 * first_column + lane / 16 * 16;
+#pragma unroll
+        for (int t = 0; t < WARP_TOKENS; t += 16) {
+            u32 weights[STRIPS][4], v[4];
+#pragma unroll
+            for (int s = 0; s < STRIPS; s++) {
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    const int n = t / 8 + i / 2, h = i % 2;
+                    const float a = fast_exp2(scores[s][n][2 * h] - top[s][h]);
+                    const float b = fast_exp2(scores[s][n][2 * h + 1] - top[s][h]);
+                    total[s][h] += a + b;
+                    weights[s][i] = pack_half2(a, b);
+                }
+            }
+#pragma unroll
+            for (int n = 0; n < WARP_COLUMNS / 8; n += 2) {
+                if (!has_column(8 * n)) continue;
+                load_matrices_transposed(v, values + t * STRIDE + 16 * n);
+#pragma unroll
+                for (int s = 0; s < STRIPS; s++) {
+                    mma(sums[s][n], weights[s], v[0], v[1]);
+                    mma(sums[s][n + 1], weights[s], v[2], v[3]);
+                }
+            }
+        }
+    }
+
+    // Adds the other token warps into the first, through `shared`, lane to lane.
+    DEVICE void gather(float4 *shared) {
+        constexpr int TEAM = THREADS / TOKEN_WARPS, FIELDS = WARP_COLUMNS / 8 + 1;
+        static_assert(TOKEN_WARPS == 1 || STRIPS == 1, "only one strip is handed over");
+        static_assert((THREADS - TEAM) * FIELDS * 16 <= SHARED_BYTES, "no room to hand over");
+        const auto field = [&](int warp, int n) -> float4 & {
+            return shared[((warp - 1) * FIELDS + n) * TEAM + threadIdx.x % TEAM];
+        };
+        __syncthreads();
+        if (token_warp > 0) {
+            field(token_warp, 0) = make_float4(top[0][0], top[0][1], total[0][0], total[0][1]);
+#pragma unroll
+            for (int n = 0; n < WARP_COLUMNS / 8; n++) {
+                const auto &x = sums[0][n];
+                field(token_warp, n + 1) = make_float4(x[0], x[1], x[2], x[3]);
+            }
+        }
+        __syncthreads();
+        if (token_warp > 0) return;
+        float best[2] = {top[0][0], top[0][1]};
+#pragma unroll
+        for (int warp = 1; warp < TOKEN_WARPS; warp++) {
+            const float4 other = field(warp, 0);
+            best[0] = fmaxf(best[0], other.x);
+            best[1] = fmaxf(best[1], other.y);
+        }
+        raise_top(0, 0, best[0]);
+        raise_top(0, 1, best[1]);
+#pragma unroll
+        for (int warp = 1; warp < TOKEN_WARPS; warp++) {
+            const float4 other = field(warp, 0);
+            const float upper = fast_exp2(other.x - best[0]), lower = fast_exp2(other.y - best[1]);
+            total[0][0] = fmaf(other.z, upper, total[0][0]);
+            total[0][1] = fmaf(other.w, lower, total[0][1]);
+#pragma unroll
+            for (int n = 0; n < WARP_COLUMNS / 8; n++) {
+                const float4 x = field(warp, n + 1);
+                sums[0][n][0] = fmaf(x.x, upper, sums[0][n][0]);
+                sums[0][n][1] = fmaf(x.y, upper, sums[0][n][1]);
+                sums[0][n][2] = fmaf(x.z, lower, sums[0][n][2]);
+                sums[0][n][3] = fmaf(x.w, lower, sums[0][n][3]);
+            }
+        }
+    }
+
+    // The result, or unless `finished` this split's part of it.
+    DEVICE void write(const AttentionParams &p, QueryTile tile, u32 kv_head, bool finished) const {
+#pragma unroll
+        for (int s = 0; s < STRIPS; s++) {
+#pragma unroll
+            for (int h = 0; h < 2; h++) {
+                float weight = warp_sum<4>(total[s][h]);
+                const u32 number = tile.first + query(s, h);
+                if (number >= tile.count) continue;
+                const u32 row = tile.row + number / GROUP, head = kv_head * GROUP + number % GROUP;
+                float *out;
+                if (finished) {
+                    weight += fast_exp2(p.sink(head) - top[s][h]);
+                    out = p.out[row] + head * V_DIM;
+                } else {
+                    const u32 partial = p.partial(row, head, blockIdx.y);
+                    if (first_column == 0 && lane % 4 == 0) {
+                        p.log_sums[partial] = weight == 0.f ? -INFINITE : top[s][h] + __log2f(weight);
+                    }
+                    out = p.partials + partial * V_DIM;
+                }
+                const float by = __fdividef(1.f, weight);
+#pragma unroll
+                for (int n = 0; n < WARP_COLUMNS / 8; n++) {
+                    if (!has_column(8 * n)) continue;
+                    *(float2 *)(out + first_column + 8 * n + lane % 4 * 2) =
+                        make_float2(sums[s][n][2 * h] * by, sums[s][n][2 * h + 1] * by);
+                }
+            }
+        }
+    }
+};
+
+// A block's queries on their way to shared memory, as halves that carry the softmax's scale.
+// All are loaded at once, while the registers of the sums are still free.
+struct Queries {
+    static constexpr int LANES = K_DIM <= 128 ? 8 : K_DIM <= 256 ? 16 : 32;
+    static constexpr int ROUNDS = (QUERIES * LANES + THREADS - 1) / THREADS;
+    using Transform = HeadTransform<K_DIM, LANES, ROPE_PAIRS>;
+
+    Transform transform;
+    Transform::Values values[ROUNDS];
+
+    static DEVICE u32 query(int round) { return round * (THREADS / LANES) + threadIdx.x / LANES; }
+
+    DEVICE Queries(const AttentionParams &p, QueryTile tile, u32 kv_head)
+        : transform(p.q.norm, p.frequencies, p.rope_scale) {
+#pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            const u32 number = tile.first + query(round);
+            const float *row = p.q.rows[tile.row + number / GROUP];
+            values[round] = Transform::load(row + (kv_head * GROUP + number % GROUP) * K_DIM,
+                                            number < tile.count);
+        }
+    }
+
+    DEVICE void put(u8 *shared, QueryTile tile, int row_position, float scale) const {
+#pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            if (QUERIES * LANES % THREADS && query(round) >= QUERIES) break;
+            u16 *to = (u16 *)(shared + query(round) * Keys::PADDED_BYTES);
+            transform.apply(values[round], row_position + (tile.first + query(round)) / GROUP, scale,
+                            [&](int at, float y) { to[at] = float_to_half(y); });
+        }
+    }
+};
+
+// Split blockIdx.y of one tile of queries. A DECODE tile has a single token.
+template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile tile, u32 kv_head) {
+    u8 *const shared = dynamic_shared();
+    const int row_position = p.positions[tile.row];
+    const u32 sequence = p.sequences[tile.row];
+    const Queries queries(p, tile, kv_head);
+
+    // Split 0 is the only one to read the new token.
+    if (DECODE && p.stores && blockIdx.y == 0) {
+        static_assert(2 * STAGING_FLOATS * 4 <= SHARED_BYTES && WARPS >= 2, "no room to store");
+        const u32 part = threadIdx.x / 32;
+        if (part < 2) store_part(p, part, tile.row, kv_head, (float *)shared + part * STAGING_FLOATS);
+        __syncthreads();
+    }
+
+    const u32 last_query = min(tile.first + QUERIES, tile.count) - 1;
+    const int earliest = row_position + (DECODE ? 0 : tile.first / GROUP);
+    const int latest = row_position + (DECODE ? 0 : last_query / GROUP);
+    const Visible visible = {max(earliest - p.window + 1, 0), latest};
+    const int stride = p.splits * TILE_TOKENS;
+    int start = (latest / TILE_TOKENS - int(blockIdx.y)) * TILE_TOKENS;
+    const auto remains = [&](int at) { return at + TILE_TOKENS > visible.first; };
+    const auto page_of = [&](int at) { return remains(at) ? p.page(sequence, at) : nullptr; };
+
+    if (!remains(start)) {
+        const u32 number = tile.first + threadIdx.x;
+        if (number <= last_query) {
+            const u32 head = kv_head * GROUP + number % GROUP;
+            p.log_sums[p.partial(tile.row + number / GROUP, head, blockIdx.y)] = -INFINITE;
+        }
+        return;
+    }
+
+    // Requests alternate between K and V, and each reuses the buffer that was read last.
+    KeyRing keys(shared + K_RING_OFFSET, shared + EXPANDED_OFFSET);
+    ValueRing values(shared + V_RING_OFFSET, shared + EXPANDED_OFFSET);
+    constexpr int LATER = (V_IN_K ? 1 : 2) * (STAGES - 1);
+    u8 *pages[STAGES];
+#pragma unroll
+    for (int i = 0; i < STAGES; i++) pages[i] = page_of(start - i * stride);
+#pragma unroll
+    for (int i = 0; i < STAGES; i++) {
+        keys.request(i, pages[i], kv_head, start - i * stride, visible);
+        if (!V_IN_K && i < STAGES - 1) values.request(i, pages[i], kv_head, start - i * stride, visible);
+    }
+    queries.put(shared, tile, row_position, p.scale * LOG2_E);
+
+    Softmax softmax;
+    u8 *page = pages[STAGES - 1];
+#pragma unroll 1
+    for (int stage = 0; remains(start); start -= stride, stage = (stage + 1) % STAGES) {
+        const int ahead = start - STAGES * stride;
+        u8 *const next_page = page_of(ahead);
+        const u8 *halves = keys.acquire<LATER>(stage, start, visible);
+        if (!V_IN_K) values.request((stage + STAGES - 1) % STAGES, page, kv_head, ahead + stride, visible);
+        page = next_page;
+
+        Softmax::Scores scores = {};
+        softmax.score(scores, shared, halves);
+        if (start + TILE_TOKENS - 1 > earliest || latest - start >= p.window) {
+            softmax.mask(scores, tile, row_position - start, p.window);
+        }
+        if (!V_IN_K) {
+            halves = values.acquire<LATER>(stage, start, visible);
+            keys.request(stage, page, kv_head, ahead, visible);
+        }
+        softmax.make_room(scores);
+        softmax.accumulate(scores, halves);
+        if (V_IN_K) {
+            __syncthreads();
+            keys.request(stage, page, kv_head, ahead, visible);
+        }
+    }
+
+    if constexpr (TOKEN_WARPS > 1) softmax.gather((float4 *)shared);
+    if (softmax.token_warp == 0) softmax.write(p, tile, kv_head, !DECODE && p.splits == 1);
+}

@@ -1,0 +1,98 @@
+// The norm and rotation of one head of Q, K or V, in the registers of LANES neighbouring lanes.
+#pragma once
+
+#include "prelude.cuh"
+
+// position * frequency, brought into [-pi, pi] where the hardware's sine is accurate. Keeping the
+// product's rounding error, and 2 pi in two parts, holds the error under 1e-6 at any position.
+DEVICE float reduced_angle(float position, float frequency) {
+    const float angle = __fmul_rn(position, frequency), error = fmaf(position, frequency, -angle);
+    const float turns = rintf(angle * 0.15915494309189535f);
+    return fmaf(turns, -6.2831854820251465f, angle) + fmaf(turns, 1.7484555e-7f, error);
+}
+
+// A lane holds whole pairs, so rotation needs no shuffle. Values outside the rotated range are
+// paired with their neighbours.
+template <int DIM, int LANES, int TURNED_PAIRS> struct HeadLayout {
+    static constexpr int COUNT = (DIM / 2 + LANES - 1) / LANES;
+
+    struct Values {
+        float2 pairs[COUNT];
+    };
+
+    static DEVICE int pair(int i) { return i * LANES + threadIdx.x % LANES; }
+    static DEVICE bool among_first(int pairs, int i) {
+        return (i + 1) * LANES <= pairs || (i * LANES < pairs && pair(i) < pairs);
+    }
+    static DEVICE bool holds(int i) { return among_first(DIM / 2, i); }
+    static DEVICE bool turns(int i) { return among_first(TURNED_PAIRS, i); }
+
+    // Where the two values of this lane's pair `i` are in the head.
+    static DEVICE int2 places(int i) {
+        const int n = pair(i);
+        if (turns(i)) {
+            return ROPE_HALVES ? make_int2(ROPE_START + n, ROPE_START + n + TURNED_PAIRS)
+                               : make_int2(ROPE_START + 2 * n, ROPE_START + 2 * n + 1);
+        }
+        const auto around = [](int at) { return at < ROPE_START ? at : at + 2 * TURNED_PAIRS; };
+        return make_int2(around(2 * (n - TURNED_PAIRS)), around(2 * (n - TURNED_PAIRS) + 1));
+    }
+
+    // Every value is `otherwise` unless `present`.
+    static DEVICE Values load(const float *head, bool present = true, float otherwise = 0.f) {
+        Values x;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const int2 at = places(i);
+            x.pairs[i] = make_float2(otherwise, otherwise);
+            if (present && holds(i)) x.pairs[i] = make_float2(head[at.x], head[at.y]);
+        }
+        return x;
+    }
+};
+
+// Loads its constants when made, so that they travel while the caller waits for other things.
+template <int DIM, int LANES, int TURNED_PAIRS>
+struct HeadTransform : HeadLayout<DIM, LANES, TURNED_PAIRS> {
+    using Layout = HeadLayout<DIM, LANES, TURNED_PAIRS>;
+    using Values = typename Layout::Values;
+
+    Norm norm;
+    Values weights;
+    float frequencies[Layout::COUNT];
+    float rope_scale;
+
+    DEVICE HeadTransform(Norm norm, const float *all_frequencies, float rope_scale)
+        : norm(norm), weights(Layout::load(norm.weight, norm.enabled && norm.weight, 1.f)),
+          rope_scale(rope_scale) {
+#pragma unroll
+        for (int i = 0; i < Layout::COUNT; i++) {
+            frequencies[i] = Layout::turns(i) ? all_frequencies[Layout::pair(i)] : 0.f;
+        }
+    }
+
+    // Calls `put(place, value * scale)` for this lane's values. The whole warp must take part.
+    template <class Put> DEVICE void apply(const Values &x, int position, float scale, Put put) const {
+        float squares = 0.f;
+#pragma unroll
+        for (int i = 0; i < Layout::COUNT; i++) {
+            squares = fmaf(x.pairs[i].x, x.pairs[i].x, fmaf(x.pairs[i].y, x.pairs[i].y, squares));
+        }
+        if (norm.enabled) scale *= inverse_rms(warp_sum<LANES>(squares), DIM, norm.epsilon);
+#pragma unroll
+        for (int i = 0; i < Layout::COUNT; i++) {
+            const float a = x.pairs[i].x * weights.pairs[i].x, b = x.pairs[i].y * weights.pairs[i].y;
+            float2 y = make_float2(a * scale, b * scale);
+            if (Layout::turns(i)) {
+                const float angle = reduced_angle(float(position), frequencies[i]);
+                const float cosine = __cosf(angle), sine = __sinf(angle), by = scale * rope_scale;
+                y = make_float2(fmaf(a, cosine, -b * sine) * by, fmaf(a, sine, b * cosine) * by);
+            }
+            if (Layout::holds(i)) {
+                const int2 at = Layout::places(i);
+                put(at.x, y.x);
+                put(at.y, y.y);
+            }
+        }
+    }
+};
