@@ -1,0 +1,184 @@
+"""Compiles CUDA units to cubins with NVRTC, which needs no GPU, and keeps them on disk."""
+
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from .. import _core
+from ..errors import DeviceError
+from ..files import cache_dir
+from ..progress import Progress, silent
+from ..runtime import Unit
+from ..runtime.tables import GRID_TYPES, grid
+
+_ACTIVITY = "Compiling kernels"
+_OPTIONS = ("--std=c++17",)
+_REINSTALL = "reinstall orlop with its dependencies"
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|\w)', re.MULTILINE)
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class Source:
+    """A unit with all the text that its compilation can see."""
+
+    unit: Unit
+    files: Mapping[str, str]
+
+    @classmethod
+    def gather(cls, unit: Unit, sources: Mapping[str, str]) -> "Source":
+        if unit.file not in sources:
+            raise DeviceError(f"there is no kernel source {unit.file}; {_way_out()}")
+        files: dict[str, str] = {}
+        pending = [unit.file]
+        while pending:
+            path = pending.pop()
+            if path in sources and path not in files:
+                files[path] = sources[path]
+                for name in _INCLUDE.findall(files[path]):
+                    # An include through a macro could name any header.
+                    pending += [name] if name else [p for p in sources if p.endswith(".cuh")]
+        return cls(unit, files)
+
+    def grids(self) -> list[str]:
+        mentioned = " ".join(word for define in self.unit.defines for word in define).upper()
+        return [name for name in GRID_TYPES if name in mentioned]
+
+    def key(self, *context: object) -> str:
+        """A name that changes with anything that the compiled code depends on."""
+        tables = _version("gguf") if self.grids() else None
+        text = json.dumps([self.unit, sorted(self.files.items()), tables, context])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def texts(self) -> dict[str, str]:
+        """The files, and the generated headers. Unused grids stay empty, since gguf is slow."""
+        texts = {f"grids/{name}.cuh": "" for name in GRID_TYPES}
+        for name in self.grids():
+            values = ",".join(map(str, grid(name).tolist()))
+            texts[f"grids/{name}.cuh"] = (
+                f"#pragma once\n__device__ __align__(16) const i8 {name}_GRID[] = {{{values}}};\n"
+            )
+        return texts | dict(self.files)
+
+    def define_options(self) -> list[str]:
+        return [f"-D{name}={value}" for name, value in self.unit.defines]
+
+
+def read_sources(folder: Path) -> dict[str, str]:
+    return {
+        path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8")
+        for path in folder.rglob("*")
+        if path.suffix in (".cu", ".cuh")
+    }
+
+
+def compile_units(units: Sequence[Unit], arch: int, progress: Progress = silent) -> list[bytes]:
+    """One cubin for each unit, for an architecture such as 86."""
+    texts = _sources()
+    sources = {unit: Source.gather(unit, texts) for unit in units}
+    folder = cache_dir() / "kernels"
+    context = (arch, _OPTIONS, _version("nvidia-cuda-nvrtc"))
+    paths = {unit: folder / source.key(*context) for unit, source in sources.items()}
+    cubins = {unit: cubin for unit, path in paths.items() if (cubin := _load(path))}
+    missing = [unit for unit in sources if unit not in cubins]
+    if missing:
+        progress(_ACTIVITY, 0, len(missing))
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
+            # `texts` runs on this thread, because gguf builds its grids without a lock.
+            jobs = {
+                pool.submit(_compile, sources[unit], sources[unit].texts(), arch): unit
+                for unit in missing
+            }
+            for done, job in enumerate(as_completed(jobs), 1):
+                unit = jobs[job]
+                cubins[unit], _ = job.result()
+                _store(paths[unit], cubins[unit])
+                progress(_ACTIVITY, done, len(missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return [cubins[unit] for unit in units]
+
+
+def resource_report(unit: Unit, arch: int) -> str:
+    """What ptxas says of each kernel's registers, stack and spills."""
+    source = Source.gather(unit, _sources())
+    return _compile(source, source.texts(), arch, "--ptxas-options=--verbose")[1]
+
+
+def _sources() -> dict[str, str]:
+    folder = os.environ.get("ORLOP_KERNELS")
+    return read_sources(Path(folder)) if folder else _core.kernel_sources()
+
+
+def _way_out() -> str:
+    return "check the folder in ORLOP_KERNELS" if os.environ.get("ORLOP_KERNELS") else _REINSTALL
+
+
+@cache
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        raise DeviceError(f"the package {package} is missing; {_REINSTALL}") from None
+
+
+def _compile(source: Source, texts: Mapping[str, str], arch: int, *extra: str) -> tuple[bytes, str]:
+    """The cubin and the compiler's log."""
+    file = source.unit.file
+    headers = {path.encode(): text.encode() for path, text in texts.items() if path != file}
+    try:
+        from cuda.bindings import nvrtc
+
+        status, program = nvrtc.nvrtcCreateProgram(
+            texts[file].encode(), file.encode(), len(headers), [*headers.values()], [*headers]
+        )
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise DeviceError(f"the kernel compiler did not load ({cause}); {_REINSTALL}") from error
+    if status:
+        raise DeviceError(f"the kernel compiler did not start ({status.name}); {_REINSTALL}")
+    try:
+        options = [f"--gpu-architecture=sm_{arch}", *_OPTIONS, *source.define_options(), *extra]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        raw_log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, raw_log)
+        log = raw_log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            cause = next((line for line in log.splitlines() if "error" in line), status.name)
+            failure = DeviceError(f"{file} did not compile for sm_{arch} ({cause}); {_way_out()}")
+            failure.add_note(log)
+            raise failure
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return bytes(cubin), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _load(path: Path) -> bytes | None:
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, cubin = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return cubin if hashlib.sha256(cubin).digest() == checksum else None
+
+
+def _store(path: Path, cubin: bytes) -> None:
+    """A cache that cannot be written only costs time."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            partial = Path(scratch, path.name)
+            partial.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            partial.replace(path)

@@ -1,0 +1,85 @@
+"""Runs the CUDA kernels, and the back end that launches them, on an x86-64 CPU with AVX2.
+
+It finds faults of logic. It says nothing about speed, or about races between blocks or streams.
+Kernels are read from the checkout, or from the folder in ORLOP_KERNELS.
+"""
+
+import ctypes
+import os
+import re
+import subprocess
+from functools import cache
+
+from orlop.errors import DeviceError
+from orlop.progress import silent
+from orlop.runtime import Unit
+
+from . import build
+
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+_installed_arch = 90
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("grid", ctypes.c_uint * 3),
+        ("threads", ctypes.c_uint),
+        ("shared_bytes", ctypes.c_uint),
+        ("dynamic_limit_bytes", ctypes.c_uint),
+        ("total_limit_bytes", ctypes.c_uint),
+        ("params", ctypes.c_char_p),
+        ("params_bytes", ctypes.c_size_t),
+    )
+
+
+@cache
+def _load(path):
+    return ctypes.CDLL(str(path))
+
+
+def install(arch=90, devices=1, memory_bytes=8 << 30):
+    """Put the stand-in driver in this process for good, and return it.
+
+    The first call has to come before the extension looks for a driver. A later one changes the
+    cards, and clears the error that a kernel's fault leaves behind.
+    """
+    global _installed_arch
+    _installed_arch = arch
+    driver = _load(build.driver())
+    driver.simulator_configure(arch, SHARED_BYTES[arch], devices, ctypes.c_size_t(memory_bytes))
+    return driver
+
+
+def compile_units(units, arch, progress=silent):
+    """Stands in for orlop's compiler. A "cubin" is the path of a shared object."""
+    units = [Unit(file, tuple(map(tuple, defines))) for file, defines in units]
+    return [os.fsencode(path) + b"\0" for path in build.modules(units, arch)]
+
+
+def launch(unit, name, grid, threads, params, shared_bytes=0, arch=None):
+    """Run one kernel on host memory. A fault raises DeviceError.
+
+    `params` is the bytes of its one parameter. `arch` defaults to the installed one, or 90.
+    """
+    arch = arch or _installed_arch
+    (cubin,) = compile_units([unit], arch)
+    kernel = ctypes.c_char.in_dll(_load(os.fsdecode(cubin[:-1])), f"kernel_{name}")
+    blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
+    shared = (shared_bytes, min(shared_bytes, SHARED_BYTES[arch]), SHARED_BYTES[arch])
+    params = bytes(params)
+    request = _Launch(ctypes.addressof(kernel), blocks, threads, *shared, params, len(params))
+    run = _load(build.machine()).simulator_run
+    run.restype = ctypes.c_char_p
+    if fault := run(ctypes.byref(request)):
+        raise DeviceError(explain(fault.decode()))
+
+
+def explain(fault):
+    """Replace the code address in a fault's message with source lines, innermost first."""
+
+    def lines(place):
+        command = ["addr2line", "--inlines", "--basenames", "--exe", *place.groups()]
+        return " < ".join(subprocess.check_output(command, text=True).splitlines())
+
+    return re.sub(r"(/\S+\.so)\+(0x[0-9a-f]+)", lines, fault)

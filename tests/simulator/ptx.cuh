@@ -1,0 +1,74 @@
+// The twin of the kernels' ptx.cuh, for the CPU.
+#pragma once
+
+#ifndef ARCH
+#define ARCH __CUDA_ARCH__
+#endif
+
+#define DEVICE inline
+// build.py finds kernels by these marks, and describes each to the simulator.
+#define KERNEL(threads, blocks) KERNEL_THREADS threads KERNEL_NAME
+#define PARAMS(Type) const Type &
+
+DEVICE u8 *dynamic_shared() { return simulator::dynamic_shared; }
+DEVICE void await_previous_kernel() { simulator::awaited_previous = true; }
+
+DEVICE float half_to_float(u16 h) { return __builtin_bit_cast(_Float16, h); }
+DEVICE u16 float_to_half(float f) { return __builtin_bit_cast(u16, _Float16(f)); }
+
+namespace simulator {
+using Floats = float __attribute__((vector_size(16)));
+using Halves = short __attribute__((vector_size(16)));
+using Words = u32 __attribute__((vector_size(16)));
+inline Floats widen(u32 pair) { return __builtin_ia32_vcvtph2ps(Halves(Words{pair})); }
+inline u32 narrow(Floats pair) { return Words(__builtin_ia32_vcvtps2ph(pair, 0))[0]; }
+}  // namespace simulator
+
+DEVICE u32 pack_half2(float low, float high) { return simulator::narrow(simulator::Floats{low, high}); }
+
+// The sum is rounded to a float first, which can move a near tie by one unit in the last place.
+DEVICE u32 half2_fma(u32 a, u32 b, u32 c) {
+    return simulator::narrow(simulator::widen(a) * simulator::widen(b) + simulator::widen(c));
+}
+
+DEVICE u32 half2_sub(u32 a, u32 b) {
+    return simulator::narrow(simulator::widen(a) - simulator::widen(b));
+}
+
+DEVICE int dp4a(u32 a, u32 b, int c) {
+    return c + i8(a) * i8(b) + i8(a >> 8) * i8(b >> 8) + i8(a >> 16) * i8(b >> 16) +
+           i8(a >> 24) * i8(b >> 24);
+}
+
+DEVICE float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
+DEVICE void prefetch_l2(const void *) {}
+DEVICE u32 shared_address(const void *p) { return u32(u64(p)); }
+
+DEVICE void copy_async(void *shared, const void *global, bool valid = true) {
+#if ARCH >= 800
+    simulator::copy_async(shared, global, valid);
+#else
+    *(uint4 *)shared = valid ? *(const uint4 *)global : make_uint4(0, 0, 0, 0);
+#endif
+}
+
+DEVICE void commit_copies() { simulator::commit_copies(); }
+template <int PENDING> DEVICE void await_copies() { simulator::await_copies(PENDING); }
+
+DEVICE void load_matrices(u32 (&r)[4], const void *shared) {
+    simulator::load_matrices(r, shared, false);
+}
+
+DEVICE void load_matrices_transposed(u32 (&r)[4], const void *shared) {
+    simulator::load_matrices(r, shared, true);
+}
+
+DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { simulator::mma(c, a, b0, b1); }
+
+DEVICE u32 load_acquire(const u32 *p) {
+    simulator::pause();
+    return __atomic_load_n(p, __ATOMIC_ACQUIRE);
+}
+
+DEVICE void store_release(u32 *p, u32 v) { __atomic_store_n(p, v, __ATOMIC_RELEASE); }
+DEVICE u64 nanoseconds() { return simulator::nanoseconds(); }
