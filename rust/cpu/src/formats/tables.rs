@@ -1,0 +1,53 @@
+//! The grids of the IQ types, which the caller supplies once for the process.
+
+use std::ops::RangeInclusive;
+use std::sync::OnceLock;
+
+use super::Quant;
+
+static TABLES: [OnceLock<Box<[i8]>>; Quant::ALL.len()] =
+    [const { OnceLock::new() }; Quant::ALL.len()];
+
+impl Quant {
+    /// The length of the type's grid, and the values that its kernels are sound for.
+    pub(crate) fn table_shape(self) -> Option<(usize, RangeInclusive<i8>)> {
+        match self {
+            Quant::IQ2_XXS => Some((256 * 8, 1..=43)),
+            Quant::IQ2_XS => Some((512 * 8, 1..=43)),
+            Quant::IQ2_S => Some((1024 * 8, 1..=43)),
+            Quant::IQ3_XXS => Some((256 * 4, 1..=62)),
+            Quant::IQ3_S => Some((512 * 4, 1..=15)),
+            Quant::IQ1_S | Quant::IQ1_M => Some((2048 * 8, -1..=1)),
+            _ => None,
+        }
+    }
+
+    /// Whether [`set_table`] must come before any arithmetic on this type.
+    pub fn needs_table(self) -> bool {
+        self.table_shape().is_some()
+    }
+}
+
+/// Sets the grid of the type called `name`: the `grid` of its class in the gguf Python package,
+/// flattened. Setting the same values again does nothing.
+pub fn set_table(name: &str, values: &[i8]) -> Result<(), String> {
+    let (quant, (len, range)) = Quant::from_name(name)
+        .and_then(|quant| Some((quant, quant.table_shape()?)))
+        .ok_or_else(|| format!("{name} is not a type with a lookup grid"))?;
+    if values.len() != len || !values.iter().all(|value| range.contains(value)) {
+        return Err(format!("the grid of {name} must have {len} values in {range:?}"));
+    }
+    if **TABLES[quant as usize].get_or_init(|| values.into()) != *values {
+        return Err(format!("the grid of {name} is already set to other values"));
+    }
+    Ok(())
+}
+
+/// The type's grid, or null if it has none. Panics if it has one that is not set.
+pub(crate) fn table(quant: Quant) -> *const u8 {
+    match TABLES[quant as usize].get() {
+        Some(values) => values.as_ptr().cast(),
+        None if quant.needs_table() => panic!("call set_table before using {}", quant.name()),
+        None => std::ptr::null(),
+    }
+}

@@ -1,0 +1,162 @@
+//! Feed-forward networks: several experts, each on its own rows, in one job.
+//!
+//! The job lists every expert's gate and up tasks and then every down task. A down task waits only
+//! for its own expert, and prefetches its weights meanwhile, so memory stays busy throughout.
+
+use std::ops::Range;
+use std::slice;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::input::{self, Inputs};
+use super::task::{self, Bench, Cut, Share};
+use super::{BAND, Matrix, Rows, Target};
+use crate::activation::Activation;
+use crate::buffer::Shared;
+use crate::pool::{Apart, Pool, wait_until};
+use crate::simd::{vectorised, with_simd};
+
+#[derive(Clone, Debug)]
+pub struct Expert {
+    pub gate: Option<Matrix>,
+    pub up: Matrix,
+    pub down: Matrix,
+    /// The rows that it computes, as (input row, output row).
+    pub pairs: Vec<(u32, u32)>,
+}
+
+impl Expert {
+    fn widening(&self) -> impl Iterator<Item = &Matrix> {
+        self.gate.iter().chain([&self.up])
+    }
+
+    fn hidden_row_bytes(&self) -> usize {
+        input::row_bytes(self.down.quant, self.down.columns)
+    }
+
+    fn check(&self, columns: usize, out: &Target) {
+        for matrix in self.widening() {
+            matrix.check(columns);
+            self.down.check(matrix.rows);
+        }
+        assert!(self.down.rows <= out.rows.width, "the target is narrower than its matrix");
+    }
+}
+
+/// Counts a task as done even if it panics, so that nothing waits for it for ever.
+struct Done<'a>(&'a AtomicUsize);
+
+impl Drop for Done<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Release);
+    }
+}
+
+/// Computes `down(activation(gate x) * (up x))`, or `down(activation(up x))` with no gate, for each
+/// pair of each expert. The input is read before any output is written.
+///
+/// # Safety
+/// Each matrix and each pair's input row must be readable. Each pair's output row must be writable,
+/// and belong to no other pair.
+pub unsafe fn feed_forward(
+    pool: &mut Pool,
+    x: Rows,
+    activation: Activation,
+    experts: &[Expert],
+    out: Target,
+) {
+    let mut scratch = std::mem::take(&mut pool.products);
+    let used = &mut scratch.used_rows;
+    used.clear();
+    used.extend(experts.iter().flat_map(|expert| &expert.pairs).map(|pair| pair.0));
+    used.sort_unstable();
+    used.dedup();
+    if let Some(&last_row) = used.last() {
+        let columns = experts[0].up.columns;
+        assert!(columns <= x.width, "the input is narrower than its matrix");
+        experts.iter().for_each(|expert| expert.check(columns, &out));
+        let quants = experts.iter().flat_map(Expert::widening).map(|matrix| matrix.quant);
+        let inputs = Inputs::reserve(&mut scratch.inputs, last_row as usize + 1, columns, quants);
+        task::encode(pool, x, inputs, used.len(), &|index| used[index] as usize);
+
+        cut(&mut scratch.cuts, experts, pool.threads());
+        let mut hidden_bytes = 0;
+        scratch.progress.clear();
+        for (expert, cut) in experts.iter().zip(&scratch.cuts) {
+            scratch.progress.push(Apart((hidden_bytes, AtomicUsize::new(cut.tasks()))));
+            hidden_bytes += expert.pairs.len() * expert.hidden_row_bytes();
+        }
+        let hidden = Shared(scratch.hidden.reserve::<u8>(hidden_bytes));
+
+        let (isa, exact, cuts, progress) =
+            (pool.isa, pool.is_exact(), &scratch.cuts, &scratch.progress);
+        pool.run(Cut::total(cuts), &|task, own| {
+            let (index, rows, batch) = Cut::locate(cuts, task);
+            let expert = &experts[index % experts.len()];
+            let (offset, unwritten) = &progress[index % experts.len()].0;
+            let (pairs, stride) = (&expert.pairs[batch.clone()], expert.hidden_row_bytes());
+            let hidden = hidden.at(offset + batch.start * stride);
+            if index < experts.len() {
+                let _done = Done(unwritten);
+                let float = expert.widening().any(|matrix| matrix.quant.is_float());
+                let bench = Bench::new(isa, exact, own, columns, float);
+                let hidden = Inputs::at(hidden, expert.down.quant, expert.down.columns);
+                widen(&bench, expert, activation, rows, (&inputs, pairs), hidden);
+            } else {
+                let addresses = (0..pairs.len()).map(|row| hidden.add(row * stride).cast_const());
+                let (down, ready) = (&expert.down, || unwritten.load(Acquire) == 0);
+                let share = Share::new(isa, down, rows, addresses);
+                share.prefetch_until(ready);
+                wait_until(ready);
+                let bench = Bench::new(isa, exact, own, down.columns, down.quant.is_float());
+                share.deliver(&bench, &out, |input| pairs[input].1 as usize);
+            }
+        });
+    }
+    pool.products = scratch;
+}
+
+/// One cut for each expert's gate and up together, and then one for each down.
+fn cut(cuts: &mut Vec<Cut>, experts: &[Expert], threads: usize) {
+    let stages = || {
+        let widening = experts.iter().map(|e| (&e.up, e.widening().count(), e.pairs.len()));
+        widening.chain(experts.iter().map(|e| (&e.down, 1, e.pairs.len())))
+    };
+    let mut left: usize =
+        stages().map(|(matrix, alike, inputs)| alike * task::cost(matrix, inputs)).sum();
+    cuts.clear();
+    for (matrix, alike, inputs) in stages() {
+        Cut::push(cuts, matrix, inputs, task::task_cost(left, threads) / alike);
+        left -= alike * task::cost(matrix, inputs);
+    }
+}
+
+/// Computes the columns `rows` of the hidden rows of `pairs`, in the form that `down` reads.
+unsafe fn widen<'a>(
+    bench: &Bench,
+    expert: &'a Expert,
+    activation: Activation,
+    rows: Range<usize>,
+    (inputs, pairs): (&Inputs, &[(u32, u32)]),
+    hidden: Inputs,
+) {
+    let share = |matrix: &'a Matrix| {
+        let (start, stride) = inputs.form(matrix.quant);
+        let addresses = pairs.iter().map(move |pair| start.add(pair.0 as usize * stride));
+        Share::new(bench.isa, matrix, rows.clone(), addresses)
+    };
+    let activated = share(expert.gate.as_ref().unwrap_or(&expert.up));
+    let linear = expert.gate.is_some().then(|| share(&expert.up));
+    let ([values, times], len) = (bench.sums, pairs.len() * BAND);
+    for row in rows.clone().step_by(BAND) {
+        activated.band(bench, row, values);
+        let times = linear.as_ref().map(|linear| {
+            linear.band(bench, row, times);
+            slice::from_raw_parts(times, len)
+        });
+        activation.apply_with(bench.isa, slice::from_raw_parts_mut(values, len), times);
+        with_simd!(bench.isa, S => vectorised!(S, for input in 0..pairs.len() {
+            hidden.write::<S>(input, row, values.add(input * BAND));
+        }))
+    }
+}

@@ -1,0 +1,180 @@
+//! Picks the kernels for a type and an instruction set, and covers a band of weights with them.
+
+use std::marker::PhantomData;
+
+use super::dot::{self, AHEAD_BYTES};
+use super::panel::{self, CENTRED};
+use super::{BAND, Weights};
+use crate::formats::{Float, Format, Quant, Visitor};
+use crate::simd::{Isa, Simd, prefetch, vectorised, with_simd};
+
+type Dot = unsafe fn(&Weights, &[*const u8], *mut f32);
+type Pack = unsafe fn(&Weights, usize, *mut u8);
+type Tile = unsafe fn(*const u8, usize, &[*const u8], *mut f32);
+
+/// Kernels come in lists, each with the number of inputs that it takes: most first, and one last.
+#[derive(Clone, Copy)]
+pub(super) struct Kernels {
+    dots: &'static [(usize, Dot)],
+    pack: Pack,
+    tiles: &'static [(usize, Tile)],
+    /// The rows of weights that a tile takes.
+    tile_rows: usize,
+    /// From this many inputs on, unpacking into panels pays for itself.
+    pub panel_from: usize,
+    float: bool,
+}
+
+macro_rules! dots {
+    ($kernel:ident, $format:ty, $($inputs:literal),*) => {
+        &[$(($inputs, |w, inputs, sums| {
+            // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
+            unsafe { vectorised!(S, dot::$kernel::<S, $format, $inputs>(w, inputs, sums)) }
+        })),*]
+    };
+}
+
+macro_rules! tiles {
+    ($kernel:ident, $panels:literal, [$($inputs:literal),*], $more:tt) => {
+        &[$(($inputs, tiles!(@one $kernel, $panels, $inputs, $more))),*]
+    };
+    (@one $kernel:ident, $panels:literal, $inputs:literal, [$($more:ident),*]) => {
+        |panels, columns, inputs, sums| {
+            // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
+            unsafe {
+                vectorised!(S, panel::$kernel::<S, $panels, $inputs, $($more),*>(panels, columns, inputs, sums))
+            }
+        }
+    };
+}
+
+fn block_tiles<S: Simd, const GROUP: usize, const RUN: usize>() -> &'static [(usize, Tile)] {
+    if const { S::ROOMY } {
+        tiles!(tile_blocks, 2, [6, 4, 2, 1], [GROUP, RUN])
+    } else if const { S::NARROW } {
+        tiles!(tile_blocks, 1, [4, 2, 1], [GROUP, RUN])
+    } else {
+        tiles!(tile_blocks, 1, [1], [GROUP, RUN])
+    }
+}
+
+fn float_tiles<S: Simd>() -> &'static [(usize, Tile)] {
+    if const { S::ROOMY } {
+        tiles!(tile_floats, 2, [8, 4, 2, 1], [])
+    } else if const { S::NARROW } {
+        tiles!(tile_floats, 1, [6, 4, 2, 1], [])
+    } else {
+        tiles!(tile_floats, 1, [2, 1], [])
+    }
+}
+
+struct Pick<S>(PhantomData<S>);
+
+impl<S: Simd> Visitor for Pick<S> {
+    type Output = Kernels;
+
+    fn float<T: Float>(self) -> Kernels {
+        Kernels {
+            dots: if const { S::ROOMY } {
+                dots!(floats, T, 4, 2, 1)
+            } else {
+                dots!(floats, T, 2, 1)
+            },
+            // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
+            pack: |w, first, to| unsafe {
+                vectorised!(S, panel::pack_floats::<S, T>(w, first, to))
+            },
+            tiles: float_tiles::<S>(),
+            tile_rows: if S::ROOMY { 32 } else { 16 },
+            panel_from: 12,
+            float: true,
+        }
+    }
+
+    fn blocks<Q: Format>(self) -> Kernels {
+        // A step adds two products of a code and an activation to a 16-bit sum.
+        let safe_steps =
+            if S::NARROW { i16::MAX as usize / (2 * 127 * Q::TOP as usize) } else { 8 };
+        let tiles = match (Q::GROUP, safe_steps) {
+            (32, 8..) => block_tiles::<S, 32, 8>(),
+            (16, 4..) => block_tiles::<S, 16, 4>(),
+            _ if const { !S::NARROW } => unreachable!("wide sums hold a whole group"),
+            (32, 4..) => block_tiles::<S, 32, 4>(),
+            (32, 1..) => block_tiles::<S, 32, 1>(),
+            (32, 0) => block_tiles::<S, 32, CENTRED>(),
+            (16, 2..) => block_tiles::<S, 16, 2>(),
+            (16, 1) => block_tiles::<S, 16, 1>(),
+            _ => unreachable!("no format has such groups and codes"),
+        };
+        Kernels {
+            dots: if const { S::ROOMY } {
+                dots!(blocks, Q, 4, 2, 1)
+            } else if const { S::NARROW } {
+                dots!(blocks, Q, 2, 1)
+            } else {
+                dots!(blocks, Q, 1)
+            },
+            // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
+            pack: |w, first, to| unsafe {
+                vectorised!(S, panel::pack_blocks::<S, Q>(w, first, to))
+            },
+            tiles,
+            tile_rows: if S::ROOMY { 32 } else { 16 },
+            panel_from: 5,
+            float: false,
+        }
+    }
+}
+
+/// The kernel that takes the most of `left` inputs.
+fn widest<K: Copy>(kernels: &[(usize, K)], left: usize) -> (usize, K) {
+    *kernels.iter().find(|(inputs, _)| *inputs <= left).expect("the last kernel takes one input")
+}
+
+impl Kernels {
+    pub fn pick(isa: Isa, quant: Quant) -> Kernels {
+        with_simd!(isa, S => quant.visit(Pick::<S>(PhantomData)))
+    }
+
+    /// Sets `sums[input * BAND + row]` straight from the weights.
+    pub unsafe fn by_dots(&self, w: &Weights, inputs: &[*const u8], sums: *mut f32) {
+        let (mut w, mut done) = (*w, 0);
+        while done < inputs.len() {
+            let (count, dot) = widest(self.dots, inputs.len() - done);
+            dot(&w, &inputs[done..done + count], sums.add(done * BAND));
+            // Later passes find the band in the cache.
+            w.stream_end = w.data;
+            done += count;
+        }
+    }
+
+    /// As `by_dots`, through `panels`, which has room for two.
+    pub unsafe fn by_panels(
+        &self,
+        w: &Weights,
+        inputs: &[*const u8],
+        sums: *mut f32,
+        panels: *mut u8,
+    ) {
+        // The next band is requested bit by bit between tiles, so that it arrives during them.
+        let mut next = w.row(w.rows);
+        let end = next.wrapping_add(BAND * w.row_bytes).min(w.stream_end);
+        let tiles = inputs.len().div_ceil(self.tiles[0].0) * (BAND / self.tile_rows);
+        let share = (BAND * w.row_bytes).div_ceil(tiles).next_multiple_of(64).min(AHEAD_BYTES);
+        for first in (0..w.rows).step_by(self.tile_rows) {
+            for m in 0..self.tile_rows / 16 {
+                (self.pack)(w, first + 16 * m, panels.add(m * panel::bytes(self.float, w.columns)));
+            }
+            let mut done = 0;
+            while done < inputs.len() {
+                if next < end {
+                    prefetch(next, share);
+                    next = next.wrapping_add(share);
+                }
+                let (count, tile) = widest(self.tiles, inputs.len() - done);
+                tile(panels, w.columns, &inputs[done..done + count], sums.add(done * BAND + first));
+                done += count;
+            }
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! How a product is cut into tasks, and the steps that a task is made of.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::dot::AHEAD_BYTES;
+use super::input::{self, Inputs};
+use super::kernels::Kernels;
+use super::{BAND, Matrix, Rows, Target, Weights, panel};
+use crate::buffer::Buffer;
+use crate::formats::table;
+use crate::pool::Pool;
+use crate::simd::{Isa, Simd, load_some, prefetch, store_some, vectorised, with_simd};
+
+/// The most inputs in one task.
+const MOST_INPUTS: usize = 288;
+/// The inputs of a task should stay in the second-level cache while the bands go by.
+const INPUT_CACHE_BYTES: usize = 512 << 10;
+
+/// A matrix and its inputs, cut into tasks of some bands by some inputs.
+#[derive(Clone, Copy)]
+pub(super) struct Cut {
+    rows: usize,
+    inputs: usize,
+    task_rows: usize,
+    task_inputs: usize,
+    /// One past the index of its last task in the job.
+    pub end: usize,
+}
+
+/// A matrix's cost for `inputs`, in weights read. A later input costs a fraction of the first.
+pub(super) fn cost(matrix: &Matrix, inputs: usize) -> usize {
+    if inputs == 0 { 0 } else { matrix.rows * matrix.columns * (inputs + 7) / 8 }
+}
+
+/// The cost to aim at for a task, when `left` is that of its matrix and all later ones. Tasks
+/// shrink towards the end of a job: long ones stream best, and short ones end together.
+pub(super) fn task_cost(left: usize, threads: usize) -> usize {
+    (left / (6 * threads)).clamp(48 << 10, 16 << 20)
+}
+
+impl Cut {
+    /// Appends the tasks of `matrix` to `cuts`, with about `task_cost` in each.
+    pub fn push(cuts: &mut Vec<Cut>, matrix: &Matrix, inputs: usize, task_cost: usize) {
+        let row_bytes = input::row_bytes(matrix.quant, matrix.columns);
+        let most = (INPUT_CACHE_BYTES / row_bytes).clamp(MOST_INPUTS / 3, MOST_INPUTS);
+        let even = inputs.div_ceil(inputs.div_ceil(most).max(1));
+        // A multiple of every tile's width, so that only the last task has a remainder.
+        let task_inputs = even.next_multiple_of(24).max(24);
+        let band_cost = cost(&Matrix { rows: BAND, ..*matrix }, even).max(1);
+        let task_rows = BAND * (task_cost / band_cost).max(1);
+        let mut cut = Cut { rows: matrix.rows, inputs, task_rows, task_inputs, end: 0 };
+        cut.end = Cut::total(cuts) + cut.tasks();
+        cuts.push(cut);
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.rows.div_ceil(self.task_rows) * self.inputs.div_ceil(self.task_inputs)
+    }
+
+    pub fn total(cuts: &[Cut]) -> usize {
+        cuts.last().map_or(0, |cut| cut.end)
+    }
+
+    /// The cut that a task belongs to, and the task's rows of weights and inputs.
+    pub fn locate(cuts: &[Cut], task: usize) -> (usize, Range<usize>, Range<usize>) {
+        let index = cuts.partition_point(|cut| cut.end <= task);
+        let cut = &cuts[index];
+        let (task, across) = (task + cut.tasks() - cut.end, cut.rows.div_ceil(cut.task_rows));
+        let (row, input) = (task % across * cut.task_rows, task / across * cut.task_inputs);
+        (
+            index,
+            row..cut.rows.min(row + cut.task_rows),
+            input..cut.inputs.min(input + cut.task_inputs),
+        )
+    }
+}
+
+/// Copies the rows `row(0..count)` of `x` to the same rows of `inputs`.
+pub(super) unsafe fn encode(
+    pool: &mut Pool,
+    x: Rows,
+    inputs: Inputs,
+    count: usize,
+    row: &(dyn Fn(usize) -> usize + Sync),
+) {
+    let (isa, batch) = (pool.isa, (16_384 / inputs.columns).max(1));
+    pool.run(count.div_ceil(batch), &|task, _| {
+        for row in (task * batch..count.min((task + 1) * batch)).map(row) {
+            let values = x.row(row);
+            with_simd!(isa, S => vectorised!(S, for column in (0..inputs.columns).step_by(32) {
+                inputs.write::<S>(row, column, values.add(column));
+            }))
+        }
+    });
+}
+
+/// A thread's scratch for one task.
+pub(super) struct Bench {
+    pub isa: Isa,
+    exact: bool,
+    panels: *mut u8,
+    /// Two sets of results, each `[input][BAND]`.
+    pub sums: [*mut f32; 2],
+}
+
+impl Bench {
+    /// For matrices of `columns`, of which some are `float`.
+    pub fn new(isa: Isa, exact: bool, scratch: &mut Buffer, columns: usize, float: bool) -> Bench {
+        let panel_bytes = panel::bytes(float, columns).max(panel::bytes(false, columns));
+        let set = MOST_INPUTS * BAND;
+        let sums = scratch.reserve::<f32>(2 * set + if exact { 0 } else { 2 * panel_bytes / 4 });
+        Bench {
+            isa,
+            exact,
+            panels: sums.wrapping_add(2 * set).cast(),
+            sums: [sums, sums.wrapping_add(set)],
+        }
+    }
+}
+
+/// A task's share of one matrix, with its inputs.
+pub(super) struct Share<'a> {
+    matrix: &'a Matrix,
+    kernels: Kernels,
+    /// All the rows of the share.
+    weights: Weights,
+    first_row: usize,
+    inputs: [MaybeUninit<*const u8>; MOST_INPUTS],
+    count: usize,
+}
+
+impl<'a> Share<'a> {
+    /// `inputs` gives the address of each input in the matrix's form.
+    #[inline]
+    pub unsafe fn new(
+        isa: Isa,
+        matrix: &'a Matrix,
+        rows: Range<usize>,
+        inputs: impl Iterator<Item = *const u8>,
+    ) -> Share<'a> {
+        let row_bytes = matrix.quant.row_bytes(matrix.columns);
+        let data = matrix.data.add(rows.start * row_bytes);
+        prefetch(data, AHEAD_BYTES.min(rows.len() * row_bytes));
+        let weights = Weights {
+            data,
+            rows: rows.len(),
+            columns: matrix.columns,
+            row_bytes,
+            table: table(matrix.quant),
+            stream_end: matrix.data.add(rows.end * row_bytes),
+        };
+        let mut share = Share {
+            matrix,
+            kernels: Kernels::pick(isa, matrix.quant),
+            weights,
+            first_row: rows.start,
+            inputs: [MaybeUninit::uninit(); MOST_INPUTS],
+            count: 0,
+        };
+        for input in inputs {
+            share.inputs[share.count].write(input);
+            share.count += 1;
+        }
+        share
+    }
+
+    /// Requests more of the weights until `ready` holds or all are requested.
+    pub fn prefetch_until(&self, ready: impl Fn() -> bool) {
+        let mut next = self.weights.data.wrapping_add(AHEAD_BYTES);
+        while next < self.weights.stream_end && !ready() {
+            prefetch(next, 1024);
+            next = next.wrapping_add(1024);
+        }
+    }
+
+    /// Sets `sums[input * BAND + i]` to row `row + i` of `W x + bias`, and returns the band's rows.
+    pub unsafe fn band(&self, bench: &Bench, row: usize, sums: *mut f32) -> usize {
+        let skipped = row - self.first_row;
+        let rows = BAND.min(self.weights.rows - skipped);
+        let band = Weights { data: self.weights.row(skipped), rows, ..self.weights };
+        let inputs = std::slice::from_raw_parts(self.inputs.as_ptr().cast(), self.count);
+        if bench.exact || self.count < self.kernels.panel_from {
+            self.kernels.by_dots(&band, inputs, sums);
+        } else {
+            self.kernels.by_panels(&band, inputs, sums, bench.panels);
+        }
+        if !self.matrix.bias.is_null() {
+            for input in 0..self.count {
+                for i in 0..rows {
+                    *sums.add(input * BAND + i) += self.matrix.bias.add(row + i).read_unaligned();
+                }
+            }
+        }
+        rows
+    }
+
+    /// Computes the whole share into the rows `out_row(input)` of `target`.
+    pub unsafe fn deliver(&self, bench: &Bench, target: &Target, out_row: impl Fn(usize) -> usize) {
+        for row in (self.first_row..self.first_row + self.weights.rows).step_by(BAND) {
+            let rows = self.band(bench, row, bench.sums[0]);
+            with_simd!(bench.isa, S => vectorised!(S, for input in 0..self.count {
+                let to = target.rows.row(out_row(input)).add(row);
+                write::<S>(target, to, bench.sums[0].add(input * BAND), rows);
+            }))
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn write<S: Simd>(target: &Target, to: *mut f32, sums: *const f32, count: usize) {
+    for at in (0..count).step_by(16) {
+        let mut values = S::mul(S::load(sums.add(at)), S::splat(target.scale));
+        if target.accumulate {
+            values = S::add(values, load_some::<S>(to.add(at), count - at));
+        }
+        store_some::<S>(to.add(at), count - at, values);
+    }
+}

@@ -1,0 +1,229 @@
+//! AVX2 with FMA and F16C: a vector is a pair of registers.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{Simd, operations};
+
+pub(crate) struct Avx2;
+
+pub(super) fn detected() -> bool {
+    is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("fma")
+        && is_x86_feature_detected!("f16c")
+        && is_x86_feature_detected!("bmi1")
+        && is_x86_feature_detected!("bmi2")
+}
+
+type F = [__m256; 2];
+type I = [__m256i; 2];
+
+/// Evaluates `$body` for each half.
+macro_rules! both {
+    ($half:ident => $body:expr) => {
+        [
+            {
+                let $half = 0usize;
+                $body
+            },
+            {
+                let $half = 1usize;
+                $body
+            },
+        ]
+    };
+}
+
+/// Eight rows of four floats, 16 floats apart, as four columns.
+#[inline(always)]
+unsafe fn load_columns(from: *const f32) -> [__m256; 4] {
+    let mut rows = [_mm256_setzero_ps(); 4];
+    for i in 0..4 {
+        rows[i] = _mm256_loadu2_m128(from.add(16 * (i + 4)), from.add(16 * i));
+    }
+    let low = both!(h => _mm256_unpacklo_ps(rows[2 * h], rows[2 * h + 1]));
+    let high = both!(h => _mm256_unpackhi_ps(rows[2 * h], rows[2 * h + 1]));
+    [
+        _mm256_shuffle_ps::<0x44>(low[0], low[1]),
+        _mm256_shuffle_ps::<0xEE>(low[0], low[1]),
+        _mm256_shuffle_ps::<0x44>(high[0], high[1]),
+        _mm256_shuffle_ps::<0xEE>(high[0], high[1]),
+    ]
+}
+
+#[inline(always)]
+unsafe fn sums_of_eight(vectors: *const f32) -> __m256 {
+    let mut v = [_mm256_setzero_ps(); 8];
+    for i in 0..8 {
+        let [first, second] = Avx2::load(vectors.add(16 * i));
+        v[i] = _mm256_add_ps(first, second);
+    }
+    let a = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+    let b = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+    _mm256_add_ps(_mm256_permute2f128_ps::<0x20>(a, b), _mm256_permute2f128_ps::<0x31>(a, b))
+}
+
+/// All ones in the bytes whose bit is set.
+#[inline(always)]
+unsafe fn byte_mask(bits: u64) -> I {
+    const EACH: i64 = 0x0101_0101_0101_0101;
+    let own_bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
+    let own_byte = _mm256_setr_epi64x(0, EACH, 2 * EACH, 3 * EACH);
+    both!(h => {
+        let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32((bits >> (32 * h)) as i32), own_byte);
+        _mm256_cmpeq_epi8(_mm256_and_si256(bytes, own_bit), own_bit)
+    })
+}
+
+impl Simd for Avx2 {
+    type F = F;
+    type I = I;
+    const ROOMY: bool = false;
+    const NARROW: bool = true;
+
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2")]
+    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    operations! {
+        fn splat(value: f32) -> F { [_mm256_set1_ps(value); 2] }
+        fn load(from: *const f32) -> F { both!(h => _mm256_loadu_ps(from.add(8 * h))) }
+        fn store(to: *mut f32, v: F) { both!(h => _mm256_storeu_ps(to.add(8 * h), v[h])); }
+        fn add(a: F, b: F) -> F { both!(h => _mm256_add_ps(a[h], b[h])) }
+        fn sub(a: F, b: F) -> F { both!(h => _mm256_sub_ps(a[h], b[h])) }
+        fn mul(a: F, b: F) -> F { both!(h => _mm256_mul_ps(a[h], b[h])) }
+        fn div(a: F, b: F) -> F { both!(h => _mm256_div_ps(a[h], b[h])) }
+        fn fma(a: F, b: F, c: F) -> F { both!(h => _mm256_fmadd_ps(a[h], b[h], c[h])) }
+        fn max(a: F, b: F) -> F { both!(h => _mm256_max_ps(a[h], b[h])) }
+        fn min(a: F, b: F) -> F { both!(h => _mm256_min_ps(a[h], b[h])) }
+        fn round(v: F) -> F { both!(h => _mm256_round_ps::<_MM_FROUND_NO_EXC>(v[h])) }
+        fn power_of_two(v: F) -> F {
+            both!(h => {
+                let biased = _mm256_add_epi32(_mm256_cvtps_epi32(v[h]), _mm256_set1_epi32(127));
+                _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased))
+            })
+        }
+        fn if_less(a: F, b: F, then: F, otherwise: F) -> F {
+            let less = both!(h => _mm256_cmp_ps::<_CMP_LT_OQ>(a[h], b[h]));
+            both!(h => _mm256_blendv_ps(otherwise[h], then[h], less[h]))
+        }
+        fn sum(v: F) -> f32 {
+            let v = _mm256_add_ps(v[0], v[1]);
+            let v = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps::<1>(v));
+            let v = _mm_add_ps(v, _mm_movehl_ps(v, v));
+            _mm_cvtss_f32(_mm_add_ss(v, _mm_movehdup_ps(v)))
+        }
+        fn largest(v: F) -> f32 {
+            let v = _mm256_max_ps(v[0], v[1]);
+            let v = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps::<1>(v));
+            let v = _mm_max_ps(v, _mm_movehl_ps(v, v));
+            _mm_cvtss_f32(_mm_max_ss(v, _mm_movehdup_ps(v)))
+        }
+        fn sums(vectors: *const f32) -> F { both!(h => sums_of_eight(vectors.add(128 * h))) }
+        fn join(a: F, b: F) -> F { [a[0], b[1]] }
+        fn spread(v: F, group: usize, quarter: usize) -> F {
+            both!(h => {
+                let first = (64 * quarter + 32 * h) / group;
+                let (a, b) = (first as i32 % 8, (first + 16 / group) as i32 % 8);
+                _mm256_permutevar8x32_ps(v[first / 8], _mm256_setr_epi32(a, a, a, a, b, b, b, b))
+            })
+        }
+        fn transpose(tile: *mut f32) {
+            let mut columns = [[[_mm256_setzero_ps(); 4]; 2]; 4];
+            for i in 0..4 {
+                columns[i] = both!(h => load_columns(tile.add(128 * h + 4 * i)));
+            }
+            for i in 0..16 {
+                Self::store(tile.add(16 * i), both!(h => columns[i / 4][h][i % 4]));
+            }
+        }
+
+        fn load_f16(from: *const u8) -> F {
+            both!(h => _mm256_cvtph_ps(_mm_loadu_si128(from.add(16 * h).cast())))
+        }
+        fn load_bf16(from: *const u8) -> F {
+            let wide = both!(h => _mm256_cvtepu16_epi32(_mm_loadu_si128(from.add(16 * h).cast())));
+            both!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide[h])))
+        }
+        fn load_i8(from: *const u8) -> F {
+            let words = from.cast::<[u64; 2]>().read_unaligned();
+            Self::from_i8(words[0], words[1])
+        }
+        fn store_i8(to: *mut i8, v: F) {
+            let mixed = _mm256_packs_epi32(_mm256_cvtps_epi32(v[0]), _mm256_cvtps_epi32(v[1]));
+            let shorts = _mm256_permute4x64_epi64::<0xD8>(mixed);
+            let second = _mm256_extracti128_si256::<1>(shorts);
+            _mm_storeu_si128(to.cast(), _mm_packs_epi16(_mm256_castsi256_si128(shorts), second))
+        }
+        fn splat_f16(bits: u16) -> F { [_mm256_cvtph_ps(_mm_set1_epi16(bits as i16)); 2] }
+        fn split_f16(bits: u32) -> F {
+            let pairs = _mm256_cvtph_ps(_mm_set1_epi32(bits as i32));
+            [_mm256_moveldup_ps(pairs), _mm256_movehdup_ps(pairs)]
+        }
+        fn from_f16(bits: [u16; 8]) -> F {
+            [_mm256_cvtph_ps(transmute::<[u16; 8], __m128i>(bits)); 2]
+        }
+        fn from_i8(first: u64, second: u64) -> F {
+            let bytes = both!(h => _mm_cvtsi64_si128([first, second][h] as i64));
+            both!(h => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes[h])))
+        }
+        fn from_i32(v: I) -> F { both!(h => _mm256_cvtepi32_ps(v[h])) }
+
+        fn splat_word(word: u32) -> I { [_mm256_set1_epi32(word as i32); 2] }
+        fn load_bytes(from: *const u8) -> I { Self::load_halves(from, from.add(32)) }
+        fn store_bytes(to: *mut u8, v: I) {
+            both!(h => _mm256_storeu_si256(to.add(32 * h).cast(), v[h]));
+        }
+        fn load_halves(first: *const u8, second: *const u8) -> I {
+            [_mm256_loadu_si256(first.cast()), _mm256_loadu_si256(second.cast())]
+        }
+        fn load_twice(from: *const u8) -> I { [_mm256_loadu_si256(from.cast()); 2] }
+        fn load_nibbles(first: *const u8, second: *const u8) -> I {
+            both!(h => {
+                let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128([first, second][h].cast()));
+                let shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4));
+                _mm256_and_si256(shifted, _mm256_set1_epi8(15))
+            })
+        }
+        fn from_u32(words: [u32; 16]) -> I { transmute::<[u32; 16], I>(words) }
+        fn from_u64(words: [u64; 8]) -> I { transmute::<[u64; 8], I>(words) }
+        fn field(v: I, first: i32, second: i32, mask: u8) -> I {
+            both!(h => {
+                let shifted = match [first, second][h] {
+                    right @ 0.. => _mm256_srl_epi16(v[h], _mm_cvtsi32_si128(right)),
+                    left => _mm256_sll_epi16(v[h], _mm_cvtsi32_si128(-left)),
+                };
+                _mm256_and_si256(shifted, _mm256_set1_epi8(mask as i8))
+            })
+        }
+        fn or(a: I, b: I) -> I { both!(h => _mm256_or_si256(a[h], b[h])) }
+        fn add_bytes(v: I, amount: u8) -> I {
+            both!(h => _mm256_add_epi8(v[h], _mm256_set1_epi8(amount as i8)))
+        }
+        fn add_where(v: I, bits: u64, amount: u8) -> I {
+            let (mask, amount) = (byte_mask(bits), _mm256_set1_epi8(amount as i8));
+            both!(h => _mm256_add_epi8(v[h], _mm256_and_si256(mask[h], amount)))
+        }
+        fn negate_where(v: I, bits: u64) -> I {
+            let mask = byte_mask(bits);
+            both!(h => _mm256_sub_epi8(_mm256_xor_si256(v[h], mask[h]), mask[h]))
+        }
+        fn look_up(table: [u8; 16], v: I) -> I {
+            let table = _mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(table));
+            both!(h => _mm256_shuffle_epi8(table, v[h]))
+        }
+
+        fn mac(run: I, codes: I, x: I) -> I {
+            both!(h => _mm256_add_epi16(run[h], _mm256_maddubs_epi16(codes[h], x[h])))
+        }
+        fn mac_centred(codes: I, x: I) -> I {
+            let w = Self::add_bytes(codes, 128);
+            both!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(w[h]), _mm256_sign_epi8(x[h], w[h])))
+        }
+        fn end_run(totals: I, run: I) -> I {
+            both!(h => _mm256_add_epi32(totals[h], _mm256_madd_epi16(run[h], _mm256_set1_epi16(1))))
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! One vector of 16 lanes over three instruction sets, so that each kernel is written once.
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+pub(crate) mod portable;
+
+use std::sync::OnceLock;
+
+/// An instruction set that this machine has: [`Isa::available`] is the only source of values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Isa {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Isa {
+    /// Slowest first.
+    pub fn available() -> Vec<Isa> {
+        let sets = [
+            (Isa::Portable, true),
+            #[cfg(target_arch = "x86_64")]
+            (Isa::Avx2, avx2::detected()),
+            #[cfg(target_arch = "x86_64")]
+            (Isa::Avx512, avx512::detected()),
+        ];
+        sets.into_iter().filter_map(|(isa, present)| present.then_some(isa)).collect()
+    }
+
+    pub fn chosen() -> Isa {
+        static CHOSEN: OnceLock<Isa> = OnceLock::new();
+        *CHOSEN.get_or_init(|| {
+            let cap = std::env::var("ORLOP_CPU").unwrap_or_default();
+            let sets = Isa::available();
+            sets.iter().copied().find(|isa| isa.name() == cap).unwrap_or(sets[sets.len() - 1])
+        })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Isa::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => "avx512-vnni",
+        }
+    }
+}
+
+/// The best instruction set of this machine, capped by `ORLOP_CPU=avx2|portable`.
+pub fn instruction_set() -> &'static str {
+    Isa::chosen().name()
+}
+
+/// Evaluates `$body` with the type `$S` standing for the instruction set `$isa`.
+macro_rules! with_simd {
+    ($isa:expr, $S:ident => $body:expr) => {
+        match $isa {
+            $crate::simd::Isa::Portable => {
+                type $S = $crate::simd::portable::Portable;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx2 => {
+                type $S = $crate::simd::avx2::Avx2;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx512 => {
+                type $S = $crate::simd::avx512::Avx512;
+                $body
+            }
+        }
+    };
+}
+
+/// Compiles `$body` with the instructions of `$S` enabled. Whatever it calls must be
+/// `#[inline(always)]` and free of closures, or each vector operation becomes a call.
+macro_rules! vectorised {
+    ($S:ty, $body:expr) => {
+        <$S as $crate::simd::Simd>::enter(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+/// Repeats `$body` for the four quarters of a span, so that shifts and shuffles are constants.
+macro_rules! each_quarter {
+    ($quarter:ident => $body:expr) => {
+        each_quarter!($quarter => $body; 0 1 2 3)
+    };
+    ($quarter:ident => $body:expr; $($value:literal)*) => {{
+        $({
+            let $quarter: usize = $value;
+            $body
+        })*
+    }};
+}
+
+pub(crate) use {each_quarter, vectorised, with_simd};
+
+/// Operations on 64 bytes. A vector's *halves* are its first and last 32 bytes.
+///
+/// All are unsafe for the same two reasons: the machine must have the instruction set, and a
+/// pointer must be valid for what the operation reads or writes. No pointer needs alignment.
+pub(crate) trait Simd: 'static {
+    /// 16 floats.
+    type F: Copy;
+    /// 64 bytes, or 16 integers.
+    type I: Copy;
+    /// A vector is one of 32 registers, so register tiles can be large.
+    const ROOMY: bool;
+    /// Byte products pass through 16-bit lanes, which can overflow: see [`Simd::mac`].
+    const NARROW: bool;
+
+    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R;
+
+    unsafe fn splat(value: f32) -> Self::F;
+    unsafe fn load(from: *const f32) -> Self::F;
+    unsafe fn store(to: *mut f32, v: Self::F);
+    unsafe fn add(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn sub(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn mul(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn div(a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`.
+    unsafe fn fma(a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// Gives `b` if either is NaN, as does `min`.
+    unsafe fn max(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn min(a: Self::F, b: Self::F) -> Self::F;
+    /// To the nearest integer, with ties to even.
+    unsafe fn round(v: Self::F) -> Self::F;
+    /// Two to the power of integers up to 127. The least, -127, gives zero.
+    unsafe fn power_of_two(v: Self::F) -> Self::F;
+    /// `if a < b { then } else { otherwise }`.
+    unsafe fn if_less(a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F;
+    unsafe fn sum(v: Self::F) -> f32;
+    unsafe fn largest(v: Self::F) -> f32;
+    /// Lane `i` is the sum of the `i`th of 16 vectors.
+    unsafe fn sums(vectors: *const f32) -> Self::F;
+    /// The first half of `a` and the second half of `b`.
+    unsafe fn join(a: Self::F, b: Self::F) -> Self::F;
+    /// From one lane per `group` weights of a span to one lane per 4 weights of its `quarter`.
+    unsafe fn spread(v: Self::F, group: usize, quarter: usize) -> Self::F;
+    /// Transposes 16 by 16 words in place.
+    unsafe fn transpose(tile: *mut f32);
+
+    unsafe fn load_f16(from: *const u8) -> Self::F;
+    unsafe fn load_bf16(from: *const u8) -> Self::F;
+    unsafe fn load_i8(from: *const u8) -> Self::F;
+    /// The lanes must hold integers that fit.
+    unsafe fn store_i8(to: *mut i8, v: Self::F);
+    unsafe fn splat_f16(bits: u16) -> Self::F;
+    /// Two f16 values, one for each half.
+    unsafe fn split_f16(bits: u32) -> Self::F;
+    /// Eight f16 values, in both halves.
+    unsafe fn from_f16(bits: [u16; 8]) -> Self::F;
+    /// Eight signed bytes for each half.
+    unsafe fn from_i8(first: u64, second: u64) -> Self::F;
+    unsafe fn from_i32(v: Self::I) -> Self::F;
+
+    unsafe fn splat_word(word: u32) -> Self::I;
+    unsafe fn load_bytes(from: *const u8) -> Self::I;
+    unsafe fn store_bytes(to: *mut u8, v: Self::I);
+    unsafe fn load_halves(first: *const u8, second: *const u8) -> Self::I;
+    /// The same 32 bytes in both halves.
+    unsafe fn load_twice(from: *const u8) -> Self::I;
+    /// For each half, the low nibbles of 16 bytes and then their high nibbles.
+    unsafe fn load_nibbles(first: *const u8, second: *const u8) -> Self::I;
+    unsafe fn from_u32(words: [u32; 16]) -> Self::I;
+    unsafe fn from_u64(words: [u64; 8]) -> Self::I;
+    /// Shifts each byte right, by a count for each half (left if negative), and keeps `mask`.
+    /// The mask must leave out the vacated bits.
+    unsafe fn field(v: Self::I, first: i32, second: i32, mask: u8) -> Self::I;
+    unsafe fn or(a: Self::I, b: Self::I) -> Self::I;
+    unsafe fn add_bytes(v: Self::I, amount: u8) -> Self::I;
+    /// Adds `amount` to the bytes whose bit in `bits` is set.
+    unsafe fn add_where(v: Self::I, bits: u64, amount: u8) -> Self::I;
+    unsafe fn negate_where(v: Self::I, bits: u64) -> Self::I;
+    /// Replaces each byte, which must be under 16, with its entry.
+    unsafe fn look_up(table: [u8; 16], v: Self::I) -> Self::I;
+
+    /// Adds to each word of `run` the four products of its unsigned `codes` and signed `x`.
+    /// A `NARROW` set keeps two 16-bit sums a word, and the caller ends a run before they overflow.
+    unsafe fn mac(run: Self::I, codes: Self::I, x: Self::I) -> Self::I;
+    /// A run of one step with `codes - 128`: how `NARROW` sets take codes that use all 8 bits.
+    unsafe fn mac_centred(_codes: Self::I, _x: Self::I) -> Self::I {
+        unreachable!("only narrow instruction sets centre their codes")
+    }
+    /// Adds a finished run to 32-bit totals.
+    unsafe fn end_run(totals: Self::I, run: Self::I) -> Self::I;
+}
+
+/// `e` to the power of each lane, within 2 units in the last place; zero from -88 down.
+#[inline(always)]
+pub(crate) unsafe fn exp<S: Simd>(x: S::F) -> S::F {
+    // ln 2 in two parts, the first so short that its product with `n` is exact.
+    const LN2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let x = S::min(S::splat(88.0), S::max(S::splat(-88.0), x));
+    let n = S::round(S::mul(x, S::splat(std::f32::consts::LOG2_E)));
+    let r = S::fma(n, S::splat(-LN2[1]), S::fma(n, S::splat(-LN2[0]), x));
+    let mut series = S::splat(1.0 / 720.0);
+    for term in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = S::fma(series, r, S::splat(term));
+    }
+    S::mul(series, S::power_of_two(n))
+}
+
+/// Loads `count` floats, at most 16, and zeros after them.
+#[inline(always)]
+pub(crate) unsafe fn load_some<S: Simd>(from: *const f32, count: usize) -> S::F {
+    if count >= 16 {
+        return S::load(from);
+    }
+    let mut lanes = [0.0; 16];
+    from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
+    S::load(lanes.as_ptr())
+}
+
+/// Stores the first `count` lanes, at most 16.
+#[inline(always)]
+pub(crate) unsafe fn store_some<S: Simd>(to: *mut f32, count: usize, v: S::F) {
+    if count >= 16 {
+        return S::store(to, v);
+    }
+    let mut lanes = [0.0; 16];
+    S::store(lanes.as_mut_ptr(), v);
+    to.copy_from_nonoverlapping(lanes.as_ptr(), count);
+}
+
+/// The register tile of a float product: `sums[n][m] += a[n][k * a_step] * b[m][k * b_step..]`
+/// for each `k` under `depth`, with a scalar from `a` and a vector from `b`.
+#[inline(always)]
+pub(crate) unsafe fn outer_products<S: Simd, const M: usize, const N: usize>(
+    sums: &mut [[S::F; M]; N],
+    (a, a_step): ([*const f32; N], usize),
+    (b, b_step): ([*const f32; M], usize),
+    depth: usize,
+) {
+    for k in 0..depth {
+        let mut vectors = [S::splat(0.0); M];
+        for m in 0..M {
+            vectors[m] = S::load(b[m].add(k * b_step));
+        }
+        for n in 0..N {
+            let scalar = S::splat(*a[n].add(k * a_step));
+            for m in 0..M {
+                sums[n][m] = S::fma(vectors[m], scalar, sums[n][m]);
+            }
+        }
+    }
+}
+
+/// Asks for `bytes` from `start` in the second-level cache. Any address will do: nothing is read.
+#[inline(always)]
+pub(crate) fn prefetch(start: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..bytes.div_ceil(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line * 64).cast()) }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, bytes);
+}
+
+/// Marks each operation of an instruction set `#[inline(always)] unsafe`.
+#[cfg(target_arch = "x86_64")]
+macro_rules! operations {
+    ($(fn $name:ident($($arg:ident: $kind:ty),*) $(-> $result:ty)? $body:block)*) => {
+        $(#[inline(always)] unsafe fn $name($($arg: $kind),*) $(-> $result)? $body)*
+    };
+}
+#[cfg(target_arch = "x86_64")]
+use operations;
