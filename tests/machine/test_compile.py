@@ -98,3 +98,8 @@ def test_resource_report():
     report = compiler.resource_report(UNIT, 90)
     assert "registers" in report
     assert "spill" in report
+
+
+def test_a_define_may_hold_commas(folder):
+    (folder / "list.cu").write_text("constexpr int A[] = {LIST}; static_assert(A[2] == 7);")
+    assert build(Unit("list.cu", (("LIST", "5,6,7"),)))[1] == 1

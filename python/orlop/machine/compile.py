@@ -21,7 +21,8 @@ from ..runtime import Unit
 from ..runtime.tables import GRID_TYPES, grid
 
 _ACTIVITY = "Compiling kernels"
-_OPTIONS = ("--std=c++17",)
+# NVRTC's own cache would start the driver, and keep a second copy of what ours holds.
+_OPTIONS = ("--std=c++17", "--no-cache")
 _REINSTALL = "reinstall orlop with its dependencies"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|\w)', re.MULTILINE)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
