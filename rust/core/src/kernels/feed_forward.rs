@@ -1,8 +1,11 @@
 //! A feed-forward block, dense or routed to experts.
 
-use orlop_cpu::Activation;
+use orlop_cpu::{Activation, Expert, Pool};
 
-use super::{Addr, Input, Matrix, Target};
+use super::linear::matmul::{self, Groups};
+use super::linear::matvec;
+use super::linear::product::Product;
+use super::{Addr, Context, Gpu, Input, Kernel, Launch, Matrix, Rows, Target, slice};
 
 /// Which experts each row goes to. A *pair* is one such choice, numbered `row * used + rank`.
 #[derive(Clone, Copy, Debug)]
@@ -29,4 +32,104 @@ pub struct FeedForward {
     pub activation: Activation,
     pub routing: Option<Routing>,
     pub out: Target,
+}
+
+impl FeedForward {
+    fn output_rows(&self) -> usize {
+        self.rows * self.routing.map_or(1, |routing| routing.used)
+    }
+
+    fn expert(&self, expert: usize, base: Addr, pairs: Vec<(u32, u32)>) -> Expert {
+        let gate = self.gate.map(|gate| gate.on_cpu(expert, base));
+        Expert {
+            gate,
+            up: self.up.on_cpu(expert, base),
+            down: self.down.on_cpu(expert, base),
+            pairs,
+        }
+    }
+
+    /// The experts that have work here, each with its pairs.
+    ///
+    /// # Safety
+    /// The choices and the table must be in host memory.
+    unsafe fn chosen(&self, Routing { experts, used, choices, table }: Routing) -> Vec<Expert> {
+        // SAFETY: the caller's promise.
+        let (choices, table) = unsafe {
+            let table = (table != 0).then(|| slice::<Addr>(table, experts));
+            (slice::<u32>(choices, self.rows * used), table)
+        };
+        let mut order: Vec<usize> = (0..choices.len()).collect();
+        order.sort_by_key(|&pair| choices[pair]);
+        let groups = order.chunk_by(|&a, &b| choices[a] == choices[b]).filter_map(|pairs| {
+            let expert = choices[pairs[0]] as usize;
+            let base = table.map(|table| table[expert]);
+            let rows = pairs.iter().map(|&pair| ((pair / used) as u32, pair as u32));
+            (base != Some(0)).then(|| self.expert(expert, base.unwrap_or(0), rows.collect()))
+        });
+        groups.collect()
+    }
+
+    /// Scratch for tensor cores holds the hidden rows, the input and the groups, of these sizes.
+    fn matmul_bytes(&self) -> [usize; 3] {
+        let pairs = self.output_rows();
+        [
+            matmul::packed_bytes(pairs, self.up.rows),
+            matmul::packed_bytes(self.rows, self.up.columns),
+            self.routing.map_or(0, |routing| Groups::scratch_bytes(pairs, routing.experts)),
+        ]
+    }
+}
+
+impl Kernel for FeedForward {
+    fn scratch_bytes(&self, exact: bool) -> usize {
+        // Hidden rows are floats in the largest step that needs no tensor cores.
+        let matvec_rows =
+            if exact { self.rows } else { matvec::most_rows(self.routing).min(self.rows) };
+        let matvec =
+            matvec_rows * self.routing.map_or(1, |routing| routing.used) * self.up.rows * 4;
+        let matmul = if matvec_rows < self.rows { self.matmul_bytes().iter().sum() } else { 0 };
+        matvec.max(matmul).max(self.input.cpu_scratch_bytes(self.rows))
+    }
+
+    unsafe fn cpu(&self, context: Context, pool: &mut Pool) {
+        // SAFETY: the caller's promise; each pair has an output row of its own.
+        unsafe {
+            let experts = match self.routing {
+                Some(routing) => self.chosen(routing),
+                None => {
+                    vec![self.expert(0, 0, (0..self.rows as u32).map(|row| (row, row)).collect())]
+                }
+            };
+            let input = self.input.on_cpu(pool, self.rows, context.scratch);
+            orlop_cpu::feed_forward(pool, input, self.activation, &experts, self.out.on_cpu());
+        }
+    }
+
+    fn cuda(&self, context: Context, gpu: &Gpu) -> Vec<Launch> {
+        let (rows, routing) = (self.output_rows(), self.routing);
+        let hidden = Rows::packed(context.scratch, self.up.rows);
+        let (up, down) = ([(self.up, Target::plain(hidden))], [(self.down, self.out)]);
+        let activation = Some(self.activation);
+        let first = Product { rows, parts: &up, gate: self.gate, activation, routing };
+        let second = Product { routing, ..Product::plain(rows, &down) };
+        if matvec::suits(self.rows, routing, context.exact) {
+            let hidden = Input { rows: hidden, ..Default::default() };
+            return vec![
+                matvec::launch(first, self.input, gpu),
+                matvec::launch(second, hidden, gpu),
+            ];
+        }
+
+        let [hidden_bytes, input_bytes, _] = self.matmul_bytes();
+        let halves = context.scratch + hidden_bytes as u64;
+        let matrices: Vec<_> = first.matrices().chain([self.down]).collect();
+        let groups = routing
+            .map(|routing| Groups::new(self.rows, routing, &matrices, halves + input_bytes as u64));
+        let mut launches = vec![matmul::pack(self.rows, self.input, halves)];
+        launches.extend(groups.map(|groups| groups.sort()));
+        launches.push(matmul::launch(first, halves, groups, gpu));
+        launches.push(matmul::launch(second, hidden.addr, groups, gpu));
+        launches
+    }
 }

@@ -1,10 +1,53 @@
 //! Matrix products that share one input.
 
-use super::{Input, Matrix, Target};
+pub(super) mod matmul;
+pub(super) mod matvec;
+pub(super) mod product;
+
+use orlop_cpu::Pool;
+
+use super::{Context, Gpu, Input, Kernel, Launch, Matrix, Target};
+use product::{MAX_PARTS, Product};
 
 /// `target = matrix * input + bias` for each part. No target overlaps the input.
 pub struct Linear {
     pub rows: usize,
     pub input: Input,
     pub parts: Vec<(Matrix, Target)>,
+}
+
+impl Kernel for Linear {
+    fn scratch_bytes(&self, exact: bool) -> usize {
+        let halves = match matvec::suits(self.rows, None, exact) {
+            true => 0,
+            false => matmul::packed_bytes(self.rows, self.input.rows.width as usize),
+        };
+        halves.max(self.input.cpu_scratch_bytes(self.rows))
+    }
+
+    unsafe fn cpu(&self, context: Context, pool: &mut Pool) {
+        let on_cpu = |(matrix, target): &(Matrix, Target)| (matrix.on_cpu(0, 0), target.on_cpu());
+        let parts: Vec<_> = self.parts.iter().map(on_cpu).collect();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let input = self.input.on_cpu(pool, self.rows, context.scratch);
+            orlop_cpu::linear(pool, input, self.rows, &parts);
+        }
+    }
+
+    fn cuda(&self, context: Context, gpu: &Gpu) -> Vec<Launch> {
+        if matvec::suits(self.rows, None, context.exact) {
+            let launch = |parts| matvec::launch(Product::plain(self.rows, parts), self.input, gpu);
+            return self.parts.chunks(MAX_PARTS).map(launch).collect();
+        }
+        let mut parts = self.parts.clone();
+        parts.sort_by_key(|(matrix, _)| matrix.quant.name());
+        let products = parts
+            .chunk_by(|a, b| a.0.quant == b.0.quant)
+            .flat_map(|same_type| same_type.chunks(MAX_PARTS))
+            .map(|parts| {
+                matmul::launch(Product::plain(self.rows, parts), context.scratch, None, gpu)
+            });
+        [matmul::pack(self.rows, self.input, context.scratch)].into_iter().chain(products).collect()
+    }
 }

@@ -1,0 +1,75 @@
+// Operands of both matrix kernels. The structs mirror those of src/kernels/linear/product.rs.
+#pragma once
+#include "quants/all.cuh"
+
+constexpr int MAX_PARTS = 4;
+
+struct Matrix {
+    const u8 *data, *bias;
+    u64 expert_stride, bias_stride;
+};
+
+// The matrix of one expert, or a dense one.
+struct Weights {
+    const u8 *data;
+    const float *bias;
+    DEVICE float bias_of(u32 row) const { return bias ? bias[row] : 0.f; }
+};
+
+DEVICE Weights locate(const Matrix &matrix, u32 expert, u64 base) {
+    const u8 *bias = matrix.bias ? matrix.bias + (base + expert * matrix.bias_stride) : nullptr;
+    return {matrix.data + (base + expert * matrix.expert_stride), (const float *)bias};
+}
+
+// One matrix of a launch, computed by `blocks` consecutive blocks.
+struct Part {
+    Matrix matrix;
+    Target target;
+    u32 outputs, first_block, blocks;
+    // Its place in the unit's list of types.
+    u32 type;
+};
+
+struct Product {
+    // Those not in use start after the last block.
+    Part parts[MAX_PARTS];
+    Matrix gate;
+    const u32 *choices;
+    const u64 *table;
+    // Rows of the output, which with experts are pairs.
+    u32 rows;
+    // Output row r is computed from input row r / used.
+    u32 used;
+
+    DEVICE const Part &part_of(u32 block) const {
+        u32 index = 0;
+#pragma unroll
+        for (int i = 1; i < MAX_PARTS; i++) index += block >= parts[i].first_block;
+        return parts[index];
+    }
+};
+
+DEVICE F32 eight_floats(const float *address) {
+    F32 x;
+    x.load((const u8 *)address);
+    return x;
+}
+
+// Eight inputs times their norm weights. The division by the RMS is left to the caller.
+struct Weighted {
+    float x[8];
+    float squares = 0.f;
+    DEVICE Weighted(const Input &input, u32 row, u32 column) {
+        const F32 raw = eight_floats(input.rows[row] + column);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            x[i] = raw[i];
+            squares = fmaf(raw[i], raw[i], squares);
+        }
+        if (input.norm.enabled && input.norm.weight) {
+            const F32 weight = eight_floats(input.norm.weight + column);
+#pragma unroll
+            for (int i = 0; i < 8; i++) x[i] *= weight[i];
+        }
+    }
+};

@@ -1,0 +1,47 @@
+// F32, F16 and BF16. Their piece is eight weights, given as floats or as halves.
+#pragma once
+#include "quants/format.cuh"
+
+DEVICE u32 saturated_half2(float low, float high) {
+    constexpr float MOST = 65504.f;
+    return pack_half2(fminf(fmaxf(low, -MOST), MOST), fminf(fmaxf(high, -MOST), MOST));
+}
+
+template <class Eight> DEVICE uint4 saturated_halves(const Eight &x) {
+    return make_uint4(saturated_half2(x[0], x[1]), saturated_half2(x[2], x[3]),
+                      saturated_half2(x[4], x[5]), saturated_half2(x[6], x[7]));
+}
+
+template <int BYTES_EACH> struct FloatFormat : Format<8, 8 * BYTES_EACH> {
+    static constexpr bool FLOAT = true;
+    // Four neighbouring threads of a tensor-core product then read consecutive bytes.
+    static constexpr u32 GAP = 4;
+};
+
+struct F32 : FloatFormat<4> {
+    Aligned words[2];
+    DEVICE void load(const u8 *block, u32 = 0) {
+        words[0].load(block);
+        words[1].load(block + 16);
+    }
+    DEVICE float operator[](int i) const { return __uint_as_float(words[i / 4][i % 4]); }
+    DEVICE uint4 halves() const { return saturated_halves(*this); }
+};
+
+struct F16 : FloatFormat<2> {
+    Aligned words;
+    DEVICE void load(const u8 *block, u32 = 0) { words.load(block); }
+    DEVICE float operator[](int i) const {
+        return i % 2 ? high_half(words[i / 2]) : low_half(words[i / 2]);
+    }
+    DEVICE uint4 halves() const { return words.v; }
+};
+
+struct BF16 : FloatFormat<2> {
+    Aligned words;
+    DEVICE void load(const u8 *block, u32 = 0) { words.load(block); }
+    DEVICE float operator[](int i) const {
+        return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    }
+    DEVICE uint4 halves() const { return saturated_halves(*this); }
+};

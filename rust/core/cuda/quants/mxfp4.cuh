@@ -1,0 +1,19 @@
+// An exponent byte and 32 four-bit floats.
+#pragma once
+#include "quants/format.cuh"
+
+struct MXFP4 : Format<32, 17> {
+    static constexpr bool SIGNED = true;
+    u32 exponent;
+    Unaligned<4> q;
+    DEVICE void load(const u8 *block, u32) {
+        exponent = *block;
+        q.load(block + 1);
+    }
+    DEVICE Runs decode(u32) const {
+        // The levels are doubled to make them whole, so the scale is 2 ^ (exponent - 128).
+        const uint4 levels = make_uint4(0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc);
+        const u32 scale = exponent < 2 ? 0x00200000 << exponent : (exponent - 1) << 23;
+        return look_up_nibbles(q, levels, __uint_as_float(scale));
+    }
+};

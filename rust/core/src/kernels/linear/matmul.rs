@@ -1,0 +1,145 @@
+//! Launches of `cuda/matmul.cu` and `cuda/matmul_prepare.cu`.
+
+use bytemuck::{Pod, Zeroable};
+use orlop_cpu::Quant;
+
+use super::product::{Product, ProductParams};
+use crate::kernels::feed_forward::Routing;
+use crate::kernels::{Addr, Gpu, Input, Launch, Matrix, Unit};
+
+const WARPS: usize = 8;
+const MOST_STAGES: usize = 3;
+/// One token's halves for one step of 128 columns.
+const STEP_BYTES: usize = 256;
+/// Tokens in the largest tile whose inputs skip shared memory.
+const DIRECT_TOKENS: usize = 32;
+/// A tile size is used only if its grid covers this share of the multiprocessors.
+const FILL_PERCENT: usize = 45;
+/// Experts take large tiles when they have more rows each than this, on average.
+const FEW_EXPERT_ROWS: usize = 8;
+const PREPARE: &str = "matmul_prepare.cu";
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Pack {
+    input: Input,
+    halves: Addr,
+}
+
+pub fn packed_bytes(rows: usize, width: usize) -> usize {
+    (rows * width * 2).next_multiple_of(256)
+}
+
+/// Writes the normalised input to `halves`.
+pub fn pack(rows: usize, input: Input, halves: Addr) -> Launch {
+    Unit::new(PREPARE).launch("pack_rows", [rows, 1, 1], 256, &Pack { input, halves })
+}
+
+/// Pairs sorted by expert and cut into tiles, on the device.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Groups {
+    choices: Addr,
+    table: Addr,
+    order: Addr,
+    tiles: Addr,
+    pairs: u32,
+    experts: u32,
+    tile_rows: u32,
+    max_tiles: u32,
+}
+
+impl Groups {
+    pub fn scratch_bytes(pairs: usize, experts: usize) -> usize {
+        Self::order_bytes(pairs) + 16 * Self::max_tiles(pairs, experts, DIRECT_TOKENS)
+    }
+
+    fn order_bytes(pairs: usize) -> usize {
+        (4 * pairs).next_multiple_of(256)
+    }
+
+    fn max_tiles(pairs: usize, experts: usize, tile_rows: usize) -> usize {
+        pairs / tile_rows + experts.min(pairs)
+    }
+
+    pub fn new(rows: usize, routing: Routing, matrices: &[Matrix], scratch: Addr) -> Self {
+        let Routing { experts, used, choices, table } = routing;
+        let few = rows.next_power_of_two() * used <= FEW_EXPERT_ROWS * experts;
+        let tile_rows = if few { DIRECT_TOKENS } else { most_tokens(matrices.iter().copied()) };
+        Self {
+            choices,
+            table,
+            order: scratch,
+            tiles: scratch + Self::order_bytes(rows * used) as u64,
+            pairs: (rows * used) as u32,
+            experts: experts as u32,
+            tile_rows: tile_rows as u32,
+            max_tiles: Self::max_tiles(rows * used, experts, tile_rows) as u32,
+        }
+    }
+
+    pub fn sort(&self) -> Launch {
+        let launch = Unit::new(PREPARE).launch("sort_pairs", [1; 3], 1024, self);
+        launch.with_shared(4 * (3 * self.experts as usize + 1))
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Params {
+    product: ProductParams,
+    halves: Addr,
+    order: Addr,
+    tiles: Addr,
+    columns: u32,
+    split: u32,
+}
+
+/// A tile's sums and the weights in flight must fit in the registers together.
+fn most_tokens(mut matrices: impl Iterator<Item = Matrix>) -> usize {
+    if matrices.any(|matrix| matrix.quant == Quant::F32) { 64 } else { 128 }
+}
+
+/// All parts have one type. The first half of a feed-forward block writes packed halves.
+pub fn launch(product: Product, halves: Addr, groups: Option<Groups>, gpu: &Gpu) -> Launch {
+    let warp_outputs = if product.gate.is_some() { 16 } else { 32 };
+    let layout =
+        |split| product.params(|matrix| matrix.rows.div_ceil(warp_outputs * WARPS / split));
+
+    // Rounding up leaves no unit that the steps of 1, 2, 4 ... rows and the largest would miss.
+    let rounded = product.rows.next_power_of_two();
+    let fills = |tokens: usize| {
+        100 * layout(1).1 * (rounded / tokens) >= FILL_PERCENT * gpu.multiprocessors
+    };
+    let tokens = groups.map(|groups| groups.tile_rows as usize).unwrap_or_else(|| {
+        let staged = [most_tokens(product.matrices()), 64].into_iter().find(|&n| fills(n));
+        staged.unwrap_or(rounded.clamp(DIRECT_TOKENS / 2, DIRECT_TOKENS))
+    });
+    let tiles = groups.map_or(product.rows.div_ceil(tokens), |groups| groups.max_tiles as usize);
+
+    let (mut stages, mut split) = (0, 1);
+    if tokens > DIRECT_TOKENS {
+        stages = (gpu.shared_bytes / (tokens * STEP_BYTES)).min(MOST_STAGES);
+    } else {
+        let most = WARPS.min(product.columns() / 256);
+        while 2 * split <= most && 4 * tiles * layout(split).1 < 3 * gpu.multiprocessors {
+            split *= 2;
+        }
+    }
+    let partial_sums_bytes = usize::from(split > 1) * 32 * WARPS * tokens * 4;
+
+    let (params, blocks) = layout(split);
+    let Groups { order, tiles: list, .. } = groups.unwrap_or_default();
+    let (columns, split) = (product.columns() as u32, split as u32);
+    let params = Params { product: params, halves, order, tiles: list, columns, split };
+    let ragged = product.parts.iter().any(|(matrix, _)| matrix.rows % 4 != 0);
+    product
+        .unit("matmul.cu")
+        .define("HIDDEN", u8::from(product.activation.is_some()))
+        .define("RAGGED", u8::from(ragged))
+        .define("TOKENS", tokens)
+        .define("STAGES", stages)
+        .define("THREADS", 32 * WARPS)
+        .launch("matmul", [blocks, tiles, 1], 32 * WARPS, &params)
+        .with_shared(stages * tokens * STEP_BYTES + partial_sums_bytes)
+}
