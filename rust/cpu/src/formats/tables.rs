@@ -22,9 +22,9 @@ impl Quant {
         }
     }
 
-    /// Whether [`set_table`] must come before any arithmetic on this type.
-    pub fn needs_table(self) -> bool {
-        self.table_shape().is_some()
+    /// For the types that need [`set_table`] before any arithmetic, the values that it takes.
+    pub fn table_len(self) -> Option<usize> {
+        self.table_shape().map(|shape| shape.0)
     }
 }
 
@@ -47,7 +47,9 @@ pub fn set_table(name: &str, values: &[i8]) -> Result<(), String> {
 pub(crate) fn table(quant: Quant) -> *const u8 {
     match TABLES[quant as usize].get() {
         Some(values) => values.as_ptr().cast(),
-        None if quant.needs_table() => panic!("call set_table before using {}", quant.name()),
+        None if quant.table_len().is_some() => {
+            panic!("call set_table before using {}", quant.name())
+        }
         None => std::ptr::null(),
     }
 }
