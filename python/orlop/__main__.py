@@ -1,0 +1,6 @@
+"""`python -m orlop`."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main()

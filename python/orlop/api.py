@@ -1,0 +1,59 @@
+"""The two entry points of the Python API."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .engine import Engine
+    from .planner import Plan
+
+
+def plan(
+    model: str | os.PathLike[str],
+    *,
+    machine: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    kv_gpu_layers: int | None = None,
+    exact: bool = False,
+    threads: int | None = None,
+    cache_type_k: str = "f16",
+    cache_type_v: str = "f16",
+) -> Plan:
+    """Decide what goes where, from the model's header alone.
+
+    `machine` is a rig file; without it, this machine is probed.
+    """
+    from .engine import Job, Model, make_job_plan
+    from .planner import Constraints, Workload
+
+    workload = Workload(context, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact))
+    constraints = Constraints(threads=threads, kv_gpu_layers=kv_gpu_layers)
+    job = Job.from_files(workload, constraints, machine=machine)
+    return make_job_plan(Model.open(model), job)
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    context: int | None = None,
+    emulate: str | os.PathLike[str] | None = None,
+    kv_gpu_layers: int | None = None,
+    exact: bool = False,
+    threads: int | None = None,
+    cache_type_k: str = "f16",
+    cache_type_v: str = "f16",
+    plan: str | os.PathLike[str] | None = None,
+) -> Engine:
+    """Plan and load a model. Close the result, or use it in a `with` block.
+
+    `emulate` is a rig file to imitate, and `plan` a file written by `orlop plan --json`.
+    """
+    from .engine import Job, Model, load_engine
+    from .planner import Constraints, Workload
+
+    workload = Workload(context, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact))
+    constraints = Constraints(threads=threads, kv_gpu_layers=kv_gpu_layers)
+    job = Job.from_files(workload, constraints, emulate=emulate, plan=plan)
+    return load_engine(Model.open(model), job)

@@ -1,0 +1,67 @@
+"""`orlop bench`: measured speed, beside the prediction and the hardware's limit."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from typer import Option
+
+from .options import Json, Planning, Source, option
+from .terminal import Meter, printable
+
+
+def bench(
+    source: Source,
+    planning: Planning,
+    prompt: Annotated[int, option("-p", "--prompt", min=1, help="Prompt tokens.")] = 4096,
+    generated: Annotated[int, option("-n", "--gen", min=1, help="Decode steps.")] = 256,
+    runs: Annotated[int, option("-r", "--runs", min=1, help="Runs to take the median of.")] = 3,
+    profile: Annotated[
+        bool, Option("--profile", help="Time each kernel of one chunk and one decode step.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Measure prefill and decode, beside the prediction and the hardware's limit."""
+    from ..engine.benchmark import Size, benchmark
+
+    job = planning.job()
+    with Meter() as meter:
+        report = benchmark(source.open(meter), job, Size(prompt, generated), runs, profile, meter)
+    print(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, _lines(report))))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    from ..planner.explain import size
+
+    yield (
+        "{model}: {sequences} x ({prompt} in, {gen} out), {threads} threads, ".format(**report)
+        + f"median of {len(report['runs'])}{', emulated' * report['emulated']}"
+    )
+    yield ""
+    yield f"{'tokens/s':8}{'measured':>11}{'predicted':>11}{'error':>9}{'limit':>11}"
+    for phase in ("prefill", "decode"):
+        key = f"{phase}_tps"
+        yield (
+            f"{phase:8}{report[key]:11.1f}{report['predicted'][key]:11.1f}"
+            f"{report['prediction_error'][key]:+9.0%}{report['limit'][key]:11.1f}"
+        )
+    yield ""
+    if any(layer["experts_cached"] for layer in report["plan"]["layers"]):
+        host_bytes = size(report["host_bytes_per_token"])
+        yield f"Experts: {report['expert_hit_rate']:.1%} hits, {host_bytes} from the host per token"
+    yield f"Loaded in {report['load_s']:.1f} s; peak memory {size(report['peak_rss_bytes'])}"
+    yield (
+        "Host: {cores} cores, {free_gib:.1f} GiB free, reads {bandwidth_gbs:.1f} GB/s, "
+        "weights {matvec_gbs:.1f} GB/s, {matmul_gflops:.0f} GFLOPS"
+    ).format(**report["machine"]["host"])
+    for gpu in report["machine"]["gpu"]:
+        yield (
+            "{name}: {free_gib:.1f} GiB free, reads {bandwidth_gbs:.0f} GB/s, "
+            "link {link_gbs:.1f} GB/s, {tflops:.0f} TFLOPS"
+        ).format(**gpu)
+    for phase, kernels in report.get("profile", {}).items():
+        total_s = sum(kernels.values())
+        yield ""
+        yield f"One {phase} step: {total_s * 1e3:.3f} ms"
+        for name, seconds in sorted(kernels.items(), key=lambda item: -item[1]):
+            yield f"  {name:40}{seconds * 1e3:10.3f} ms{seconds / (total_s or 1):7.1%}"

@@ -1,0 +1,172 @@
+"""Options that several commands share, declared once, with llama.cpp's spellings."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from ..errors import UsageError
+from ..progress import Progress
+
+if TYPE_CHECKING:
+    from ..engine import Job, Model
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread each dataclass among a command's parameters into its fields, as typer needs."""
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+        else:
+            flat.append(parameter)
+    for group in groups.values():
+        flat += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def gathered(**values: Any) -> None:
+        built = {
+            name: group(**{field: values.pop(field) for field in group.__dataclass_fields__})
+            for name, group in groups.items()
+        }
+        command(**built, **values)
+
+    gathered.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return gathered
+
+
+def option(*names: str, help: str, metavar: str = "N", **limits: Any) -> Any:
+    return Option(*names, help=help, metavar=metavar, **limits)
+
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class Source:
+    model: Annotated[
+        str | None,
+        Argument(metavar="MODEL", help="A GGUF file, user/repo[:quant], or a safetensors folder."),
+    ] = None
+    model_option: Annotated[
+        str | None, option("-m", "--model", metavar="MODEL", help="Another way to name the model.")
+    ] = None
+    hf_repo: Annotated[
+        str | None,
+        option(
+            "-hf", "-hfr", "--hf-repo", metavar="REPO", help="user/repo[:quant] on Hugging Face."
+        ),
+    ] = None
+    hf_file: Annotated[
+        str | None, option("-hff", "--hf-file", metavar="FILE", help="A file of that repository.")
+    ] = None
+    hf_token: Annotated[
+        str | None, option("-hft", "--hf-token", metavar="TOKEN", help="For a gated repository.")
+    ] = None
+    offline: Annotated[bool, Option("--offline", help="Use only cached downloads.")] = False
+
+    def open(self, progress: Progress, default: str | None = None) -> "Model":
+        from ..engine import Model
+
+        repo = self.hf_repo
+        if repo is not None and not re.match(r"(https://)?(hf|huggingface)\.co/", repo):
+            repo = f"hf.co/{repo}"
+        names = [name for name in (self.model, self.model_option, repo) if name is not None]
+        if len(names) > 1:
+            raise UsageError("the model is named twice; give one of MODEL, -m and -hf")
+        name = names[0] if names else default
+        if name is None:
+            raise UsageError("no model is named; give a GGUF file or user/repo[:quant]")
+        return Model.open(
+            name, progress, offline=self.offline, hf_file=self.hf_file, hf_token=self.hf_token
+        )
+
+
+@dataclass(frozen=True)
+class Planning:
+    context: Annotated[
+        int | None, option("-c", "--ctx-size", help="Tokens of context, for all sequences.")
+    ] = None
+    sequences: Annotated[int, option("-np", "--parallel", help="Sequences at once.")] = 1
+    threads: Annotated[int | None, option("-t", "--threads", help="CPU threads.")] = None
+    k_type: Annotated[
+        str, option("-ctk", "--cache-type-k", metavar="TYPE", help="Keys: f16, q8_0 or q4_0.")
+    ] = "f16"
+    v_type: Annotated[
+        str, option("-ctv", "--cache-type-v", metavar="TYPE", help="Values: f16, q8_0 or q4_0.")
+    ] = "f16"
+    chunk: Annotated[
+        int | None, option("-ub", "--ubatch-size", help="The most prompt tokens in one step.")
+    ] = None
+    gpu_layers: Annotated[
+        str | None,
+        option("-ngl", "--gpu-layers", "--n-gpu-layers", help="The most layers on the GPU."),
+    ] = None
+    devices: Annotated[
+        str | None,
+        option(
+            "-dev", "--device", metavar="LIST", help="GPUs to choose from: CUDA0,CUDA1 or none."
+        ),
+    ] = None
+    expert_cache_mib: Annotated[
+        int | None, option("--moe-cache-mib", help="The most VRAM that caches experts.")
+    ] = None
+    spare_vram_mib: Annotated[
+        int | None, option("-fitt", "--fit-target", metavar="MIB", help="VRAM to leave free.")
+    ] = None
+    kv_gpu_layers: Annotated[
+        int | None, option("--kv-gpu-layers", help="The most attention layers with KV in VRAM.")
+    ] = None
+    emulate: Annotated[
+        str | None,
+        option("--emulate", metavar="RIG", help="Imitate a rig's capacities and link speeds."),
+    ] = None
+    exact: Annotated[
+        bool, Option("--exact", help="Make logits independent of placement, batch and caches.")
+    ] = False
+    saved_plan: Annotated[
+        str | None, option("--plan", metavar="FILE", help="Use the output of `orlop plan --json`.")
+    ] = None
+
+    def job(self, machine: str | None = None) -> "Job":
+        from ..engine import Job
+        from ..planner import Constraints, Workload
+
+        # llama.cpp's users write -c 0 and -t -1 to leave the choice to the program.
+        workload = Workload(
+            self.context or None, self.sequences, self.k_type, self.v_type, self.exact
+        )
+        constraints = Constraints(
+            threads=None if self.threads in (0, -1) else self.threads,
+            chunk=self.chunk,
+            gpus=None if self.devices is None else _gpus(self.devices),
+            gpu_layers=None if self.gpu_layers is None else _layer_ceiling(self.gpu_layers),
+            kv_gpu_layers=self.kv_gpu_layers,
+            expert_cache_mib=self.expert_cache_mib,
+            spare_vram_mib=self.spare_vram_mib,
+        )
+        return Job.from_files(
+            workload, constraints, machine=machine, emulate=self.emulate, plan=self.saved_plan
+        )
+
+
+def _gpus(text: str) -> tuple[int, ...]:
+    if text.lower() == "none":
+        return ()
+    if not re.fullmatch(r"((cuda)?[0-9]{1,3}(, ?|$))+", text, re.IGNORECASE):
+        raise UsageError(f"-dev {text} names no GPU; write CUDA0, CUDA0,CUDA1 or none")
+    return tuple(sorted({int(number) for number in re.findall("[0-9]+", text)}))
+
+
+def _layer_ceiling(text: str) -> int | None:
+    if text in ("all", "auto", "-1"):
+        return None
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise UsageError(f"-ngl is {text!r}; give a number of layers, all or auto")
+    return int(text)

@@ -1,0 +1,26 @@
+"""`orlop probe`: measure this machine."""
+
+from pathlib import Path
+from typing import Annotated
+
+from ..errors import RigError
+from .options import option
+from .terminal import notice
+
+
+def probe(
+    out: Annotated[
+        Path | None, option("--out", "-o", metavar="RIG", help="Also write the rig file here.")
+    ] = None,
+) -> None:
+    """Measure this machine and print its rig file."""
+    from ..machine import probe, rig_text
+
+    text = rig_text(probe.probe(fresh=True))
+    if out is not None:
+        try:
+            out.expanduser().write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise RigError(f"cannot write {out}: {error.strerror}; name another file") from error
+        notice(f"Wrote {out}.")
+    print(text, end="")

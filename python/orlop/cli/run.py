@@ -1,0 +1,162 @@
+"""`orlop run`: answer one prompt, or chat."""
+
+import contextlib
+import json
+import sys
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ..errors import ContextError, TemplateError, UsageError
+from .options import Json, Planning, Source, option
+from .terminal import Meter, notice
+
+if TYPE_CHECKING:
+    from ..engine import Completion, Engine
+    from ..engine.engine import Prompt
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    temperature: Annotated[
+        float | None, option("--temp", "--temperature", metavar="T", help="0 takes the likeliest.")
+    ] = None
+    top_k: Annotated[int | None, option("--top-k", help="Keep the N likeliest; 0 is off.")] = None
+    top_p: Annotated[
+        float | None, option("--top-p", metavar="P", help="Keep this much probability; 1 is off.")
+    ] = None
+    min_p: Annotated[
+        float | None, option("--min-p", metavar="P", help="Drop below P times the best; 0 is off.")
+    ] = None
+    repeat_penalty: Annotated[
+        float | None, option("--repeat-penalty", metavar="X", help="On recent tokens; 1 is off.")
+    ] = None
+    repeat_last_n: Annotated[
+        int | None, option("--repeat-last-n", help="How many tokens count as recent.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, option("--presence-penalty", metavar="X", help="Once per recent token.")
+    ] = None
+    frequency_penalty: Annotated[
+        float | None, option("--frequency-penalty", metavar="X", help="Per use of a recent token.")
+    ] = None
+    seed: Annotated[int | None, option("-s", "--seed", help="Makes a reply repeatable.")] = None
+
+
+@dataclass(frozen=True)
+class Speaker:
+    """Prints replies."""
+
+    engine: "Engine"
+    max_tokens: int | None
+    stop: list[str] | None
+    sampling: SamplingOptions
+    as_json: bool
+
+    def answer(self, prompt: "Prompt") -> "Completion":
+        from ..engine.engine import begin_reply
+
+        reply = begin_reply(self.engine, prompt, self.max_tokens, self.stop, asdict(self.sampling))
+        if not self.as_json:
+            for piece in reply.pieces:
+                print(piece, end="", flush=True)
+        result = reply.complete()
+        print(json.dumps(asdict(result)) if self.as_json else "", flush=True)
+        if result.finish_reason == "length" and len(result.tokens) != self.max_tokens:
+            notice("The reply stopped because the context is full.")
+        if sys.stderr.isatty() and not self.as_json:
+            notice(
+                "[{prompt_tokens} tokens in at {prefill_tps:.0f}/s, "
+                "{generated_tokens} out at {decode_tps:.1f}/s]".format(**result.timings)
+            )
+        return result
+
+
+def run(
+    source: Source,
+    sampling: SamplingOptions,
+    planning: Planning,
+    prompt: Annotated[
+        str | None, option("-p", "--prompt", metavar="TEXT", help="Else standard input is read.")
+    ] = None,
+    max_tokens: Annotated[
+        int,
+        option("-n", "--n-predict", "--predict", min=-1, help="The most tokens; -1 is no limit."),
+    ] = -1,
+    system: Annotated[
+        str | None,
+        option("-sys", "--system", "--system-prompt", metavar="TEXT", help="A system message."),
+    ] = None,
+    stop: Annotated[
+        list[str] | None, option("--stop", metavar="TEXT", help="End the reply here. Repeatable.")
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Answer a prompt, or chat on a terminal. Without MODEL, a small starter model answers."""
+    from ..engine import load_engine
+    from ..engine.sampling import check_sampling
+    from ..files import STARTER_MODEL
+    from ..planner import explain
+
+    if raw and system is not None:
+        raise UsageError("--raw has no system message; put that text in the prompt")
+    check_sampling(asdict(sampling))
+    job = planning.job()
+    history = [] if system is None else [{"role": "system", "content": system}]
+
+    with Meter() as meter:
+        model = source.open(meter, default=f"hf.co/{STARTER_MODEL}")
+        if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+            prompt = _piped_prompt(raw)
+        with load_engine(model, job, meter, chat=not raw) as engine:
+            meter.clear()
+            layout = engine.plan.layout
+            notice(" ".join([*explain.placement(layout), f"Context: {layout.settings.context}."]))
+            speaker = Speaker(
+                engine, None if max_tokens < 0 else max_tokens, stop, sampling, as_json
+            )
+            if prompt is None:
+                _chat(speaker, meter, history, raw)
+            else:
+                speaker.answer(prompt if raw else [*history, {"role": "user", "content": prompt}])
+
+
+def _piped_prompt(raw: bool) -> str:
+    data = sys.stdin.buffer.read() if sys.stdin else b""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError("standard input is not UTF-8 text; convert it, or use -p") from None
+    if not text.strip():
+        raise UsageError("standard input is empty; give a prompt with -p")
+    return text if raw else text.rstrip("\r\n")
+
+
+def _chat(speaker: Speaker, meter: Meter, opening: list[dict[str, str]], raw: bool) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (importing it gives `input` line editing)
+    notice("/clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D or /exit leaves.")
+    history = opening
+    while True:
+        try:
+            line = input("> " if sys.stdout.isatty() else "")
+        except EOFError:
+            notice("")
+            return
+        if line.strip() == "/exit":
+            return
+        if line.strip() == "/clear":
+            history = opening
+        elif line.strip():
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                reply = speaker.answer(line if raw else asked)
+            except KeyboardInterrupt:
+                meter.clear()
+                notice("")
+            except (ContextError, TemplateError) as error:
+                notice(f"{error}, or type /clear")
+            else:
+                history = [*asked, {"role": "assistant", "content": reply.text}]

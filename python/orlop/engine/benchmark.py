@@ -1,0 +1,196 @@
+"""Times prefill and decode on seeded random tokens.
+
+Feeding back sampled tokens would let a looping text fake a perfect expert cache.
+"""
+
+import logging
+import os
+import resource
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import _core
+from ..errors import UsageError
+from ..machine import rig_tables
+from ..planner import Plan
+from ..planner.cost import IDEAL, CostModel
+from ..planner.wishes import RANDOM_SKEW
+from ..progress import Progress
+from ..runtime import Cuda
+from .engine import with_ratios
+from .job import Job, Model, make_job_plan
+from .sampling import make_sampler
+from .start import start
+
+log = logging.getLogger("orlop")
+
+MEDIANS = ("prefill_tps", "decode_tps", "expert_hit_rate", "host_bytes_per_token")
+PROFILE_WARM_UP_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Size:
+    """Tokens for each sequence."""
+
+    prompt: int
+    generated: int
+
+    def within(self, context: int) -> "Size":
+        if self.prompt + self.generated <= context:
+            return self
+        if context < 2:
+            raise UsageError("a benchmark needs 2 tokens of context for each sequence; raise -c")
+        generated = min(self.generated, max(context - self.prompt, context // 2))
+        return Size(context - generated, generated)
+
+
+def benchmark(
+    model: Model, job: Job, asked: Size, runs: int, profile: bool, progress: Progress
+) -> dict[str, Any]:
+    size = asked.within(model.dry_run.program.trained_context)
+    if job.workload.context is None and job.saved_plan is None:
+        context = (size.prompt + size.generated) * job.workload.sequences
+        job = replace(job, workload=replace(job.workload, context=context))
+    plan = make_job_plan(model, job)
+    size = size.within(plan.layout.settings.context // plan.layout.settings.sequences)
+    if size != asked:
+        log.warning(f"The context allows only --prompt {size.prompt} --gen {size.generated}.")
+
+    began = time.perf_counter()
+    runtime, plan = start(model, job, plan, progress)
+    load_s = time.perf_counter() - began
+    try:
+        bench = _Bench(model, plan, runtime, size)
+        results = []
+        for run in range(runs):
+            progress("Measuring", run, runs)
+            results.append(bench.run())
+        progress("Measuring", runs, runs)
+        kernels = {"profile": bench.profile()} if profile else {}
+    finally:
+        runtime.close()
+
+    medians = {name: statistics.median(run[name] for run in results) for name in MEDIANS}
+    predicted = _speeds(CostModel(plan.layout, RANDOM_SKEW), size)
+    ideal = CostModel(plan.layout, RANDOM_SKEW, IDEAL, medians["expert_hit_rate"])
+    return {
+        "model": model.file.name,
+        "prompt": size.prompt,
+        "gen": size.generated,
+        "sequences": plan.layout.settings.sequences,
+        "threads": plan.layout.settings.threads,
+        "emulated": plan.layout.machine.emulated,
+        **medians,
+        "predicted": {**plan.predicted.to_dict(), **predicted},
+        "prediction_error": {name: predicted[name] / medians[name] - 1 for name in predicted},
+        "limit": _speeds(ideal, size),
+        "runs": results,
+        "load_s": load_s,
+        "first_token_s": bench.first_token_s,
+        "peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "min_free_vram_bytes": min(bench.free_vram_bytes, default=None),
+        "machine": rig_tables(plan.layout.machine),
+        "plan": plan.to_dict(),
+        **kernels,
+    }
+
+
+def _speeds(costs: CostModel, size: Size) -> dict[str, float]:
+    sequences = costs.layout.settings.sequences
+    step = costs.decode(size.prompt + size.generated / 2, sequences)
+    return {
+        "decode_tps": sequences / sum(step.values()),
+        "prefill_tps": size.prompt / sum(costs.prefill(size.prompt).values()),
+    }
+
+
+class _Bench:
+    def __init__(self, model: Model, plan: Plan, runtime: _core.Runtime, size: Size) -> None:
+        settings = plan.layout.settings
+        self.runtime = runtime
+        self.size = size
+        self.chunk = settings.chunk
+        self.sequences = range(settings.sequences)
+        self.vocabulary = model.dry_run.program.vocabulary
+        self.random = np.random.default_rng(0)
+        self.sampler = make_sampler({"seed": 0}, model.file.metadata, settings.context)
+        devices = (part.stage.device for part in plan.layout.parts)
+        self.ordinals = [device.ordinal for device in devices if isinstance(device, Cuda)]
+        self.free_vram_bytes: list[int] = []
+        self.first_token_s: float | None = None
+
+    def run(self) -> dict[str, float]:
+        self._clear()
+        prompts = [self._tokens(self.size.prompt) for _ in self.sequences]
+        steps = list(self._decode_steps(self.size.generated))
+
+        began = time.perf_counter()
+        for sequence, prompt in enumerate(prompts):
+            self._prefill(sequence, prompt)
+            self.runtime.sample(0, self.sampler)
+            self.first_token_s = self.first_token_s or _process_age_s()
+        prefill_s = time.perf_counter() - began
+        self._note_vram()
+
+        self.runtime.reset_stats()
+        began = time.perf_counter()
+        for spans in steps:
+            self.runtime.step(spans)
+            for output in self.sequences:
+                self.runtime.sample(output, self.sampler)
+        decode_s = time.perf_counter() - began
+        self._note_vram()
+
+        return {
+            "prefill_tps": len(prompts) * self.size.prompt / prefill_s,
+            "decode_tps": len(prompts) * self.size.generated / decode_s,
+            **with_ratios(self.runtime.stats()),
+        }
+
+    def profile(self) -> dict[str, dict[str, float]]:
+        """Seconds by kernel for a prompt's last chunk, and for a decode step with a warm cache."""
+        self._clear()
+        for sequence in self.sequences[1:]:
+            self._prefill(sequence, self._tokens(self.size.prompt))
+        prompt = self._tokens(self.size.prompt)
+        self._prefill(0, prompt[: -self.chunk])
+        prefill = self.runtime.profile([(0, prompt[-self.chunk :], 1)])
+        *warm_up, last = self._decode_steps(min(self.size.generated, PROFILE_WARM_UP_STEPS))
+        for spans in warm_up:
+            self.runtime.step(spans)
+        return {"prefill": prefill, "decode": self.runtime.profile(last)}
+
+    def _clear(self) -> None:
+        for sequence in self.sequences:
+            self.runtime.truncate(sequence, 0)
+
+    def _tokens(self, count: int) -> list[int]:
+        tokens: list[int] = self.random.integers(self.vocabulary, size=count).tolist()
+        return tokens
+
+    def _prefill(self, sequence: int, prompt: list[int]) -> None:
+        for first in range(0, len(prompt), self.chunk):
+            last = first + self.chunk >= len(prompt)
+            self.runtime.step([(sequence, prompt[first : first + self.chunk], int(last))])
+
+    def _decode_steps(self, count: int) -> Iterator[list[tuple[int, list[int], int]]]:
+        for _ in range(count):
+            yield [(sequence, self._tokens(1), 1) for sequence in self.sequences]
+
+    def _note_vram(self) -> None:
+        self.free_vram_bytes += [_core.gpu(ordinal)["free_bytes"] for ordinal in self.ordinals]
+
+
+def _process_age_s() -> float | None:
+    """Includes the interpreter's start, which no clock read from Python can."""
+    try:
+        start_ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    except OSError:
+        return None
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / os.sysconf("SC_CLK_TCK")

@@ -1,0 +1,109 @@
+"""Gathers what the planner needs: the model's sizes, a machine and the user's wishes."""
+
+import json
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from .. import models
+from ..errors import PlanError, UsageError
+from ..files import ModelFile, open_model, resolve
+from ..machine import Machine, probe, read_rig
+from ..planner import Constraints, Plan, Workload, make_plan, restore_plan
+from ..progress import Progress, silent
+from ..runtime import DryRun
+
+log = logging.getLogger("orlop")
+
+File = str | os.PathLike[str]
+LARGEST_PLAN_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Model:
+    file: ModelFile
+    dry_run: DryRun
+
+    @classmethod
+    def open(
+        cls,
+        name: File,
+        progress: Progress = silent,
+        *,
+        offline: bool = False,
+        hf_file: str | None = None,
+        hf_token: str | None = None,
+    ) -> Self:
+        path = resolve(
+            _checked(name), progress=progress, offline=offline, hf_file=hf_file, hf_token=hf_token
+        )
+        file = open_model(path)
+        return cls(file, DryRun(models.build(file)))
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything but the model. It is checked first, so that a slip costs no download."""
+
+    workload: Workload
+    constraints: Constraints
+    rig: Machine | None = None
+    emulated: bool = False
+    saved_plan: object = None
+
+    @classmethod
+    def from_files(
+        cls,
+        workload: Workload,
+        constraints: Constraints,
+        *,
+        machine: File | None = None,
+        emulate: File | None = None,
+        plan: File | None = None,
+    ) -> Self:
+        if machine is not None and emulate is not None:
+            raise UsageError("--machine and --emulate both name a rig; give one of them")
+        path = emulate if machine is None else machine
+        rig = None if path is None else read_rig(_checked(path))
+        saved = None if plan is None else _read_plan(Path(_checked(plan)))
+        return cls(workload, constraints, rig, emulate is not None, saved)
+
+    def machine(self) -> Machine:
+        if self.rig is not None:
+            return probe.emulate(self.rig) if self.emulated else self.rig
+        wanted = self.constraints.gpus != () and self.constraints.gpu_layers != 0
+        return probe.probe(self.constraints.threads, gpus=wanted)
+
+
+def make_job_plan(model: Model, job: Job, machine: Machine | None = None) -> Plan:
+    """Plan for `machine`, or else for the job's, and log the plan's notices."""
+    inputs = (model.dry_run, machine or job.machine(), job.workload, job.constraints)
+    if job.saved_plan is None:
+        plan = make_plan(*inputs, model.file.size_bytes)
+    else:
+        plan = restore_plan(job.saved_plan, *inputs, model.file.size_bytes)
+    for notice in plan.notices:
+        log.warning(notice)
+    return plan
+
+
+def _checked(name: File) -> File:
+    if not isinstance(name, str | os.PathLike):
+        raise UsageError(f"a file is named by {type(name).__name__}; pass a string or a path")
+    return name
+
+
+def _read_plan(path: Path) -> object:
+    advice = "`orlop plan MODEL --json` writes one"
+    try:
+        with path.expanduser().open("rb") as file:
+            saved = json.loads(file.read(LARGEST_PLAN_BYTES))
+    except OSError as error:
+        raise PlanError(f"cannot read the plan {path}: {error.strerror}; {advice}") from error
+    except (ValueError, RecursionError):
+        saved = None
+    if not isinstance(saved, dict):
+        raise PlanError(f"{path} is not a saved plan; {advice}")
+    return saved

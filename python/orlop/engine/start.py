@@ -1,0 +1,68 @@
+"""Loads a plan, and plans again with less when memory is refused."""
+
+import logging
+from dataclasses import replace
+
+from .. import _core, runtime
+from ..errors import OutOfMemoryError, PlanError
+from ..machine import Machine, host
+from ..machine import compile as compiler
+from ..planner import Plan
+from ..planner.layout import Layout
+from ..progress import Progress
+from .job import Job, Model, make_job_plan
+
+log = logging.getLogger("orlop")
+
+RETREATS = (0.05, 0.15, 0.3, 0.5, 1.0)
+"""The share of the refused pool that each new plan gives up. The last leaves the GPU."""
+
+
+def start(model: Model, job: Job, plan: Plan, progress: Progress) -> tuple[_core.Runtime, Plan]:
+    """The runtime, and the plan that it follows."""
+    if plan.layout.machine.emulated:
+        log.warning(_emulation_notice(plan.layout.machine))
+    if job.saved_plan is not None:
+        job = replace(job, workload=plan.workload, saved_plan=None)
+    retreats = iter(RETREATS)
+    while True:
+        try:
+            return _start(model, job, plan.layout, progress), plan
+        except OutOfMemoryError as error:
+            share = next(retreats, None)
+            if share is None:
+                raise
+            log.warning(f"Planning again with less memory, because loading failed: {error}")
+            try:
+                plan = make_job_plan(model, job, _smaller(plan.layout, share))
+            except PlanError:
+                raise error from None
+
+
+def _start(model: Model, job: Job, layout: Layout, progress: Progress) -> _core.Runtime:
+    settings = layout.settings
+    if job.rig is not None and job.constraints.threads is None:
+        # An emulated rig may have more cores than the machine that plays it.
+        settings = replace(settings, threads=min(settings.threads, host.cores()))
+    stages = [part.stage for part in layout.parts]
+    return runtime.start(model.dry_run, settings, stages, compiler.compile_units, progress)
+
+
+def _smaller(layout: Layout, share: float) -> Machine:
+    machine, part = layout.machine, layout.parts[-1]
+    less_bytes = round(share * part.pool_bytes)
+    if part.gpu is None:
+        free_bytes = layout.host_peak_bytes - less_bytes
+        return replace(machine, host=replace(machine.host, free_bytes=free_bytes))
+    gpus = list(machine.gpus)
+    free_bytes = layout.gpu_peak_bytes(part.gpu) - less_bytes if share < 1 else 0
+    gpus[part.gpu] = replace(gpus[part.gpu], free_bytes=free_bytes)
+    return replace(machine, gpus=tuple(gpus))
+
+
+def _emulation_notice(machine: Machine) -> str:
+    on_gpu = any(isinstance(gpu.device, runtime.Cuda) for gpu in machine.gpus)
+    return (
+        f"Emulated: {machine.name} is played by this machine's {'GPU' if on_gpu else 'CPU'}, "
+        "so only its capacities and link speeds apply."
+    )

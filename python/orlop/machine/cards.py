@@ -1,0 +1,104 @@
+"""Finds the NVIDIA cards that orlop can use."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .. import _core
+from ..errors import DeviceError
+from ..runtime import Cuda
+from .graph import GIB
+from .rig import OVERHEAD_GIB
+
+if TYPE_CHECKING:
+    from .._core import GpuFacts
+
+log = logging.getLogger("orlop")
+
+OLDEST_DRIVER = 13000
+OLDEST_ARCH = 75
+# Dense f16 operations per multiprocessor and clock, summed in f32, which GeForce cards halve.
+FLOPS_PER_CLOCK = {75: 512, 80: 2048, 86: 512, 87: 1024, 89: 512, 90: 4096, 100: 8192, 103: 8192}
+OTHER_FLOPS_PER_CLOCK = 512
+
+_context_bytes: dict[str, int] = {}
+"""By UUID. A context is made once in a process, so only the first look shows its size."""
+
+
+@dataclass(frozen=True)
+class Card:
+    device: Cuda
+    facts: "GpuFacts"
+    context_bytes: int
+
+    @property
+    def tflops(self) -> float:
+        per_clock = FLOPS_PER_CLOCK.get(self.facts["arch"], OTHER_FLOPS_PER_CLOCK)
+        return self.facts["multiprocessors"] * self.facts["clock_khz"] * per_clock / 1e9
+
+
+def find_cards() -> list[Card]:
+    """The usable cards with their free memory now. Each unusable one gets a notice."""
+    try:
+        version = _core.driver_version()
+        if version is None:
+            return []
+        if version < OLDEST_DRIVER:
+            log.warning(
+                f"Running on the CPU: the NVIDIA driver has CUDA {version // 1000}."
+                f"{version % 1000 // 10} and orlop needs 13.0; install driver 580 or later."
+            )
+            return []
+        count = _core.gpu_count()
+    except DeviceError as error:
+        log.warning(f"Running on the CPU, because the NVIDIA driver failed: {error}")
+        return []
+    cards = [card for ordinal in range(count) if (card := _open(ordinal))]
+    if count and not cards:
+        log.warning("Running on the CPU, because no GPU is usable.")
+    return cards
+
+
+def _open(ordinal: int) -> Card | None:
+    before = _used_bytes()
+    try:
+        facts = _core.gpu(ordinal)
+    except DeviceError as error:
+        log.warning(f"GPU {ordinal} is not used: {error}")
+        return None
+    if facts["arch"] < OLDEST_ARCH:
+        log.warning(
+            f"{facts['name']} is not used: it is sm_{facts['arch']}, "
+            "and orlop needs sm_75 (RTX 20) or later."
+        )
+        return None
+    uuid = _plain(facts["uuid"])
+    if uuid not in _context_bytes:
+        grown = _used_bytes().get(uuid, 0) - before.get(uuid, 0)
+        # Another process may have allocated or freed between the two readings.
+        _context_bytes[uuid] = grown if 0 < grown < 2 * GIB else round(OVERHEAD_GIB * GIB)
+    device = Cuda(ordinal, force_sm75=os.environ.get("ORLOP_FORCE_SM75") == "1")
+    return Card(device, facts, _context_bytes[uuid])
+
+
+def _used_bytes() -> dict[str, int]:
+    """VRAM in use by UUID, read without making a context. Empty where NVML does not work."""
+    try:
+        import pynvml
+    except ImportError:
+        return {}
+    try:
+        # It stays open: each start of the library can take a good part of a second.
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return {
+            _plain(pynvml.nvmlDeviceGetUUID(handle)): pynvml.nvmlDeviceGetMemoryInfo(handle).used
+            for handle in handles
+        }
+    except pynvml.NVMLError:
+        return {}
+
+
+def _plain(uuid: str) -> str:
+    return uuid.lower().removeprefix("gpu-").replace("-", "")

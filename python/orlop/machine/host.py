@@ -1,0 +1,90 @@
+"""The memory and cores that Linux lets this process use, container limits included."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def free_bytes(root: Path = ROOT) -> int:
+    """Memory that can be had without swapping. Cached files count as free."""
+    available_kib = _fields(root / "proc/meminfo").get("MemAvailable:")
+    free = total_bytes() if available_kib is None else available_kib * 1024
+    for group in _groups(root, "memory"):
+        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        limits = [limit for name in names if (limit := _number(group / name)) is not None]
+        if not limits:
+            continue
+        used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
+        stat = _fields(group / "memory.stat")
+        files = sum(
+            stat.get(f"total_{n}", stat.get(n, 0)) for n in ("active_file", "inactive_file")
+        )
+        free = min(free, min(limits) - max(used - files, 0))
+    return max(free, 0)
+
+
+def total_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
+    """Physical cores within the affinity mask and the CPU quota."""
+    if allowed is None:
+        masked = hasattr(os, "sched_getaffinity")
+        allowed = os.sched_getaffinity(0) if masked else set(range(os.cpu_count() or 1))
+    folder = root / "sys/devices/system/cpu"
+    count = len({_text(folder / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+    for group in _groups(root, "cpu"):
+        quota = _text(group / "cpu.max").split() or [
+            _text(group / "cpu.cfs_quota_us"),
+            _text(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and all(part.isdigit() and int(part) for part in quota):
+            # Workers spin, so a thread on part of a core would have all of them throttled.
+            count = min(count, math.floor(int(quota[0]) / int(quota[1])))
+    return max(count, 1)
+
+
+def cpu_name(root: Path = ROOT) -> str:
+    for line in _text(root / "proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def pin_limit_bytes() -> int | None:
+    """Under WSL the Windows driver pins about half of the memory. Linux has no cap."""
+    return total_bytes() // 2 if "microsoft" in platform.release().lower() else None
+
+
+def _groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control groups, v1 and v2, and their ancestors, whose limits also bind."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        # In a container the named folder may be hidden, and the mount itself is the group.
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        group = Path(name.lstrip("/"))
+        yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path)
+    return int(text) if text.isdigit() else None
+
+
+def _fields(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

@@ -1,0 +1,204 @@
+"""Rig files: a machine written as TOML."""
+
+import codecs
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import RigError
+from .graph import GIB, Gpu, Host, Machine
+
+OVERHEAD_GIB = 0.5
+# What an AVX2 desktop core does, for rigs written from data sheets.
+CORE_MATVEC_GBS = 6.0
+CORE_MATMUL_GFLOPS = 60.0
+PAGEABLE_GBS = 7.0
+LARGEST_FILE_BYTES = 1 << 20
+
+
+class Key(NamedTuple):
+    """A number's sane range. Outside it, the likely cause is a wrong unit."""
+
+    low: float
+    high: float
+    required: bool = False
+
+
+HOST_KEYS = {
+    "free_gib": Key(1e-6, 16384, required=True),
+    "cores": Key(1, 2048, required=True),
+    "bandwidth_gbs": Key(0.01, 10000, required=True),
+    "pin_limit_gib": Key(0, 16384),
+    "shared_gbs": Key(0.01, 20000),
+    "matvec_gbs": Key(0.001, 10000),
+    "matmul_gflops": Key(0.001, 1e6),
+}
+GPU_KEYS = {
+    "free_gib": Key(0, 2048, required=True),
+    "bandwidth_gbs": Key(0.01, 50000, required=True),
+    "tflops": Key(0.001, 20000, required=True),
+    "link_gbs": Key(0.001, 2000, required=True),
+    "pageable_link_gbs": Key(0.001, 2000),
+    "overhead_gib": Key(0, 16),
+}
+
+
+def read_rig(path: str | os.PathLike[str]) -> Machine:
+    path = Path(path)
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(LARGEST_FILE_BYTES + 1)
+    except OSError as error:
+        raise RigError(
+            f"cannot read {path}: {error.strerror}; `orlop probe --out FILE` writes a rig file"
+        ) from error
+    try:
+        if len(data) > LARGEST_FILE_BYTES:
+            raise ValueError("it is too large")
+        tables = tomllib.loads(_decode(data))
+    except (ValueError, RecursionError) as error:
+        raise RigError(
+            f"{path} is not a TOML rig file: {error}; `orlop probe` prints an example"
+        ) from error
+    try:
+        return _machine(tables, path.stem)
+    except RigError as error:
+        raise RigError(f"{path}: {error}") from None
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if b"\0" in data[:2]:
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
+    return data.decode("utf-8-sig")
+
+
+def _machine(tables: dict[str, Any], default_name: str) -> Machine:
+    _check_names("the file", tables, ("name", "host", "gpu"))
+    if not isinstance(tables.get("host"), dict):
+        raise RigError("there must be one [host] table, with free_gib, cores and bandwidth_gbs")
+    gpus = tables.get("gpu", [])
+    if not isinstance(gpus, list) or not all(isinstance(gpu, dict) for gpu in gpus):
+        raise RigError("gpu must be a list of tables; write [[gpu]] above each card")
+    return Machine(
+        name=_text("the file", tables.get("name", default_name)),
+        host=_host(tables["host"]),
+        gpus=tuple(_gpu(f"[[gpu]] {index + 1}", gpu) for index, gpu in enumerate(gpus)),
+    )
+
+
+def _host(table: dict[str, Any]) -> Host:
+    _check_names("[host]", table, HOST_KEYS)
+    values = _numbers("[host]", table, HOST_KEYS)
+    cores, bandwidth_gbs = values["cores"], values["bandwidth_gbs"]
+    if not cores.is_integer():
+        raise RigError(f"cores in [host] is {cores}; write a whole number")
+    pin_limit_gib = values.get("pin_limit_gib")
+    return Host(
+        free_bytes=round(values["free_gib"] * GIB),
+        cores=int(cores),
+        bandwidth_gbs=bandwidth_gbs,
+        shared_gbs=values.get("shared_gbs", bandwidth_gbs),
+        matvec_gbs=values.get("matvec_gbs", min(bandwidth_gbs, cores * CORE_MATVEC_GBS)),
+        matmul_gflops=values.get("matmul_gflops", cores * CORE_MATMUL_GFLOPS),
+        pin_limit_bytes=None if pin_limit_gib is None else round(pin_limit_gib * GIB),
+    )
+
+
+def _gpu(where: str, table: dict[str, Any]) -> Gpu:
+    _check_names(where, table, ("name", *GPU_KEYS))
+    if "name" not in table:
+        raise RigError(f"{where} lacks name; add it")
+    values = _numbers(where, table, GPU_KEYS)
+    return Gpu(
+        name=_text(where, table["name"]),
+        free_bytes=round(values["free_gib"] * GIB),
+        overhead_bytes=round(values.get("overhead_gib", OVERHEAD_GIB) * GIB),
+        bandwidth_gbs=values["bandwidth_gbs"],
+        tflops=values["tflops"],
+        link_gbs=values["link_gbs"],
+        pageable_link_gbs=values.get("pageable_link_gbs", min(values["link_gbs"], PAGEABLE_GBS)),
+    )
+
+
+def _check_names(where: str, table: dict[str, Any], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in table:
+        if name not in known:
+            nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+            advice = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(known)}"
+            raise RigError(f"{where} has the unknown key {name!r}; {advice}")
+
+
+def _text(where: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise RigError(f"name in {where} is {value!r}; write text in quotes")
+    return value
+
+
+def _numbers(where: str, table: dict[str, Any], keys: dict[str, Key]) -> dict[str, float]:
+    values = {}
+    for name, key in keys.items():
+        value = table.get(name)
+        if value is None:
+            if key.required:
+                raise RigError(f"{where} lacks {name}; add it")
+        elif type(value) not in (int, float):
+            raise RigError(f"{name} in {where} is {value!r}; write a number, without quotes")
+        elif not key.low <= value <= key.high:
+            raise RigError(
+                f"{name} in {where} is {value}; check the unit, and write a number "
+                f"from {key.low:g} to {key.high:g}"
+            )
+        else:
+            values[name] = float(value)
+    return values
+
+
+def rig_tables(machine: Machine) -> dict[str, Any]:
+    """The contents of a machine's rig file."""
+    host = machine.host
+    limit = {} if host.pin_limit_bytes is None else {"pin_limit_gib": host.pin_limit_bytes / GIB}
+    return {
+        "name": machine.name,
+        "host": {
+            "free_gib": host.free_bytes / GIB,
+            "cores": host.cores,
+            "bandwidth_gbs": host.bandwidth_gbs,
+            "shared_gbs": host.shared_gbs,
+            "matvec_gbs": host.matvec_gbs,
+            "matmul_gflops": host.matmul_gflops,
+            **limit,
+        },
+        "gpu": [
+            {
+                "name": gpu.name,
+                "free_gib": gpu.free_bytes / GIB,
+                "overhead_gib": gpu.overhead_bytes / GIB,
+                "bandwidth_gbs": gpu.bandwidth_gbs,
+                "tflops": gpu.tflops,
+                "link_gbs": gpu.link_gbs,
+                "pageable_link_gbs": gpu.pageable_link_gbs,
+            }
+            for gpu in machine.gpus
+        ],
+    }
+
+
+def rig_text(machine: Machine) -> str:
+    tables = rig_tables(machine)
+    lines = [_line("name", tables["name"])]
+    for title, table in [("[host]", tables["host"]), *(("[[gpu]]", t) for t in tables["gpu"])]:
+        lines += ["", title, *(_line(name, value) for name, value in table.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _line(name: str, value: str | float) -> str:
+    # JSON's escapes are a subset of TOML's.
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else f"{value:.6g}"
+    return f"{name} = {text}"

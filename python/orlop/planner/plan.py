@@ -1,0 +1,87 @@
+"""The planner's answer."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..runtime import DryRun, Settings
+from .cost import CostModel, Prediction
+from .layout import Layout
+from .wishes import Workload
+
+FORMAT = 1
+
+
+def fingerprint(model: DryRun) -> str:
+    """Equal for models that take the same room in every layer, and so can share a plan."""
+    layers = [
+        (c.dense_bytes, c.experts, c.experts_used, c.expert_bytes, c.kv_read_bytes, c.state_bytes)
+        for c in model.layer_costs(Settings(context=1, chunk=1))
+    ]
+    return hashlib.sha256(repr(layers).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What goes where, and the speed to expect. `to_dict` is its public face."""
+
+    layout: Layout
+    workload: Workload
+    fingerprint: str
+    notices: tuple[str, ...]
+    """What the user should hear even without asking for the plan."""
+    reasons: tuple[str, ...]
+
+    @cached_property
+    def predicted(self) -> Prediction:
+        return CostModel(self.layout, self.workload.skew).predict(self.workload)
+
+    def __repr__(self) -> str:
+        context, speed = self.layout.settings.context, self.predicted.decode_tps
+        return f"<Plan for {self.layout.machine.name}: context {context}, {speed:.1f} tokens/s>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as JSON values, which `--plan` reads back."""
+        layout, settings = self.layout, self.layout.settings
+        return {
+            "format": FORMAT,
+            "context": settings.context,
+            "chunk": settings.chunk,
+            "devices": [
+                {
+                    "name": gpu.name,
+                    "capacity_bytes": gpu.free_bytes,
+                    "peak_bytes": layout.gpu_peak_bytes(index),
+                    "expert_cache_bytes": sum(
+                        part.expert_cache_bytes for part in layout.parts if part.gpu == index
+                    ),
+                }
+                for index, gpu in enumerate(layout.machine.gpus)
+            ],
+            "host": {
+                "capacity_bytes": layout.machine.host.free_bytes,
+                "peak_bytes": layout.host_peak_bytes,
+                "pinned_bytes": layout.pinned_bytes,
+            },
+            "layers": [
+                {
+                    "index": index,
+                    "device": part.gpu,
+                    "kv_bytes": layout.costs[index].kv_bytes,
+                    "kv_resident": 0.0 if part.gpu is None else 1.0,
+                    "experts_cached": index in part.stage.cached_layers,
+                }
+                for part in layout.parts
+                for index in part.layers
+            ],
+            "predicted": self.predicted.to_dict(),
+            "output_device": layout.parts[-1].gpu,
+            "sequences": settings.sequences,
+            "cache_type_k": settings.k_type,
+            "cache_type_v": settings.v_type,
+            "exact": settings.exact,
+            "emulated": layout.machine.emulated,
+            "model_fingerprint": self.fingerprint,
+            "notes": [*self.notices, *self.reasons],
+        }
