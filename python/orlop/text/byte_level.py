@@ -1,6 +1,9 @@
 """Byte-level BPE, run by the `tokenizers` library."""
 
 import itertools
+import json
+
+import tokenizers
 
 from orlop.text.pretokenizers import PreTokenizer
 
@@ -14,13 +17,38 @@ def _alphabet() -> list[str]:
 
 ALPHABET = _alphabet()
 _BYTES = {character: bytes([byte]) for byte, character in enumerate(ALPHABET)}
+_SAFE_LENGTH = 1 << 18
+
+
+def _compile(
+    ids: dict[str, int], merges: list[str], family: PreTokenizer
+) -> tokenizers.CompiledTokenizer:
+    """Go through tokenizer.json's format, which loads faster than Python objects do."""
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in family.patterns
+    ]
+    to_bytes = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
+    spec = {
+        "version": "1.0",
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+        "model": {
+            "type": "BPE",
+            "vocab": ids,
+            "merges": merges,
+            "ignore_merges": family.whole_words,
+        },
+    }
+    return tokenizers.Tokenizer.from_str(json.dumps(spec)).compile()
 
 
 class ByteLevel:
     def __init__(self, ids: dict[str, int], merges: list[str], family: PreTokenizer) -> None:
-        import tokenizers
-        from tokenizers.pre_tokenizers import Sequence, Split
-
         # Some vocabularies lack a few bytes. Each gets an id that is dropped after merging, so
         # that its neighbours do not merge across it.
         self._size = max(ids.values()) + 1
@@ -29,25 +57,23 @@ class ByteLevel:
         if missing:
             ids = ids | dict(zip(missing, itertools.count(self._size)))
 
-        def compile_with(pairs: list[tuple[str, str]]) -> tokenizers.CompiledTokenizer:
-            model = tokenizers.models.BPE(
-                ids, pairs, byte_level=True, ignore_merges=family.whole_words
-            )
-            tokenizer = tokenizers.Tokenizer(model)
-            splits = [Split(tokenizers.Regex(pattern)) for pattern in family.patterns]
-            tokenizer.pre_tokenizer = Sequence(splits)
-            return tokenizer.compile()
-
-        pairs = [merge.partition(" ")[::2] for merge in merges]
         try:
-            self._compiled = compile_with(pairs)
+            self._compiled = _compile(ids, merges, family)
         except ValueError:
             # Pruned vocabularies keep merges of tokens that are gone. Looking for them is slow.
-            known = [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
-            self._compiled = compile_with(known)
+            pairs = (merge.partition(" ")[::2] for merge in merges)
+            known = [f"{a} {b}" for a, b in pairs if a in ids and b in ids and a + b in ids]
+            self._compiled = _compile(ids, known, family)
 
     def encode(self, text: str) -> list[int]:
-        ids = self._compiled.encode(text, add_special_tokens=False).ids
+        try:
+            ids = self._compiled.encode(text, add_special_tokens=False).ids
+        except ValueError:
+            # Some patterns exhaust the regex engine's stack on a run of a million spaces.
+            if len(text) <= _SAFE_LENGTH:
+                raise
+            starts = range(0, len(text), _SAFE_LENGTH)
+            return [id for at in starts for id in self.encode(text[at : at + _SAFE_LENGTH])]
         return [token for token in ids if token < self._size] if self._lacks_bytes else ids
 
     @staticmethod

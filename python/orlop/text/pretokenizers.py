@@ -12,7 +12,8 @@ class PreTokenizer(NamedTuple):
     """The default for files that do not say."""
 
 
-_CONTRACTION = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+# Keep the published spelling of the patterns: the library knows them and has faster code for them.
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
@@ -20,9 +21,11 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _HAN_AND_HANGUL = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 
 
-def _gpt4(number: str, letters: str = r"\p{L}") -> str:
+def _gpt4(number: str, marks: bool = False) -> str:
+    letters = r"\p{L}\p{M}" if marks else r"\p{L}"
+    word = f"[{letters}]+" if marks else f"{letters}+"
     symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
-    return "|".join((_CONTRACTION, f"{_LEAD}[{letters}]+", number, symbols, _SPACES))
+    return "|".join((_CONTRACTION, _LEAD + word, number, symbols, _SPACES))
 
 
 def _cased(number: str, ending: str = "") -> str:
@@ -61,7 +64,7 @@ _FAMILIES = {
     "glm4 glm5": PreTokenizer((_gpt4(_DIGITS),), whole_words=True),
     "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez solar-open grok-2 kormo "
     "bailingmoe bailingmoe2 llada-moe": PreTokenizer((_gpt4(_DIGIT),)),
-    "qwen35": PreTokenizer((_gpt4(_DIGIT, r"\p{L}\p{M}"),)),
+    "qwen35": PreTokenizer((_gpt4(_DIGIT, marks=True),)),
     "tekken pixtral": PreTokenizer((_cased(_DIGIT),), whole_words=True, add_bos=True),
     "gpt-4o llama4 minimax-m2 kanana2": PreTokenizer((_cased(_DIGITS, _CONTRACTION + "?"),)),
     "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),

@@ -103,12 +103,15 @@ def _refuse(message: object) -> NoReturn:
     raise TemplateError(f"the chat template refuses the messages: {reason}; change them to suit")
 
 
+def _plain(value: Any) -> list[Any] | None:
+    """What JSON shows for a missing variable, or for the lazy result of a filter."""
+    return None if isinstance(value, Undefined) else list(value)
+
+
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Unlike Jinja's own, this keeps the order of keys and escapes no HTML, as in training."""
-    if isinstance(value, Undefined):
-        return "null"
     indent = min(indent, 16) if isinstance(indent, int) else indent
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=_plain, **options)
 
 
 class _Generation(Extension):

@@ -23,7 +23,7 @@ class Output:
 
 def _widen(chunk: bytes, kind: str) -> bytes:
     if kind == "BF16":
-        return (np.frombuffer(chunk, "<u2").astype("<u4") << 16).tobytes()
+        return bytes(np.frombuffer(chunk, "<u2").astype("<u4") << 16)
     return np.frombuffer(chunk, "<f2").astype("<f4").tobytes()
 
 

@@ -1,0 +1,176 @@
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from files.builders import write_folder, write_gguf
+from orlop.errors import DownloadError, FileError, UnsupportedError
+from orlop.files import open_model, resolve
+
+COMMIT = "1" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the server's folder as the repository user/repo."""
+
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        hub.authorization = self.headers["Authorization"]
+        status, code, body = 200, "", b""
+        if hub.failure:
+            status, code = hub.failure
+        elif self.path.startswith("/api/models/user/repo"):
+            names = [str(path.relative_to(hub.folder)) for path in hub.folder.rglob("*.*")]
+            siblings = [{"rfilename": name} for name in names]
+            body = json.dumps({"id": "user/repo", "sha": COMMIT, "siblings": siblings}).encode()
+        elif self.path.startswith(f"/user/repo/resolve/{COMMIT}/"):
+            body = (hub.folder / self.path.partition(COMMIT + "/")[2]).read_bytes()
+        else:
+            status, code = 404, "RepoNotFound"
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.folder, server.requests, server.failure = tmp_path / "remote", [], None
+    server.folder.mkdir()
+    address = f"http://127.0.0.1:{server.server_port}"
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.chdir(tmp_path)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    disconnect(server)
+
+
+def disconnect(server):
+    server.shutdown()
+    server.server_close()
+
+
+def offer(hub, *names):
+    for name in names:
+        write_gguf(hub.folder / name, keys={"general.name": name})
+
+
+@pytest.mark.parametrize(
+    ("model", "file", "expected"),
+    [
+        ("user/repo", None, "m-Q4_K_M.gguf"),
+        ("https://huggingface.co/user/repo", None, "m-Q4_K_M.gguf"),
+        ("user/repo:f16", None, "model.F16.gguf"),
+        ("hf.co/user/repo:Q2_K", None, "model-Q2_K.gguf"),
+        ("user/repo", "m-BF16.gguf", "m-BF16.gguf"),
+    ],
+)
+def test_only_the_chosen_file_is_fetched_and_only_once(hub, model, file, expected):
+    offer(hub, "m-BF16.gguf", "model.F16.gguf", "m-Q2_K_L.gguf", "model-Q2_K.gguf")
+    offer(hub, "m-Q4_K_M.gguf", "mmproj-f16.gguf")
+    reports = []
+    path = resolve(model, hf_file=file, progress=lambda *report: reports.append(report))
+    size = path.stat().st_size
+    assert open_model(path).name == expected
+    assert reports[-1] == (f"Downloading {expected}", size, size)
+    assert {Path(asked).name for asked in hub.requests if ".gguf" in asked} == {expected}
+    hub.requests.clear()
+    assert resolve(model, hf_file=file) == path
+    assert not hub.requests
+
+
+def test_every_shard_is_fetched_and_a_lost_one_again(hub):
+    write_gguf(hub.folder / "m-Q8_0.gguf", split_max_tensors=1)
+    (hub.folder / "Q8_0").mkdir()
+    for part in list(hub.folder.glob("*.gguf")):
+        part.rename(hub.folder / "Q8_0" / part.name)
+    paths = open_model(resolve("user/repo", hf_token="secret")).paths
+    assert (len(paths), hub.authorization) == (3, "Bearer secret")
+    paths[1].unlink()
+    with pytest.raises(DownloadError, match="not in the cache"):
+        resolve("user/repo", offline=True)
+    assert open_model(resolve("user/repo")).paths == paths
+
+
+def test_another_cached_quant_serves_only_when_the_hub_is_away(hub):
+    offer(hub, "m-Q8_0.gguf", "m-Q4_0.gguf")
+    cached = resolve("user/repo:Q8_0")
+    assert resolve("user/repo", offline=True) == cached
+    preferred = resolve("user/repo")
+    assert preferred.name == "m-Q4_0.gguf"
+    disconnect(hub)
+    assert resolve("user/repo") == preferred
+    with pytest.raises(DownloadError, match="check the network"):
+        resolve("user/repo:F16")
+
+
+def test_safetensors_are_imported_once_and_again_without_the_hub(hub):
+    write_folder(hub.folder, "Qwen3Moe", shards=2)
+    path = resolve("user/repo")
+    hub.requests.clear()
+    assert resolve("user/repo") == path
+    path.unlink()
+    assert open_model(resolve("user/repo", offline=True)).architecture == "qwen3moe"
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    "changes", [{"architectures": ["T5Model"]}, {"tokenizer": {"pre_tokenizer": None}}]
+)
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, changes):
+    write_folder(hub.folder, **changes)
+    with pytest.raises(UnsupportedError):
+        resolve("user/repo")
+    assert not [asked for asked in hub.requests if asked.endswith(".safetensors")]
+
+
+def test_failures_say_what_to_do(hub):
+    with pytest.raises(DownloadError, match="holds no GGUF"):
+        resolve("user/repo")
+    offer(hub, "m-Q8_0.gguf", "m-IQ4_XS.gguf")
+    with pytest.raises(DownloadError, match="no Q5_K; it offers IQ4_XS, Q8_0"):
+        resolve("user/repo:Q5_K")
+    with pytest.raises(DownloadError, match="neither a file here nor a repository"):
+        resolve("user/typo")
+    hub.failure = 403, "GatedRepo"
+    with pytest.raises(DownloadError, match="gated"):
+        resolve("user/repo")
+
+
+@pytest.mark.parametrize(
+    "model", ["models/foo.gguf", "remote/foo", "./a/b", "/a/b", "a/b/c", "foo", Path("user/repo")]
+)
+def test_a_mistyped_path_does_not_go_to_the_network(hub, model):
+    with pytest.raises(FileError, match="does not exist"):
+        resolve(model)
+    assert not hub.requests
+
+
+def test_a_folder_stands_for_its_only_model(hub):
+    with pytest.raises(FileError, match="holds no"):
+        resolve(hub.folder)
+    offer(hub, "a.gguf", "mmproj-a.gguf")
+    assert resolve(hub.folder) == hub.folder / "a.gguf"
+    offer(hub, "b.gguf")
+    with pytest.raises(FileError, match="holds 2 models"):
+        resolve(hub.folder)
