@@ -1,0 +1,3 @@
+from engine.conftest import own_machine
+
+__all__ = ["own_machine"]

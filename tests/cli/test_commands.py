@@ -1,0 +1,165 @@
+import io
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import orlop
+from orlop.cli import main
+from orlop.engine import Model
+from orlop.machine import read_rig
+from planner.samples import DENSE, EXPERTS, RIGS, hollow, rig_file, rig_too_small_for, tiny
+
+SHORT = ("-c", "256", "-n", "6", "--temp", "0")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def cli(*arguments, stdin=b"", terminal=False):
+        stream = io.TextIOWrapper(io.BytesIO(stdin))
+        stream.isatty = lambda: terminal
+        monkeypatch.setattr(sys, "stdin", stream)
+        with pytest.raises(SystemExit) as end:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=end.value.code, out=out, err=err)
+
+    return cli
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "orlop", "run", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "--kv-gpu-layers" in result.stdout
+    assert "typer" in imported
+    assert not imported & {"numpy", "networkx", "rich.console", "tokenizers", "orlop._core"}
+
+
+def test_version(cli):
+    assert cli("--version").out == f"orlop {orlop.__version__}\n"
+
+
+def test_run_prints_only_the_reply_however_it_is_asked(cli):
+    reply = json.loads(cli("run", tiny(DENSE), "-p", "Hi", "--json", *SHORT).out)
+    assert len(reply["tokens"]) == reply["timings"]["generated_tokens"] == 6
+    piped = cli("run", "-m", tiny(DENSE), *SHORT, stdin=b"Hi\n")
+    assert (piped.status, piped.out) == (0, reply["text"] + "\n")
+    assert "on the CPU" in piped.err
+
+
+def test_raw_system_and_stop(cli):
+    def run(*arguments):
+        return json.loads(cli("run", tiny(DENSE), "-p", "Hi", "--json", *SHORT, *arguments).out)
+
+    raw, plain, with_system = run("--raw"), run(), run("--system", "Be brief.")
+    lengths = [reply["timings"]["prompt_tokens"] for reply in (raw, plain, with_system)]
+    assert lengths == sorted(set(lengths))
+    assert run("--stop", "absent!", "--stop", plain["text"][:2])["text"] == ""
+
+
+def test_a_chat_keeps_its_history_until_cleared(cli):
+    typed = b"Hi\nMore\n/clear\n" + b"x" * 300 + b"\nHi\n"
+    result = cli("run", tiny(DENSE), "--json", *SHORT, stdin=typed, terminal=True)
+    first, second, third = map(json.loads, result.out.splitlines())
+    assert second["timings"]["reused_tokens"] >= first["timings"]["prompt_tokens"]
+    assert third["tokens"] == first["tokens"]
+    assert "the context holds 256" in result.err
+    assert result.status == 0
+
+
+def test_plan_explains_and_its_json_is_the_apis(cli):
+    path, rig = hollow(EXPERTS).file.paths[0], RIGS / "desktop-8gb.toml"
+    shown = cli("plan", path, "--machine", rig).out
+    for words in ("RTX 4060: ", "expert cache", "Host memory", "miss the cache", "tokens/s"):
+        assert words in shown
+    printed = json.loads(cli("plan", path, "--machine", rig, "-c", 8192, "--json").out)
+    assert printed == orlop.plan(path, machine=rig, context=8192).to_dict()
+
+
+def test_llama_cpp_spellings(cli):
+    flags = "-c 2048 -np 2 -t 3 -ctk f16 -ctv f16 -ub 128 -ngl 5 -dev CUDA1 --fit-target 512"
+    path, rig = hollow(DENSE).file.paths[0], RIGS / "4070-3060.toml"
+    plan = json.loads(cli("plan", "-m", path, "--machine", rig, "--json", *flags.split()).out)
+    assert (plan["context"], plan["sequences"], plan["chunk"]) == (2048, 2, 128)
+    assert [layer["device"] for layer in plan["layers"]] == [None] * 31 + [1] * 5
+
+
+def test_probe_writes_a_rig(cli, tmp_path):
+    result = cli("probe", "--out", tmp_path / "rig.toml")
+    assert result.out == (tmp_path / "rig.toml").read_text()
+    assert read_rig(tmp_path / "rig.toml").host.bandwidth_gbs > 0
+
+
+def test_bench_reports_medians_beside_the_prediction(cli):
+    rig = rig_too_small_for(tiny(EXPERTS), 96)
+    flags = ("--prompt", 40, "--gen", 8, "-np", 2, "--emulate", rig, "--profile")
+    report = json.loads(cli("bench", tiny(EXPERTS), *flags, "--json").out)
+    assert report["decode_tps"] == sorted(run["decode_tps"] for run in report["runs"])[1]
+    assert [run["decode_tokens"] for run in report["runs"]] == [16] * 3
+    assert (report["plan"]["context"], report["emulated"]) == (96, True)
+    assert report["limit"]["decode_tps"] > report["predicted"]["decode_tps"] > 0
+    assert 0 < report["expert_hit_rate"] < 1
+    assert report["host_bytes_per_token"] > 0
+    assert report["profile"]["prefill"]
+    shown = cli("bench", tiny(EXPERTS), *flags, "--runs", 1).out
+    for words in ("emulated", "predicted", "limit", "hits", "link 20.0 GB/s", "One decode step"):
+        assert words in shown
+
+
+def test_bench_stays_inside_the_context(cli):
+    result = cli("bench", tiny(DENSE), "-c", 32, "--runs", 1, "--json")
+    assert [json.loads(result.out)[key] for key in ("prompt", "gen")] == [16, 16]
+    assert "--prompt 16 --gen 16" in result.err
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("run absent.gguf -p Hi", "absent.gguf"),
+        ("run RIG -p Hi", "GGUF"),
+        ("run MODEL", "standard input is empty"),
+        ("run MODEL -p Hi --top-p 3", "top_p"),
+        ("run MODEL -p Hi --raw --system S", "--raw"),
+        ("run MODEL -m MODEL", "named twice"),
+        ("run MODEL --exatc", "--exact"),
+        ("plan", "no model"),
+        ("plan MODEL -c -5", "-c"),
+        ("plan MODEL -c many", "-c"),
+        ("plan MODEL -ctk q3_k", "q8_0"),
+        ("plan MODEL -dev Vulkan0", "CUDA0"),
+        ("plan MODEL -ngl some", "-ngl"),
+        ("plan MODEL --machine absent.toml", "absent.toml"),
+        ("plan MODEL --machine RIG --emulate RIG", "one of them"),
+        ("plan MODEL --machine RIG -c 100000000", "fits"),
+        ("plan MODEL --plan RIG", "not a saved plan"),
+        ("bench MODEL --gen 0", "--gen"),
+        ("sreve", "sreve"),
+    ],
+)
+def test_a_failure_is_one_line(cli, line, said):
+    names = {"MODEL": tiny(DENSE), "RIG": rig_file()}
+    result = cli(*(names.get(word, word) for word in line.split()))
+    assert result.status in (1, 2)
+    assert (result.out, result.err.count("\n")) == ("", 1)
+    assert said in result.err
+
+
+def test_ctrl_c_is_quiet(cli, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Model, "open", interrupt)
+    assert vars(cli("plan", "model.gguf")) == {"status": 130, "out": "", "err": ""}
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "orlop", "plan", tiny(DENSE), "--machine", rig_file()]
+    with os.fdopen(writer) as pipe:
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -1,0 +1,98 @@
+import codecs
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from orlop.errors import RigError
+from orlop.machine import GIB, read_rig, rig_text
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "rigs").glob("*.toml"))
+CLEAN = """name = "Büro"
+[host]
+free_gib = 27.0
+cores = 8
+bandwidth_gbs = 60.0
+[[gpu]]
+name = "RTX 4060"
+free_gib = 7.25
+bandwidth_gbs = 272.0
+tflops = 30.0
+link_gbs = 13.0
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        path = tmp_path / "rig.toml"
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        return read_rig(path)
+
+    return read
+
+
+def test_units_and_defaults(read):
+    machine = read(CLEAN)
+    assert (machine.host.free_bytes, machine.host.pin_limit_bytes) == (27 * GIB, None)
+    assert (machine.gpus[0].free_bytes, machine.gpus[0].overhead_bytes) == (7.25 * GIB, GIB / 2)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.replace(".0\n", "\n"),
+        CLEAN.replace("cores = 8", "cores = 8.0"),
+    ],
+    ids=["mark", "crlf", "utf-16", "big-endian", "unmarked", "whole", "cores-8.0"],
+)
+def test_any_editor_gives_the_same_machine(read, data):
+    assert read(data) == read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("link_gbs", "link_gbps", "'link_gbps'; did you mean link_gbs"),
+        ("[host]", "[hots]", "did you mean host"),
+        ("[[gpu]]", "[gpu]", r"write \[\[gpu\]\]"),
+        ("tflops = 30.0", "", "lacks tflops"),
+        ('name = "RTX 4060"', "", "lacks name"),
+        ("7.25", "8192", "free_gib .* is 8192; check the unit"),
+        ("13.0", "0", "link_gbs .* is 0"),
+        ("13.0", "nan", "link_gbs .* is nan"),
+        ("13.0", '"13"', "link_gbs .* without quotes"),
+        ("13.0", "true", "link_gbs .* is True"),
+        ("cores = 8", "cores = 2.5", "whole number"),
+        ("cores = 8", "cores 8", "not a TOML rig file.*line 4"),
+    ],
+)
+def test_a_mistake_is_named(read, old, new, said):
+    with pytest.raises(RigError, match=said) as caught:
+        read(CLEAN.replace(old, new))
+    assert "\n" not in str(caught.value)
+
+
+def test_missing_and_binary_files(read, tmp_path):
+    with pytest.raises(RigError, match="cannot read"):
+        read_rig(tmp_path / "absent.toml")
+    with pytest.raises(RigError, match="not a TOML"):
+        read(b"GGUF\xff\xfe\x80")
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_a_written_rig_reads_back(read, path):
+    machine = replace(read_rig(path), name='a "quoted" \\ näme')
+    assert read(rig_text(machine)) == machine
+
+
+def test_link_and_cpu_share_the_memory(read):
+    machine = read(CLEAN)
+    assert machine.host_flow_gbs(0) == 13
+    assert machine.host_flow_gbs(0, cpu_gbs=30) == 43
+    assert machine.host_flow_gbs(0, cpu_gbs=55) == 60

@@ -1,0 +1,219 @@
+"""Plans for full-size models, with sizes from the real dry run."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orlop.errors import PlanError, UsageError
+from orlop.machine import GIB, MIB
+from orlop.planner import Constraints, Workload, make_plan, restore_plan
+from orlop.planner.cost import IDEAL, CostModel, hit_rate
+from orlop.planner.wishes import RANDOM_SKEW
+from planner.samples import DENSE, EXPERTS, card, desktop, hollow
+
+
+def plan(preset, machine, context=None, exact=False, **limits):
+    model, workload = hollow(preset), Workload(context, exact=exact)
+    return make_plan(model.dry_run, machine, workload, Constraints(**limits), model.file.size_bytes)
+
+
+def homes(result):
+    return [layer["device"] for layer in result.to_dict()["layers"]]
+
+
+def test_an_expert_model_fills_a_small_card():
+    result = plan(EXPERTS, desktop(card(8)), 4352).to_dict()
+    (device,) = result["devices"]
+    assert 0 < device["capacity_bytes"] - device["peak_bytes"] + 96 * MIB < 300 * MIB
+    assert device["expert_cache_bytes"] > 5 * GIB
+    assert result["chunk"] == 4352
+    assert all(layer["device"] == 0 and layer["kv_resident"] == 1 for layer in result["layers"])
+    assert result["host"]["pinned_bytes"] > 15 * GIB
+
+
+def test_a_model_that_fits_takes_only_what_it_needs():
+    result = plan(EXPERTS, desktop(card(80)), 8192)
+    (part,) = result.layout.parts
+    assert (part.stage.cached_layers, part.slabs) == ((), part.sizes.min_slabs)
+    assert result.layout.settings.chunk == 4096
+
+
+def test_the_peak_covers_the_largest_chunk_at_full_context():
+    (part,) = plan(EXPERTS, desktop(card(16)), 32768).layout.parts
+    assert part.slabs >= part.sizes.min_slabs >= part.sizes.kv_slabs + part.sizes.prompt_slabs
+
+
+def test_kv_is_charged_before_experts():
+    short, long = (plan(EXPERTS, desktop(card(8)), n).to_dict() for n in (8192, 32768))
+    kv_growth = sum(
+        b["kv_bytes"] - a["kv_bytes"] for a, b in zip(short["layers"], long["layers"], strict=True)
+    )
+    lost = short["devices"][0]["expert_cache_bytes"] - long["devices"][0]["expert_cache_bytes"]
+    assert lost == pytest.approx(kv_growth, rel=0.1)
+
+
+def test_a_refused_context_names_the_shortfall_and_one_that_fits():
+    machine = desktop(card(16), host_gib=20)
+    with pytest.raises(PlanError, match=r"needs [\d.]+ GiB more .* -c \d+ fits") as caught:
+        plan(EXPERTS, machine, 262144)
+    fits = int(re.search(r"-c (\d+)", str(caught.value))[1])
+    assert plan(EXPERTS, machine, fits).to_dict()["context"] == fits
+    with pytest.raises(PlanError):
+        plan(EXPERTS, machine, fits + 256)
+
+
+def test_a_model_that_cannot_fit_is_refused():
+    with pytest.raises(PlanError, match=r"does not fit.* [\d.]+ GiB more"):
+        plan(EXPERTS, desktop(card(4), host_gib=4))
+
+
+def test_the_default_context_is_cut_to_fit_with_a_notice():
+    assert plan(DENSE, desktop()).layout.settings.context == 32768
+    result = plan(DENSE, desktop(host_gib=6))
+    assert 256 <= result.layout.settings.context < 32768
+    assert "context is cut" in result.notices[0]
+
+
+def test_the_default_context_gives_way_before_layers_leave_the_gpu():
+    result = plan(DENSE, desktop(card(7.5)))
+    assert set(homes(result)) == {0}
+    assert 4096 < result.layout.settings.context < 32768
+
+
+def test_dense_overflow_puts_the_first_layers_on_the_cpu():
+    placed = homes(plan(DENSE, desktop(card(4)), 4096))
+    split = placed.count(None)
+    assert 0 < split < len(placed)
+    assert placed[split:] == [0] * (len(placed) - split)
+
+
+def test_exact_never_mixes_processors():
+    result = plan(DENSE, desktop(card(4)), 4096, exact=True)
+    assert [part.gpu for part in result.layout.parts] == [None]
+    assert "--exact" in result.notices[0]
+    layout = plan(EXPERTS, desktop(card(8)), 4096, exact=True).layout
+    assert [part.gpu for part in layout.parts] == [0]
+    assert not layout.settings.cpu_share
+
+
+def test_unused_cards_say_why():
+    slow = card(12, "slow", link_gbs=3, bandwidth_gbs=150, tflops=10)
+    result = plan(DENSE, desktop(slow, card(12, "fast"), card(0.6, "tiny")), 4096).to_dict()
+    assert [device["peak_bytes"] > 0 for device in result["devices"]] == [False, True, False]
+    assert re.match("slow .* unused: .* would take", result["notes"][0])
+    assert re.match("tiny .* unused: .* cannot hold", result["notes"][1])
+
+
+def test_a_pin_limit_runs_and_says_what_it_costs():
+    free, limited = (
+        plan(EXPERTS, desktop(card(8, link_gbs=6), pin_gib=n), 4096) for n in (None, 10)
+    )
+    assert limited.to_dict()["host"]["pinned_bytes"] == 10 * GIB
+    assert limited.predicted.prefill_tps < free.predicted.prefill_tps
+    assert "can be pinned" in limited.notices[0]
+    assert not free.notices
+
+
+def test_a_small_host_keeps_some_experts_in_vram_only():
+    layout = plan(EXPERTS, desktop(card(12), host_gib=12), 4096).layout
+    assert 0 < len(layout.parts[0].stage.cached_layers) < 48
+    assert layout.host_peak_bytes <= 12 * GIB
+
+
+@pytest.mark.parametrize(("host_gib", "dropped"), [(27, True), (64, False)])
+def test_the_file_cache_is_dropped_only_when_both_do_not_fit(host_gib, dropped):
+    result = plan(EXPERTS, desktop(card(8), host_gib=host_gib), 4096)
+    assert result.layout.settings.drop_file_cache == dropped
+
+
+def test_constraints_are_obeyed_and_priced():
+    machine = desktop(card(8))
+    assert homes(plan(DENSE, machine, 4096, gpu_layers=10)).count(0) == 10
+    assert homes(plan(DENSE, machine, 4096, gpu_layers=99)).count(0) == 36
+    assert homes(plan(DENSE, machine, 4096, kv_gpu_layers=4)).count(0) == 4
+    assert plan(DENSE, machine, 4096, gpus=()).layout.gpu_peak_bytes(0) == 0
+    assert plan(EXPERTS, machine, 4096, chunk=300).layout.settings.chunk == 300
+    assert plan(EXPERTS, machine, 4096, spare_vram_mib=2048).layout.gpu_peak_bytes(0) <= 6 * GIB
+    capped = plan(EXPERTS, machine, 4096, expert_cache_mib=1000)
+    assert 0 < capped.to_dict()["devices"][0]["expert_cache_bytes"] <= 1000 * MIB
+    assert "With --moe-cache-mib 1000 a request takes" in capped.reasons[0]
+    with pytest.raises(UsageError, match="no GPU 1"):
+        plan(DENSE, machine, gpus=(1,))
+
+
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@given(
+    preset=st.sampled_from([DENSE, EXPERTS]),
+    vram_gib=st.floats(0, 24),
+    host_gib=st.floats(4, 40),
+    link_gbs=st.floats(1, 50),
+    context=st.integers(1, 40000),
+)
+def test_every_plan_fits_and_a_faster_link_never_hurts(
+    preset, vram_gib, host_gib, link_gbs, context
+):
+    slow, fast = (desktop(card(vram_gib, link_gbs=link_gbs * n), host_gib=host_gib) for n in (1, 2))
+    try:
+        result = plan(preset, slow, context)
+    except PlanError:
+        with pytest.raises(PlanError):
+            plan(preset, replace(slow, gpus=()), context)
+        return
+    table = result.to_dict()
+    assert all(m["peak_bytes"] <= m["capacity_bytes"] for m in (*table["devices"], table["host"]))
+    assert [layer["index"] for layer in table["layers"]] == list(range(len(table["layers"])))
+    assert table["chunk"] <= table["context"] == context
+    assert plan(preset, fast, context).predicted.request_s <= result.predicted.request_s * 1.000001
+
+
+def test_the_hit_curve_meets_its_measurements():
+    assert hit_rate(0.35, RANDOM_SKEW) == pytest.approx(0.75, abs=0.02)
+    assert hit_rate(0.4, 1) == pytest.approx(0.4)
+
+
+def test_the_limit_of_a_resident_model_is_its_bytes_over_the_bandwidth():
+    result = plan(DENSE, desktop(card(80)), 4096)
+    read_bytes = sum(c.dense_bytes + 4096 * c.kv_read_bytes for c in result.layout.costs)
+    limit_s = sum(CostModel(result.layout, 1, IDEAL).decode(4096).values())
+    assert limit_s == pytest.approx(read_bytes / 300e9)
+    assert result.predicted.decode_tps < 1 / limit_s
+
+
+def restore(saved, preset, machine, context=None):
+    saved = json.loads(json.dumps(saved))
+    return restore_plan(saved, hollow(preset).dry_run, machine, Workload(context), Constraints())
+
+
+@pytest.mark.parametrize(
+    ("preset", "vram_gib", "limits"),
+    [(EXPERTS, 8, {}), (EXPERTS, 8, {"expert_cache_mib": 900}), (DENSE, 4, {}), (DENSE, 0, {})],
+)
+def test_a_saved_plan_comes_back_the_same(preset, vram_gib, limits):
+    machine = desktop(card(vram_gib))
+    saved = plan(preset, machine, 4096, **limits).to_dict()
+    assert restore(saved, preset, machine).to_dict() == {**saved, "notes": []}
+
+
+def test_a_saved_plan_is_checked():
+    machine = desktop(card(8))
+    saved = plan(EXPERTS, machine, 4096).to_dict()
+    assert restore(saved, EXPERTS, desktop(card(7.95))).layout.gpu_peak_bytes(0) <= 7.95 * GIB
+    for changes, preset, other, said in [
+        ({}, DENSE, machine, "another model"),
+        ({}, EXPERTS, desktop(card(6)), "of VRAM"),
+        ({}, EXPERTS, desktop(card(8), host_gib=8), "more host memory"),
+        ({}, EXPERTS, desktop(), "not here"),
+        ({"format": 2}, EXPERTS, machine, "format"),
+        ({"chunk": "big"}, EXPERTS, machine, "no valid 'chunk'"),
+        ({"chunk": 0}, EXPERTS, machine, "contradicts"),
+        ({"layers": saved["layers"] * 2}, EXPERTS, machine, "contradicts"),
+        ({"output_device": None}, EXPERTS, machine, "cannot run"),
+    ]:
+        with pytest.raises(PlanError, match=said):
+            restore({**saved, **changes}, preset, other)
+    with pytest.raises(PlanError, match="-c differs"):
+        restore(saved, EXPERTS, machine, context=8192)
