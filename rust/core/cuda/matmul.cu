@@ -9,7 +9,8 @@
 // can share the columns of the same weight rows: a few tokens then still fill the chip.
 //
 // Macros: TYPES (just one), GATE (a type, if there is a gate), HIDDEN (write halves, after
-// ACTIVATION), EXPERTS, RAGGED (outputs are no multiple of 4), TOKENS, STAGES, THREADS.
+// ACTIVATION), EXPERTS, RAGGED (outputs are no multiple of 4), COLUMNS, TOKENS, STAGES, THREADS,
+// PREFETCH_STEPS.
 // Grid: the blocks of all parts, by tiles.
 #include "matmul_tiles.cuh"
 #include "matmul_weights.cuh"
@@ -20,7 +21,7 @@ struct Matmul {
     const uint4 *halves;
     const u32 *order;
     const Tile *tiles;
-    u32 columns, split;
+    u32 split, padding;
 };
 
 using Up = TYPES;
@@ -32,6 +33,7 @@ using Gate = Up;
 constexpr bool GATED = false;
 #endif
 
+constexpr u32 CHUNKS = COLUMNS / 8, STEPS = (COLUMNS + STEP_COLUMNS - 1) / STEP_COLUMNS;
 constexpr u32 WARPS = THREADS / 32, LANE_OUTPUTS = GATED ? 2 : 4;
 // Eight lanes copy one token.
 constexpr u32 COPIED_AT_ONCE = THREADS / 8;
@@ -50,7 +52,8 @@ DEVICE u32 output_row(const Matmul &p, const Tile &tile, u32 token) {
 // A tile's inputs, passing through shared memory a step at a time.
 template <int GROUPS> struct StagedInputs {
     static constexpr u32 PASSES = 8 * GROUPS / COPIED_AT_ONCE, STAGE = 8 * GROUPS * STEP_CHUNKS;
-    u32 starts[PASSES];
+    // Where this lane copies from, and where it reads for `up` and for `gate`.
+    u32 starts[PASSES], origins[2];
     const uint4 *current;
 
     // With any gap between runs, eight neighbouring lanes then read different banks.
@@ -62,13 +65,16 @@ template <int GROUPS> struct StagedInputs {
     }
 
     DEVICE void copy(const Matmul &p, u32 step) {
-        if (step * STEP_COLUMNS < p.columns) {
+        if (step < STEPS) {
 #pragma unroll
             for (int i = 0; i < 2 * PASSES; i++) {
                 const u32 chunk = threadIdx.x % 8 + i % 2 * 8, at = step * STEP_CHUNKS + chunk;
-                const bool valid = at < p.columns / 8;
-                copy_async(stage(step) + place(threadIdx.x / 8, chunk) + i / 2 * COPIED_AT_ONCE * STEP_CHUNKS,
-                           p.halves + (starts[i / 2] + (valid ? at : 0)), valid);
+                const bool valid = CHUNKS % STEP_CHUNKS == 0 || at < CHUNKS;
+                copy_async(stage(step) + place(threadIdx.x / 8, chunk) +
+                               i / 2 * COPIED_AT_ONCE * STEP_CHUNKS,
+                           valid ? p.halves + (starts[i / 2] + step * STEP_CHUNKS) + i % 2 * 8
+                                 : p.halves,
+                           valid);
             }
         }
         commit_copies();
@@ -77,7 +83,13 @@ template <int GROUPS> struct StagedInputs {
     DEVICE StagedInputs(const Matmul &p, const Tile &tile) {
 #pragma unroll
         for (int i = 0; i < PASSES; i++)
-            starts[i] = input_row(p, tile, threadIdx.x / 8 + i * COPIED_AT_ONCE) * (p.columns / 8);
+            starts[i] =
+                input_row(p, tile, threadIdx.x / 8 + i * COPIED_AT_ONCE) * CHUNKS + threadIdx.x % 8;
+        // Shuffling a value to its own lane hides its bits from the compiler, which would otherwise
+        // compute each read's address apart instead of using constant offsets.
+        const u32 lane = threadIdx.x % 32;
+        origins[0] = __shfl_sync(ALL_LANES, place(lane / 4, first_chunk<Up>()), lane);
+        origins[1] = place(lane / 4, first_chunk<Gate>());
 #pragma unroll 1
         for (int step = 0; step < STAGES - 1; step++) copy(p, step);
     }
@@ -90,33 +102,40 @@ template <int GROUPS> struct StagedInputs {
         current = stage(step);
     }
 
-    DEVICE uint4 get(int group, u32 chunk) const {
-        return (current + place(threadIdx.x % 32 / 4, chunk))[8 * group * int(STEP_CHUNKS)];
+    template <class Q> DEVICE uint4 get(int group, int i) const {
+        const u32 at = origins[Q::GAP != Up::GAP] ^ place(0, later_chunk<Q>(i));
+        return (current + at)[8 * group * int(STEP_CHUNKS)];
     }
 };
 
 template <int GROUPS> struct DirectInputs {
     const uint4 *rows[GROUPS];
-    u32 first, chunks;
+    u32 first;
 
-    DEVICE DirectInputs(const Matmul &p, const Tile &tile) : chunks(p.columns / 8) {
+    DEVICE DirectInputs(const Matmul &p, const Tile &tile) {
 #pragma unroll
         for (int group = 0; group < GROUPS; group++)
-            rows[group] = p.halves + u64(input_row(p, tile, 8 * group + threadIdx.x % 32 / 4)) * chunks;
+            rows[group] =
+                p.halves + u64(input_row(p, tile, 8 * group + threadIdx.x % 32 / 4)) * CHUNKS;
     }
 
     DEVICE void advance(const Matmul &, u32 step) { first = step * STEP_CHUNKS; }
 
-    DEVICE uint4 get(int group, u32 chunk) const {
-        return first + chunk < chunks ? rows[group][first + chunk] : make_uint4(0, 0, 0, 0);
+    template <class Q> DEVICE uint4 get(int group, int i) const {
+        const u32 chunk = first + first_chunk<Q>();
+        const bool valid = CHUNKS % STEP_CHUNKS == 0 || chunk + later_chunk<Q>(i) < CHUNKS;
+        return valid ? (rows[group] + chunk)[later_chunk<Q>(i)] : make_uint4(0, 0, 0, 0);
     }
 };
 
-// For each group of eight tokens, two mma results: [2 * weight row + token] of a lane's two and two.
+// For each group of eight tokens, two mma results: [2 * weight row + token] of a lane's two and
+// two.
 template <int GROUPS> struct Sums {
     float of[GROUPS][2][4] = {};
 
-    DEVICE float at(int group, int token, int row) const { return of[group][row / 2][row % 2 * 2 + token]; }
+    DEVICE float at(int group, int token, int row) const {
+        return of[group][row / 2][row % 2 * 2 + token];
+    }
 
     // Leaves the total with the first of each `split` warps.
     DEVICE void gather(u32 split) {
@@ -146,7 +165,8 @@ DEVICE void store_hidden(const Part &part, const Tile &tile, u32 output, const S
                          : activate(Activation(ACTIVATION), value(row));
         };
         const u32 token = token_of(i / 2, i % 2);
-        u32 *out = (u32 *)part.target.rows.data + (u64(tile.first + token) * part.outputs + output) / 2;
+        u32 *out =
+            (u32 *)part.target.rows.data + (u64(tile.first + token) * part.outputs + output) / 2;
         const u32 low = saturated_half2(result(0), result(1));
         if (token >= tile.count) continue;
         if (GATED) *out = low;
@@ -207,21 +227,35 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
     const Weights first = locate(part.matrix, tile.expert, base);
     const Weights second = GATED ? locate(p.product.gate, tile.expert, base) : first;
 
-    const u32 split = STAGES ? 1 : p.split, warp = (blockIdx.x - part.first_block) * WARPS + threadIdx.x / 32;
+    const u32 split = STAGES ? 1 : p.split,
+              warp = (blockIdx.x - part.first_block) * WARPS + threadIdx.x / 32;
     const u32 output = (warp / split * 8 + threadIdx.x % 32 / 4) * LANE_OUTPUTS;
-    const auto weight_row = [&](int i) { return min(output + i % LANE_OUTPUTS, part.outputs - 1); };
-    const u32 steps = (p.columns + STEP_COLUMNS - 1) / STEP_COLUMNS;
-    const u32 begin = warp % split * steps / split, end = (warp % split + 1) * steps / split;
+    // Lanes past the last weight row repeat it. Whole groups keep their rows a fixed distance
+    // apart.
+    const auto weight_row = [&](int i) -> u64 {
+        return RAGGED ? min(output + i % LANE_OUTPUTS, part.outputs - 1)
+                      : u64(min(output, part.outputs - LANE_OUTPUTS)) + i % LANE_OUTPUTS;
+    };
+    const u32 begin = warp % split * STEPS / split, end = (warp % split + 1) * STEPS / split;
 
     Fragments<Up> a[2];
     Fragments<Gate> b[2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        a[i].row = first.data + u64(weight_row(i)) * (p.columns / Up::WEIGHTS * Up::BYTES);
-        b[i].row = second.data + u64(weight_row(2 + i)) * (p.columns / Gate::WEIGHTS * Gate::BYTES);
-        a[i].load(begin, p.columns);
-        b[i].load(begin, p.columns);
+        a[i].row = first.data + weight_row(i) * ROW_BYTES<Up>;
+        b[i].row = second.data + weight_row(2 + i) * ROW_BYTES<Gate>;
+        a[i].load(begin);
+        b[i].load(begin);
     }
+    // The four lanes that share four weight rows prefetch one each.
+    const bool odd = threadIdx.x % 2, of_b = threadIdx.x & 2;
+    const u8 *ahead = of_b ? (odd ? b[1].row : b[0].row) : (odd ? a[1].row : a[0].row);
+    const auto prefetch = [&](u32 step) {
+        if (ROW_BYTES<Up> == ROW_BYTES<Gate> || !of_b) prefetch_step<Up>(ahead, step);
+        else prefetch_step<Gate>(ahead, step);
+    };
+#pragma unroll
+    for (int step = 1; step < PREFETCH_STEPS; step++) prefetch(begin + step);
     if (!EXPERTS) await_previous_kernel();
 
 #if STAGES
@@ -232,21 +266,19 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
     Sums<GROUPS> sums;
 #pragma unroll 1
     for (u32 step = begin; step < end; step++) {
-        constexpr int RELOAD = GROUPS > 8 ? 1 : 0;
         const u32 next = min(step + 1, end - 1);
+        prefetch(step + PREFETCH_STEPS);
         inputs.advance(p, step);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const uint4 w[4] = {a[0].take<RELOAD>(i, step, next, p.columns),
-                                a[1].take<RELOAD>(i, step, next, p.columns),
-                                b[0].take<RELOAD>(i, step, next, p.columns),
-                                b[1].take<RELOAD>(i, step, next, p.columns)};
+            const uint4 w[4] = {a[0].take(i, step, next), a[1].take(i, step, next),
+                                b[0].take(i, step, next), b[1].take(i, step, next)};
 #pragma unroll
             for (int group = 0; group < GROUPS; group++) {
-                const uint4 x = inputs.get(group, chunk_of<Up>(i));
+                const uint4 x = inputs.template get<Up>(group, i);
                 multiply(sums.of[group][0], w[0], w[1], x);
                 multiply(sums.of[group][1], w[2], w[3],
-                         Up::GAP == Gate::GAP ? x : inputs.get(group, chunk_of<Gate>(i)));
+                         Up::GAP == Gate::GAP ? x : inputs.template get<Gate>(group, i));
             }
         }
     }

@@ -15,11 +15,11 @@ KERNEL(256, 1) pack_rows(PARAMS(Pack) p) {
     if (p.input.norm.enabled) {
         float squares = 0.f;
         for (u32 i = threadIdx.x; i < width / 8; i += blockDim.x)
-            squares += Weighted(p.input, row, 8 * i).squares;
+            squares += Weighted(p.input, false, row, 8 * i).squares;
         factor = inverse_rms(block_sum(squares), width, p.input.norm.epsilon);
     }
     for (u32 i = threadIdx.x; i < width / 8; i += blockDim.x) {
-        Weighted in(p.input, row, 8 * i);
+        Weighted in(p.input, p.input.norm.enabled && p.input.norm.weight, row, 8 * i);
 #pragma unroll
         for (int j = 0; j < 8; j++) in.x[j] *= factor;
         p.halves[u64(row) * (width / 8) + i] = saturated_halves(in.x);
@@ -44,8 +44,8 @@ DEVICE u32 running_sum(u32 x) {
     return x;
 }
 
-// A counting sort in one block, with three words of shared memory per expert and one more. The order
-// within an expert varies from run to run, but no result depends on it.
+// A counting sort in one block, with three words of shared memory per expert and one more. The
+// order within an expert varies from run to run, but no result depends on it.
 KERNEL(1024, 1) sort_pairs(PARAMS(Sort) p) {
     u32 *counts = (u32 *)dynamic_shared(), *cursors = counts + p.experts;
     u32 *first_tiles = cursors + p.experts;
@@ -83,7 +83,8 @@ KERNEL(1024, 1) sort_pairs(PARAMS(Sort) p) {
         for (u32 done = 0; done < counts[expert]; done += p.tile_rows)
             *tile++ = {expert, cursors[expert] + done, min(p.tile_rows, counts[expert] - done), 0};
     }
-    for (u32 i = first_tiles[p.experts] + threadIdx.x; i < p.max_tiles; i += blockDim.x) p.tiles[i] = {};
+    for (u32 i = first_tiles[p.experts] + threadIdx.x; i < p.max_tiles; i += blockDim.x)
+        p.tiles[i] = {};
     __syncthreads();
 #pragma unroll 8
     for (u32 pair = threadIdx.x; pair < p.pairs; pair += blockDim.x) {

@@ -4,13 +4,20 @@
 // columns over four lanes, and does not care which columns they are so long as both operands agree.
 // So each of the four decodes a whole piece, and reads the inputs of that piece's four chunks.
 #pragma once
-#include "quants/all.cuh"
+#include "matrix.cuh"
 
 constexpr u32 STEP_COLUMNS = 128, STEP_CHUNKS = 16;
 
-// Where in a step this lane's chunk `i` is.
-template <class Q> DEVICE u32 chunk_of(int i) {
-    return 2 * (first_run<Q>(threadIdx.x % 4) + i / 2 * Q::GAP) + i % 2;
+// In a step, this lane's chunk `i` is at `first_chunk + later_chunk(i)`. The two share no bits.
+template <class Q> DEVICE u32 first_chunk() { return 2 * first_run<Q>(threadIdx.x % 4); }
+template <class Q> DEVICE u32 later_chunk(int i) { return i / 2 * 2 * Q::GAP + i % 2; }
+
+// Asks the L2 cache for a step of a row. There are no registers to load this far ahead.
+template <class Q> DEVICE void prefetch_step(const u8 *row, u32 step) {
+    constexpr u32 BYTES = STEP_COLUMNS * Q::BYTES / Q::WEIGHTS;
+#pragma unroll
+    for (u32 at = 0; at < BYTES; at += 64)
+        if (step * BYTES + at < ROW_BYTES<Q>) prefetch_l2(row + step * BYTES + at);
 }
 
 // Past the end of a row these repeat its last weights, which then meet inputs of zero.
@@ -19,21 +26,20 @@ template <class Q, bool FLOAT = Q::FLOAT> struct Fragments {
     Q piece;
     u32 q[2][4], scale[2], offset[2];
 
-    static DEVICE u32 index(u32 step, u32 columns) {
+    static DEVICE u32 index(u32 step) {
         const u32 piece = 4 * step + threadIdx.x % 4;
-        return Q::WEIGHTS < STEP_COLUMNS ? min(piece, columns / 32 - 1) : piece;
+        return COLUMNS % STEP_COLUMNS ? min(piece, COLUMNS / 32 - 1) : piece;
     }
 
-    DEVICE void load(u32 step, u32 columns) {
-        const u32 at = index(step, columns);
+    DEVICE void load(u32 step) {
+        const u32 at = index(step);
         piece.load(row + at / Q::PIECES * Q::BYTES, at % Q::PIECES);
     }
 
-    // Chunk `i` of `step`, taken in order. The loads of step `next` start with chunk RELOAD: a
-    // later one needs fewer registers, and hides less latency.
-    template <int RELOAD> DEVICE uint4 take(int i, u32 step, u32 next, u32 columns) {
+    // Chunk `i` of `step`, taken in order. What has been decoded is replaced by step `next`.
+    DEVICE uint4 take(int i, u32 step, u32 next) {
         if (i == 0) {
-            const Runs runs = piece.decode(index(step, columns) % Q::PIECES);
+            const Runs runs = piece.decode(index(step) % Q::PIECES);
 #pragma unroll
             for (int r = 0; r < 2; r++) {
 #pragma unroll
@@ -41,16 +47,16 @@ template <class Q, bool FLOAT = Q::FLOAT> struct Fragments {
                 scale[r] = pack_half2(runs.scale[r], runs.scale[r]);
                 offset[r] = Q::HAS_OFFSET ? pack_half2(runs.offset[r], runs.offset[r]) : 0;
             }
+            load(next);
         }
         // The half with the bits 0x6400 + n is 1024 + n.
         constexpr u32 ZEROS = (0x6400 + (Q::SIGNED ? 128 : Q::ZERO)) * 0x10001;
         const auto two = [&](int j) {
-            const u32 raised = __byte_perm(q[i / 2][i % 2 * 2 + j / 2], 0x64, j % 2 ? 0x4342 : 0x4140);
+            const u32 raised =
+                __byte_perm(q[i / 2][i % 2 * 2 + j / 2], 0x64, j % 2 ? 0x4342 : 0x4140);
             return half2_fma(half2_sub(raised, ZEROS), scale[i / 2], offset[i / 2]);
         };
-        const uint4 halves = make_uint4(two(0), two(1), two(2), two(3));
-        if (i == RELOAD) load(next, columns);
-        return halves;
+        return make_uint4(two(0), two(1), two(2), two(3));
     }
 };
 
@@ -58,18 +64,20 @@ template <class Q> struct Fragments<Q, true> {
     const u8 *row;
     Q chunks[4];
 
-    DEVICE void load_chunk(int i, u32 step, u32 columns) {
-        chunks[i].load(row + min(STEP_CHUNKS * step + chunk_of<Q>(i), columns / 8 - 1) * Q::BYTES);
+    DEVICE void load_chunk(int i, u32 step) {
+        const u64 chunk = u64(STEP_CHUNKS * step + first_chunk<Q>()) + later_chunk<Q>(i);
+        chunks[i].load(row + (COLUMNS % STEP_COLUMNS ? min(u32(chunk), COLUMNS / 8 - 1) : chunk) *
+                                 Q::BYTES);
     }
 
-    DEVICE void load(u32 step, u32 columns) {
+    DEVICE void load(u32 step) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) load_chunk(i, step, columns);
+        for (int i = 0; i < 4; i++) load_chunk(i, step);
     }
 
-    template <int> DEVICE uint4 take(int i, u32, u32 next, u32 columns) {
+    DEVICE uint4 take(int i, u32, u32 next) {
         const uint4 halves = chunks[i].halves();
-        load_chunk(i, next, columns);
+        load_chunk(i, next);
         return halves;
     }
 };

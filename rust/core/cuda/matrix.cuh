@@ -4,6 +4,11 @@
 
 constexpr int MAX_PARTS = 4;
 
+#ifdef COLUMNS
+template <class Q> constexpr u32 ROW_BYTES = COLUMNS / Q::WEIGHTS * Q::BYTES;
+template <class Q> constexpr u32 ROW_PIECES = COLUMNS / Q::WEIGHTS * Q::PIECES;
+#endif
+
 struct Matrix {
     const u8 *data, *bias;
     u64 expert_stride, bias_stride;
@@ -55,18 +60,18 @@ DEVICE F32 eight_floats(const float *address) {
     return x;
 }
 
-// Eight inputs times their norm weights. The division by the RMS is left to the caller.
+// Eight inputs, times the norm's weights if it has any. Dividing by the RMS is left to the caller.
 struct Weighted {
     float x[8];
     float squares = 0.f;
-    DEVICE Weighted(const Input &input, u32 row, u32 column) {
+    DEVICE Weighted(const Input &input, bool has_weights, u32 row, u32 column) {
         const F32 raw = eight_floats(input.rows[row] + column);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             x[i] = raw[i];
             squares = fmaf(raw[i], raw[i], squares);
         }
-        if (input.norm.enabled && input.norm.weight) {
+        if (has_weights) {
             const F32 weight = eight_floats(input.norm.weight + column);
 #pragma unroll
             for (int i = 0; i < 8; i++) x[i] *= weight[i];

@@ -2,14 +2,14 @@
 //
 // A block quantises its ROWS inputs into shared memory, then works through a range of *tasks*. A
 // task is two weight rows, which share each read of the input: neighbours, or a row of `up` and the
-// same row of `gate`. A group of lanes takes a task, each lane one piece of both rows at a time, and
-// asks for later pieces (of the next task, if need be) as soon as it has decoded these.
+// same row of `gate`. A group of lanes takes a task, each lane one piece of both rows at a time,
+// and asks for later pieces (of the next task, if need be) as soon as it has decoded these.
 //
 // The order of a row's additions follows from COLUMNS, its type and THREADS alone, so its bits do
 // not depend on the grid or on the other rows.
 //
-// Macros: TYPES, GATE (a type, if there is a gate), ACTIVATION, EXPERTS, COLUMNS, ROWS, THREADS,
-// BLOCKS (on one multiprocessor), PIECE_REGISTERS (to spend on loads in flight).
+// Macros: TYPES, GATE (a type, if there is a gate), ACTIVATION, EXPERTS, NORM, NORM_WEIGHTS,
+// COLUMNS, ROWS, THREADS, BLOCKS (on one multiprocessor), PIECE_REGISTERS (for loads in flight).
 // Grid: tiles of ROWS rows, by the blocks of all parts.
 #include "matrix.cuh"
 
@@ -72,7 +72,7 @@ template <bool QUANTISE> DEVICE void prepare_inputs(const Matvec &p, float (&fac
     const u32 lane = threadIdx.x % 32;
 #pragma unroll
     for (int row = 0; row < ROWS; row++) factors[row] = 1.f;
-    if (!QUANTISE && !p.input.norm.enabled) return;
+    if (!QUANTISE && !NORM) return;
     float squares[ROWS] = {};
 #pragma unroll(ROWS == 1 ? 3 : 1)
     for (u32 first = 0; first < EIGHTHS; first += THREADS) {
@@ -80,12 +80,13 @@ template <bool QUANTISE> DEVICE void prepare_inputs(const Matvec &p, float (&fac
         if (EIGHTHS < THREADS && eighth - lane >= EIGHTHS) break;
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
-            const Weighted in(p.input, input_row(p, row), 8 * min(eighth, EIGHTHS - 1));
+            const Weighted in(p.input, NORM_WEIGHTS, input_row(p, row),
+                              8 * min(eighth, EIGHTHS - 1));
             if (eighth < EIGHTHS) squares[row] += in.squares;
             if (QUANTISE) quantise(in.x, row, eighth, eighth < EIGHTHS);
         }
     }
-    if (p.input.norm.enabled) {
+    if (NORM) {
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
             const float sum = warp_sum(squares[row]);
@@ -93,7 +94,7 @@ template <bool QUANTISE> DEVICE void prepare_inputs(const Matvec &p, float (&fac
         }
     }
     __syncthreads();
-    if (p.input.norm.enabled) {
+    if (NORM) {
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
             const float sum = warp_sum(lane < WARPS ? shared().squares[row][lane] : 0.f);
@@ -109,37 +110,31 @@ __device__ constexpr u32 lanes_for(u32 pieces) {
     return 8;
 }
 
-template <class Q> struct Shape {
-    static constexpr u32 ROW_BYTES = COLUMNS / Q::WEIGHTS * Q::BYTES;
-    static constexpr u32 PIECES = COLUMNS / Q::WEIGHTS * Q::PIECES;
-};
-
 // One lane's view of one weight row: its pieces are `lane + LANES * turn`.
 template <class Q, u32 LANES, u32 DEPTH> struct Reader {
-    static constexpr u32 TURNS = (Shape<Q>::PIECES + LANES - 1) / LANES;
+    static constexpr u32 TURNS = (ROW_PIECES<Q> + LANES - 1) / LANES;
     const u8 *start;
     Q pieces[DEPTH];
 
     static DEVICE u32 lane() { return threadIdx.x % LANES; }
     static DEVICE bool has(u32 turn) {
-        return Shape<Q>::PIECES % LANES ? lane() + LANES * turn < Shape<Q>::PIECES : turn < TURNS;
+        return ROW_PIECES<Q> % LANES ? lane() + LANES * turn < ROW_PIECES<Q> : turn < TURNS;
     }
 
     DEVICE void seek(const Weights &weights, u32 row) {
-        start = weights.data + u64(row) * Shape<Q>::ROW_BYTES + lane() / Q::PIECES * Q::BYTES;
+        start = weights.data + u64(row) * ROW_BYTES<Q> + lane() / Q::PIECES * Q::BYTES;
     }
 
     DEVICE void load(int slot, u32 turn) {
-        if (has(turn))
-            pieces[slot].load(start + turn * (LANES / Q::PIECES * Q::BYTES), lane() % Q::PIECES);
+        pieces[slot].load(start + turn * (LANES / Q::PIECES * Q::BYTES), lane() % Q::PIECES);
     }
 
     DEVICE void multiply(const Matvec &p, int slot, u32 turn, float (&sums)[ROWS]) const {
-        if (!has(turn)) return;
         if constexpr (Q::FLOAT) {
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
-                const Weighted in(p.input, input_row(p, row), 8 * (lane() + LANES * turn));
+                const Weighted in(p.input, NORM_WEIGHTS, input_row(p, row),
+                                  8 * (lane() + LANES * turn));
 #pragma unroll
                 for (int i = 0; i < 8; i++) sums[row] = fmaf(pieces[slot][i], in.x[i], sums[row]);
             }
@@ -152,8 +147,9 @@ template <class Q, u32 LANES, u32 DEPTH> struct Reader {
                 for (int row = 0; row < ROWS; row++) {
                     const uint4 x = shared().x.bytes[row][run];
                     const float2 scale = shared().x.scales[row][run];
-                    const int dot = dp4a(w.q[r][3], x.w, dp4a(w.q[r][2], x.z,
-                                    dp4a(w.q[r][1], x.y, dp4a(w.q[r][0], x.x, 0))));
+                    const int dot =
+                        dp4a(w.q[r][3], x.w,
+                             dp4a(w.q[r][2], x.z, dp4a(w.q[r][1], x.y, dp4a(w.q[r][0], x.x, 0))));
                     const float product = Q::ZERO ? fmaf(scale.x, float(dot), -Q::ZERO * scale.y)
                                                   : scale.x * float(dot);
                     sums[row] = fmaf(w.scale[r], product, sums[row]);
@@ -166,12 +162,15 @@ template <class Q, u32 LANES, u32 DEPTH> struct Reader {
 
 DEVICE void prefetch(const void *start, u32 bytes) {
 #pragma unroll 1
-    for (u32 at = 64 * threadIdx.x; at < bytes; at += 64 * THREADS) prefetch_l2((const u8 *)start + at);
+    for (u32 at = 64 * threadIdx.x; at < bytes; at += 64 * THREADS)
+        prefetch_l2((const u8 *)start + at);
 }
 
 // A is the type of a task's first row and B that of its second, which is the gate's if GATED.
 template <class A, class B, bool GATED> DEVICE void run(const Matvec &p, const Part &part) {
-    constexpr u32 PIECES = Shape<A>::PIECES > Shape<B>::PIECES ? Shape<A>::PIECES : Shape<B>::PIECES;
+    // A row of floats has more pieces than a quantised one.
+    constexpr bool ALIKE = A::FLOAT == B::FLOAT;
+    constexpr u32 PIECES = A::FLOAT ? ROW_PIECES<A> : ROW_PIECES<B>;
     constexpr u32 LANES = lanes_for(PIECES), TURNS = (PIECES + LANES - 1) / LANES;
     constexpr u32 AFFORDABLE = 4 * PIECE_REGISTERS / (sizeof(A) + sizeof(B));
     constexpr u32 DEPTH = AFFORDABLE < 1 ? 1 : AFFORDABLE < TURNS ? AFFORDABLE : TURNS;
@@ -198,23 +197,28 @@ template <class A, class B, bool GATED> DEVICE void run(const Matvec &p, const P
         a.seek(first, min(OUTPUTS * to, part.outputs - 1));
         b.seek(second, min(OUTPUTS * to + OUTPUTS - 1, part.outputs - 1));
     };
+    const auto has = [&](u32 turn) {
+        return PIECES % (LANES * DEPTH) == 0 || (A::FLOAT ? a.has(turn) : b.has(turn));
+    };
+    const auto load = [&](int slot, u32 turn) {
+        if (!has(turn)) return;
+        if (ALIKE || a.has(turn)) a.load(slot, turn);
+        if (ALIKE || b.has(turn)) b.load(slot, turn);
+    };
     const auto warp_has = [&](u32 which) { return which - threadIdx.x % 32 / LANES < end; };
     seek(task);
     if (warp_has(task)) {
 #pragma unroll
-        for (int slot = 0; slot < DEPTH; slot++) {
-            a.load(slot, slot);
-            b.load(slot, slot);
-        }
+        for (int slot = 0; slot < DEPTH; slot++) load(slot, slot);
     }
     const u32 count = min(OUTPUTS * end, part.outputs) - OUTPUTS * begin;
-    prefetch(first.data + u64(OUTPUTS * begin) * Shape<A>::ROW_BYTES,
-             min(count * Shape<A>::ROW_BYTES, p.prefetch_bytes * OUTPUTS / 2));
+    prefetch(first.data + u64(OUTPUTS * begin) * ROW_BYTES<A>,
+             min(count * ROW_BYTES<A>, p.prefetch_bytes * OUTPUTS / 2));
     if (GATED)
-        prefetch(second.data + u64(begin) * Shape<B>::ROW_BYTES,
-                 min(count * Shape<B>::ROW_BYTES, p.prefetch_bytes / 2));
+        prefetch(second.data + u64(begin) * ROW_BYTES<B>,
+                 min(count * ROW_BYTES<B>, p.prefetch_bytes / 2));
     if (!EXPERTS) {
-        if (p.input.norm.weight && block == 0) prefetch(p.input.norm.weight, 4 * COLUMNS);
+        if (NORM_WEIGHTS && block == 0) prefetch(p.input.norm.weight, 4 * COLUMNS);
         await_previous_kernel();
     }
 
@@ -232,7 +236,8 @@ template <class A, class B, bool GATED> DEVICE void run(const Matvec &p, const P
         const bool stores =
             my_row < ROWS && out_row < p.product.rows && task < end && output < part.outputs;
         // Read now, so that its latency is hidden.
-        const float before = !GATED && stores && part.target.accumulate ? part.target.rows[out_row][output] : 0.f;
+        const float before =
+            !GATED && stores && part.target.accumulate ? part.target.rows[out_row][output] : 0.f;
         float sums[2][ROWS] = {};
 #pragma unroll 1
         for (u32 turn = 0; turn < TURNS; turn += DEPTH) {
@@ -242,12 +247,11 @@ template <class A, class B, bool GATED> DEVICE void run(const Matvec &p, const P
             if (last) seek(task + GROUPS);
 #pragma unroll
             for (int slot = 0; slot < DEPTH; slot++) {
-                a.multiply(p, slot, turn + slot, sums[0]);
-                b.multiply(p, slot, turn + slot, sums[1]);
-                if (more) {
-                    a.load(slot, next + slot);
-                    b.load(slot, next + slot);
+                if (has(turn + slot)) {
+                    if (ALIKE || a.has(turn + slot)) a.multiply(p, slot, turn + slot, sums[0]);
+                    if (ALIKE || b.has(turn + slot)) b.multiply(p, slot, turn + slot, sums[1]);
                 }
+                if (more) load(slot, next + slot);
             }
         }
         float mine[2] = {};
@@ -258,14 +262,15 @@ template <class A, class B, bool GATED> DEVICE void run(const Matvec &p, const P
         }
         if (!stores) continue;
         const float value = fmaf(my_half ? mine[1] : mine[0], factor, first.bias_of(output));
-        const float result =
-            GATED ? activate(Activation(ACTIVATION), fmaf(mine[1], factor, second.bias_of(output)), value)
-                  : activate(Activation(ACTIVATION), value);
+        const float result = GATED ? activate(Activation(ACTIVATION),
+                                              fmaf(mine[1], factor, second.bias_of(output)), value)
+                                   : activate(Activation(ACTIVATION), value);
         part.target.rows[out_row][output] = fmaf(result, part.target.scale, before);
     }
 }
 
-template <class Q, class... Others> DEVICE void run_type(const Matvec &p, const Part &part, u32 type) {
+template <class Q, class... Others>
+DEVICE void run_type(const Matvec &p, const Part &part, u32 type) {
     if constexpr (sizeof...(Others) > 0)
         if (type > 0) return run_type<Others...>(p, part, type - 1);
     run<Q, Q, false>(p, part);

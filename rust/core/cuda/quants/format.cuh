@@ -51,7 +51,7 @@ template <int WORDS> struct Unaligned {
 
 constexpr u32 EACH_BYTE = 0x01010101;
 
-DEVICE u32 byte_of(u32 word, int i) { return word >> 8 * i & 255; }
+DEVICE u32 byte_of(u32 word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
 DEVICE float low_half(u32 word) { return half_to_float(u16(word)); }
 DEVICE float high_half(u32 word) { return half_to_float(u16(word >> 16)); }
 
@@ -59,7 +59,8 @@ DEVICE float high_half(u32 word) { return half_to_float(u16(word >> 16)); }
 DEVICE u32 spread_bits(u32 bits) { return (bits & 15) * 0x00204081 & EACH_BYTE; }
 
 // The low nibbles of 16 bytes are the first run, and the high ones the second.
-template <class Words> DEVICE Runs split_nibbles(const Words &words, float scale, float offset = 0) {
+template <class Words>
+DEVICE Runs split_nibbles(const Words &words, float scale, float offset = 0) {
     Runs runs = {{}, {scale, scale}, {offset, offset}};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -79,9 +80,9 @@ template <class Words> DEVICE Runs look_up_nibbles(const Words &words, uint4 tab
         u32 found[2];
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            found[half] = __byte_perm(__byte_perm(table.x, table.y, index >> 16 * half),
-                                      __byte_perm(table.z, table.w, index >> 16 * half),
-                                      pick >> 16 * half);
+            found[half] =
+                __byte_perm(__byte_perm(table.x, table.y, index >> 16 * half),
+                            __byte_perm(table.z, table.w, index >> 16 * half), pick >> 16 * half);
         runs.q[0][i] = __byte_perm(found[0], found[1], 0x6420);
         runs.q[1][i] = __byte_perm(found[0], found[1], 0x7531);
     }

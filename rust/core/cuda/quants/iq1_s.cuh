@@ -11,7 +11,8 @@ template <int BLOCK_BYTES> struct TernaryFormat : Format<256, BLOCK_BYTES> {
         const uint2 entry = grid_entry<uint2>(IQ1_S_GRID, index);
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            const u32 levels = (((i ? entry.y : entry.x) & 3 * EACH_BYTE) + EACH_BYTE) & 3 * EACH_BYTE;
+            const u32 levels =
+                (((i ? entry.y : entry.x) & 3 * EACH_BYTE) + EACH_BYTE) & 3 * EACH_BYTE;
             runs.q[eighth / 2][eighth % 2 * 2 + i] = 8 * levels + (minus ? 0 : 2 * EACH_BYTE);
         }
     }

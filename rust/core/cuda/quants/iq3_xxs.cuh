@@ -13,7 +13,9 @@ struct IQ3_XXS : Format<256, 98> {
         q.load(block + 2, 8 * piece);
         signs.load(block + 2, 64 + 4 * piece);
     }
-    DEVICE u32 entry(int i) const { return grid_entry<u32>(IQ3_XXS_GRID, byte_of(q[i / 4], i % 4)); }
+    DEVICE u32 entry(int i) const {
+        return grid_entry<u32>(IQ3_XXS_GRID, byte_of(q[i / 4], i % 4));
+    }
     DEVICE Runs decode(u32) const {
         const float scale = half_to_float(d) * 0.25f * (2 * (signs[0] >> 28) + 1);
         Runs runs = {{}, {scale, scale}, {}};

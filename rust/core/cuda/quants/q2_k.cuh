@@ -19,7 +19,8 @@ struct Q2_K : Format<256, 84> {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
 #pragma unroll
-            for (int i = 0; i < 4; i++) runs.q[r][i] = q[i] >> 2 * ((piece & 2) + r) & 3 * EACH_BYTE;
+            for (int i = 0; i < 4; i++)
+                runs.q[r][i] = q[i] >> 2 * ((piece & 2) + r) & 3 * EACH_BYTE;
             const u32 both = byte_of(scales, piece % 2 + 2 * r);
             runs.scale[r] = low_half(tail) * (both & 15);
             runs.offset[r] = -high_half(tail) * (both >> 4);

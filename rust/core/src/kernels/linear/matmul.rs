@@ -17,6 +17,8 @@ const DIRECT_TOKENS: usize = 32;
 const FILL_PERCENT: usize = 45;
 /// Experts take large tiles when they have more rows each than this, on average.
 const FEW_EXPERT_ROWS: usize = 8;
+/// How far ahead of their use weights are sent for.
+const PREFETCH_STEPS: usize = 4;
 const PREPARE: &str = "matmul_prepare.cu";
 
 #[repr(C)]
@@ -91,8 +93,8 @@ struct Params {
     halves: Addr,
     order: Addr,
     tiles: Addr,
-    columns: u32,
     split: u32,
+    padding: u32,
 }
 
 /// A tile's sums and the weights in flight must fit in the registers together.
@@ -130,14 +132,15 @@ pub fn launch(product: Product, halves: Addr, groups: Option<Groups>, gpu: &Gpu)
 
     let (params, blocks) = layout(split);
     let Groups { order, tiles: list, .. } = groups.unwrap_or_default();
-    let (columns, split) = (product.columns() as u32, split as u32);
-    let params = Params { product: params, halves, order, tiles: list, columns, split };
+    let params =
+        Params { product: params, halves, order, tiles: list, split: split as u32, padding: 0 };
     let ragged = product.parts.iter().any(|(matrix, _)| matrix.rows % 4 != 0);
     product
         .unit("matmul.cu")
         .define("HIDDEN", u8::from(product.activation.is_some()))
         .define("RAGGED", u8::from(ragged))
         .define("TOKENS", tokens)
+        .define("PREFETCH_STEPS", PREFETCH_STEPS)
         .define("STAGES", stages)
         .define("THREADS", 32 * WARPS)
         .launch("matmul", [blocks, tiles, 1], 32 * WARPS, &params)

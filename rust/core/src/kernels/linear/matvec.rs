@@ -8,8 +8,10 @@ use crate::kernels::{Gpu, Input, Launch, Matrix};
 
 /// The most rows that share one pass over the weights. With more, tensor cores win.
 const MOST_ROWS: usize = 4;
-/// It fixes the order of the norm's sum, so it must be the same for any number of rows.
-const THREADS: usize = 512;
+/// Threads fix the order of the norm's sum, so they must not depend on the number of rows.
+const PLAIN_THREADS: usize = 512;
+/// A gate or an expert means more addresses for each thread, which would spill from 64 registers.
+const BUSY_THREADS: usize = 384;
 /// Registers of each thread for weights in flight, with two blocks to a multiprocessor.
 const PIECE_REGISTERS: usize = 32;
 /// A smaller launch takes one block per multiprocessor, which leaves room for the next kernel to
@@ -60,6 +62,8 @@ pub fn launch(product: Product, input: Input, gpu: &Gpu) -> Launch {
 
     // More rows, or wider pieces, need all the registers of a multiprocessor for one block.
     let resident = if tile_rows == 1 && floats == 0 { 2 } else { 1 };
+    let busy = product.gate.is_some() || product.routing.is_some();
+    let threads = if busy { BUSY_THREADS } else { PLAIN_THREADS };
     let large = tiles * product.matrices().map(|m| bytes(&m)).sum::<usize>() > LARGE_BYTES;
     let wave = gpu.multiprocessors * if large || product.routing.is_some() { resident } else { 1 };
     let part_bytes: usize = product.parts.iter().map(|part| bytes(&part.0)).sum();
@@ -71,11 +75,12 @@ pub fn launch(product: Product, input: Input, gpu: &Gpu) -> Launch {
     let params = Params { input, product: params, prefetch_bytes, padding: 0 };
     product
         .unit("matvec.cu")
-        .define("COLUMNS", product.columns())
+        .define("NORM", u8::from(input.norm.enabled != 0))
+        .define("NORM_WEIGHTS", u8::from(input.norm.enabled != 0 && input.norm.weight != 0))
         .define("ROWS", tile_rows)
-        .define("THREADS", THREADS)
+        .define("THREADS", threads)
         .define("BLOCKS", resident)
         .define("PIECE_REGISTERS", PIECE_REGISTERS * 2 / resident)
-        .launch("matvec", [tiles, blocks, 1], THREADS, &params)
+        .launch("matvec", [tiles, blocks, 1], threads, &params)
         .with_shared(tile_rows * row_bytes)
 }

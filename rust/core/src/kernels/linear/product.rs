@@ -94,6 +94,7 @@ impl<'a> Product<'a> {
     pub fn unit(&self, file: &'static str) -> Unit {
         let mut unit = Unit::new(file)
             .define("TYPES", self.types().join(","))
+            .define("COLUMNS", self.columns())
             .define("ACTIVATION", self.activation.map_or(0, |activation| activation as u32))
             .define("EXPERTS", u8::from(self.routing.is_some()));
         if let Some(gate) = self.gate {
