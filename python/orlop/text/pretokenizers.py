@@ -18,7 +18,7 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_HAN_AND_HANGUL = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_HAN_AND_HANGUL = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
 
 
 def _gpt4(number: str, marks: bool = False) -> str:

@@ -1,5 +1,6 @@
 """Translates tokenizer.json, or SentencePiece's tokenizer.model, to GGUF metadata."""
 
+import logging
 import re
 import struct
 from collections.abc import Iterator
@@ -32,6 +33,9 @@ _NAMES: dict[tuple[str, ...], str] = {
 }
 # Some repositories forget to mark these as special.
 _CONTROL_SHAPE = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>")
+
+# Without a handler, Python prints the package's remarks on tokens that orlop has no use for.
+logging.getLogger("gguf.vocab").addHandler(logging.NullHandler())
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
