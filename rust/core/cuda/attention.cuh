@@ -13,8 +13,9 @@ constexpr int QUERIES = 16 * STRIPS * QUERY_WARPS;
 constexpr int WARP_TOKENS = TILE_TOKENS / TOKEN_WARPS;
 constexpr int WARP_COLUMNS = (V_DIM / 16 + COLUMN_WARPS - 1) / COLUMN_WARPS * 16;
 
-using KeyRing = TileRing<Keys, THREADS>;
-using ValueRing = TileRing<Values, THREADS>;
+constexpr int SPARE_REGISTERS = WARP_COLUMNS > 128 ? 16 : 40;
+using KeyRing = TileRing<Keys, THREADS, SPARE_REGISTERS>;
+using ValueRing = TileRing<Values, THREADS, SPARE_REGISTERS>;
 constexpr int V_PADDED_BYTES = V_IN_K ? Keys::PADDED_BYTES : Values::PADDED_BYTES;
 
 // Shared memory: the queries, the two rings, and one tile for whichever was last dequantised.
@@ -22,11 +23,15 @@ constexpr int K_RING_OFFSET = QUERIES * Keys::PADDED_BYTES;
 constexpr int V_RING_OFFSET = K_RING_OFFSET + STAGES * KeyRing::TILE_BYTES;
 constexpr int EXPANDED_OFFSET = V_RING_OFFSET + (V_IN_K ? 0 : STAGES * ValueRing::TILE_BYTES);
 static_assert(EXPANDED_OFFSET + TILE_TOKENS * Keys::EXPANDED_BYTES <= SHARED_BYTES &&
-              EXPANDED_OFFSET + TILE_TOKENS * Values::EXPANDED_BYTES <= SHARED_BYTES,
+                  EXPANDED_OFFSET + TILE_TOKENS * Values::EXPANDED_BYTES <= SHARED_BYTES,
               "tiling.rs gave too little shared memory");
 
 // Weights may exceed one by this power of two before the sums are rescaled, which makes that rare.
 constexpr float HEADROOM = 8.f;
+
+// The main loop has no register to spare. Of this value the compiler knows that all lanes agree on
+// it, and cannot compute what follows from it early and keep that.
+DEVICE u32 uniform(u32 x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 // A block's queries are numbers `first` and up, of `count` that start at `row`.
 struct QueryTile {
@@ -78,14 +83,14 @@ struct Softmax {
         }
     }
 
-    // `age` is how far the tile starts before the token of query 0 of `tile`'s row.
-    DEVICE void mask(Scores &scores, QueryTile tile, int age, int window) const {
+    // The block's first query is head `skipped` of a token `age` after the tile's first.
+    DEVICE void mask(Scores &scores, u32 skipped, int age, int window) const {
         age -= token_warp * WARP_TOKENS + lane % 4 * 2;
 #pragma unroll
         for (int s = 0; s < STRIPS; s++) {
 #pragma unroll
             for (int h = 0; h < 2; h++) {
-                const int own_age = age + int((tile.first + query(s, h)) / GROUP);
+                const int own_age = age + int((skipped + query(s, h)) / GROUP);
 #pragma unroll
                 for (int i = 0; i < WARP_TOKENS / 4; i++) {
                     if (u32(own_age - i / 2 * 8 - i % 2) >= u32(window)) {
@@ -117,7 +122,8 @@ struct Softmax {
                 best[s][h] = top[s][h];
 #pragma unroll
                 for (int n = 0; n < WARP_TOKENS / 8; n++) {
-                    best[s][h] = fmaxf(best[s][h], fmaxf(scores[s][n][2 * h], scores[s][n][2 * h + 1]));
+                    best[s][h] =
+                        fmaxf(best[s][h], fmaxf(scores[s][n][2 * h], scores[s][n][2 * h + 1]));
                 }
                 overflows |= best[s][h] - top[s][h] > HEADROOM;
             }
@@ -132,7 +138,8 @@ struct Softmax {
 
     DEVICE void accumulate(const Scores &scores, const u8 *values) {
         constexpr int STRIDE = V_PADDED_BYTES;
-        values += (token_warp * WARP_TOKENS + lane % 16) * STRIDE + 2 * first_column + lane / 16 * 16;
+        values +=
+            (token_warp * WARP_TOKENS + lane % 16) * STRIDE + 2 * first_column + lane / 16 * 16;
 #pragma unroll
         for (int t = 0; t < WARP_TOKENS; t += 16) {
             u32 weights[STRIPS][4], v[4];
@@ -222,7 +229,8 @@ struct Softmax {
                 } else {
                     const u32 partial = p.partial(row, head, blockIdx.y);
                     if (first_column == 0 && lane % 4 == 0) {
-                        p.log_sums[partial] = weight == 0.f ? -INFINITE : top[s][h] + __log2f(weight);
+                        p.log_sums[partial] =
+                            weight == 0.f ? -INFINITE : top[s][h] + __log2f(weight);
                     }
                     out = p.partials + partial * V_DIM;
                 }
@@ -266,8 +274,8 @@ struct Queries {
         for (int round = 0; round < ROUNDS; round++) {
             if (QUERIES * LANES % THREADS && query(round) >= QUERIES) break;
             u16 *to = (u16 *)(shared + query(round) * Keys::PADDED_BYTES);
-            transform.apply(values[round], row_position + (tile.first + query(round)) / GROUP, scale,
-                            [&](int at, float y) { to[at] = float_to_half(y); });
+            transform.apply(values[round], row_position + (tile.first + query(round)) / GROUP,
+                            scale, [&](int at, float y) { to[at] = float_to_half(y); });
         }
     }
 };
@@ -275,18 +283,20 @@ struct Queries {
 // Split blockIdx.y of one tile of queries. A DECODE tile has a single token.
 template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile tile, u32 kv_head) {
     u8 *const shared = dynamic_shared();
-    const int row_position = p.positions[tile.row];
-    const u32 sequence = p.sequences[tile.row];
+    const u32 loaded_position = p.positions[tile.row], loaded_sequence = p.sequences[tile.row];
     const Queries queries(p, tile, kv_head);
 
     // Split 0 is the only one to read the new token.
     if (DECODE && p.stores && blockIdx.y == 0) {
         static_assert(2 * STAGING_FLOATS * 4 <= SHARED_BYTES && WARPS >= 2, "no room to store");
         const u32 part = threadIdx.x / 32;
-        if (part < 2) store_part(p, part, tile.row, kv_head, (float *)shared + part * STAGING_FLOATS);
+        if (part < 2)
+            store_part(p, part, tile.row, kv_head, (float *)shared + part * STAGING_FLOATS);
         __syncthreads();
     }
 
+    const int row_position = uniform(loaded_position);
+    const u32 sequence = uniform(loaded_sequence);
     const u32 last_query = min(tile.first + QUERIES, tile.count) - 1;
     const int earliest = row_position + (DECODE ? 0 : tile.first / GROUP);
     const int latest = row_position + (DECODE ? 0 : last_query / GROUP);
@@ -315,7 +325,8 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
 #pragma unroll
     for (int i = 0; i < STAGES; i++) {
         keys.request(i, pages[i], kv_head, start - i * stride, visible);
-        if (!V_IN_K && i < STAGES - 1) values.request(i, pages[i], kv_head, start - i * stride, visible);
+        if (!V_IN_K && i < STAGES - 1)
+            values.request(i, pages[i], kv_head, start - i * stride, visible);
     }
     queries.put(shared, tile, row_position, p.scale * LOG2_E);
 
@@ -324,15 +335,15 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
 #pragma unroll 1
     for (int stage = 0; remains(start); start -= stride, stage = (stage + 1) % STAGES) {
         const int ahead = start - STAGES * stride;
-        u8 *const next_page = page_of(ahead);
         const u8 *halves = keys.acquire<LATER>(stage, start, visible);
-        if (!V_IN_K) values.request((stage + STAGES - 1) % STAGES, page, kv_head, ahead + stride, visible);
-        page = next_page;
+        if (!V_IN_K)
+            values.request((stage + STAGES - 1) % STAGES, page, kv_head, ahead + stride, visible);
+        page = page_of(ahead);
 
         Softmax::Scores scores = {};
         softmax.score(scores, shared, halves);
         if (start + TILE_TOKENS - 1 > earliest || latest - start >= p.window) {
-            softmax.mask(scores, tile, row_position - start, p.window);
+            softmax.mask(scores, uniform(tile.first) % GROUP, earliest - start, p.window);
         }
         if (!V_IN_K) {
             halves = values.acquire<LATER>(stage, start, visible);
@@ -347,5 +358,7 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
     }
 
     if constexpr (TOKEN_WARPS > 1) softmax.gather((float4 *)shared);
-    if (softmax.token_warp == 0) softmax.write(p, tile, kv_head, !DECODE && p.splits == 1);
+    if (softmax.token_warp > 0) return;
+    tile.first = uniform(tile.first);
+    softmax.write(p, tile, uniform(kv_head), !DECODE && p.splits == 1);
 }

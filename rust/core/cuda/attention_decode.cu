@@ -81,6 +81,7 @@ KERNEL(32 * MERGE_WARPS, 1) attention_merge(PARAMS(AttentionParams) p) {
         sum = add_scaled(sum, warp_sums[other][lane], weight);
     }
     if (column < V_DIM) {
-        *(float4 *)(p.out[row] + head * V_DIM + column) = add_scaled(zero, sum, __fdividef(1.f, total));
+        *(float4 *)(p.out[row] + head * V_DIM + column) =
+            add_scaled(zero, sum, __fdividef(1.f, total));
     }
 }

@@ -72,16 +72,20 @@ struct HeadTransform : HeadLayout<DIM, LANES, TURNED_PAIRS> {
     }
 
     // Calls `put(place, value * scale)` for this lane's values. The whole warp must take part.
-    template <class Put> DEVICE void apply(const Values &x, int position, float scale, Put put) const {
+    template <class Put>
+    DEVICE void apply(const Values &x, int position, float scale, Put put) const {
         float squares = 0.f;
 #pragma unroll
         for (int i = 0; i < Layout::COUNT; i++) {
             squares = fmaf(x.pairs[i].x, x.pairs[i].x, fmaf(x.pairs[i].y, x.pairs[i].y, squares));
         }
-        if (norm.enabled) scale *= inverse_rms(warp_sum<LANES>(squares), DIM, norm.epsilon);
+        // With no branch here, the shuffles of several heads overlap.
+        const float rescale = rsqrtf(fmaf(warp_sum<LANES>(squares), 1.f / DIM, norm.epsilon));
+        scale *= norm.enabled ? rescale : 1.f;
 #pragma unroll
         for (int i = 0; i < Layout::COUNT; i++) {
-            const float a = x.pairs[i].x * weights.pairs[i].x, b = x.pairs[i].y * weights.pairs[i].y;
+            const float a = x.pairs[i].x * weights.pairs[i].x,
+                        b = x.pairs[i].y * weights.pairs[i].y;
             float2 y = make_float2(a * scale, b * scale);
             if (Layout::turns(i)) {
                 const float angle = reduced_angle(float(position), frequencies[i]);

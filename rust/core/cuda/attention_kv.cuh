@@ -66,7 +66,8 @@ DEVICE void store_head(const AttentionParams &p, const Input &input, u32 row, u3
                                        staging[32 * block + threadIdx.x % 32]);
         }
     } else {
-        head.apply(x, position, 1.f, [&](int at, float y) { ((u16 *)slot)[at] = float_to_half(y); });
+        head.apply(x, position, 1.f,
+                   [&](int at, float y) { ((u16 *)slot)[at] = float_to_half(y); });
     }
 }
 
@@ -94,17 +95,19 @@ DEVICE uint4 scaled_halves(u32 low, u32 high, u32 zero, u32 scale) {
 
 // Moves tiles of K or of V through a ring of STAGES buffers. All THREADS make every call, and
 // `acquire` is for the oldest tile requested.
-template <class Part, int THREADS> struct TileRing {
+template <class Part, int THREADS, int SPARE_REGISTERS> struct TileRing {
     static constexpr int TILE_BYTES = TILE_TOKENS * Part::STAGED_BYTES;
     static constexpr int ROW_CHUNKS = Part::DIM / 8;
     static constexpr int CHUNKS = TILE_TOKENS * Part::ROW_BYTES / 16;
     static constexpr int ROUNDS = (CHUNKS + THREADS - 1) / THREADS;
-    // Without asynchronous copies a tile waits in registers, which overlaps just as well.
+    // Without asynchronous copies, as many rounds as there are registers for wait in those, and
+    // overlap with the arithmetic just as well. Earlier rounds pass through them.
     static constexpr bool IN_REGISTERS = ARCH < 800;
+    static constexpr int HELD = ROUNDS < SPARE_REGISTERS / 4 ? ROUNDS : SPARE_REGISTERS / 4;
     static_assert(!IN_REGISTERS || STAGES == 1, "registers hold one tile");
 
     u8 *ring, *expanded;
-    uint4 held[ROUNDS];
+    uint4 held[HELD];
 
     DEVICE TileRing(u8 *ring, u8 *expanded) : ring(ring), expanded(expanded) {}
 
@@ -117,18 +120,22 @@ template <class Part, int THREADS> struct TileRing {
         return threadIdx.x / ROW_CHUNKS + round * (THREADS / ROW_CHUNKS);
     }
     DEVICE uint4 *place(int stage, int round) const {
-        const u32 padding = Part::QUANTISED ? 0 : token(round);
-        return (uint4 *)(ring + stage * TILE_BYTES) + threadIdx.x + padding + round * THREADS;
+        uint4 *to = (uint4 *)(ring + stage * TILE_BYTES) + round * THREADS;
+        if (Part::QUANTISED) return to + threadIdx.x;
+        if (THREADS % ROW_CHUNKS) return to + (threadIdx.x + token(round));
+        // One address and a constant for each round.
+        return to + round * (THREADS / ROW_CHUNKS) + (threadIdx.x + token(0));
     }
 
-    template <bool WHOLE> DEVICE void copy(int stage, const uint4 *from, int start, Visible visible) {
+    template <bool WHOLE>
+    DEVICE void copy(int stage, const uint4 *from, int start, Visible visible) {
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
-            if (!copies(round)) continue;
-            const bool valid = WHOLE || visible.has(start + token(round));
+            const bool valid = copies(round) && (WHOLE || visible.has(start + token(round)));
             if constexpr (IN_REGISTERS) {
-                held[round] = valid ? from[round * THREADS] : make_uint4(0, 0, 0, 0);
-            } else {
+                if (round >= HELD) *place(stage, round - HELD) = held[round % HELD];
+                held[round % HELD] = valid ? from[round * THREADS] : make_uint4(0, 0, 0, 0);
+            } else if (copies(round)) {
                 copy_async(place(stage, round), from + round * THREADS, valid);
             }
         }
@@ -139,11 +146,16 @@ template <class Part, int THREADS> struct TileRing {
     DEVICE void request(int stage, u8 *page, u32 kv_head, int start, Visible visible) {
         if (page) {
             const uint4 *from = (const uint4 *)Part::row(page, kv_head, start) + threadIdx.x;
-            if (Part::QUANTISED || (start >= visible.first && start + TILE_TOKENS <= visible.last + 1)) {
+            if (Part::QUANTISED ||
+                (start >= visible.first && start + TILE_TOKENS <= visible.last + 1)) {
                 copy<true>(stage, from, start, visible);
             } else {
                 copy<false>(stage, from, start, visible);
             }
+        } else if constexpr (IN_REGISTERS) {
+            // Or the last tile's values would keep their registers all around the loop.
+#pragma unroll
+            for (int i = 0; i < HELD; i++) held[i] = make_uint4(0, 0, 0, 0);
         }
         commit_copies();
     }
@@ -153,8 +165,8 @@ template <class Part, int THREADS> struct TileRing {
     template <int LATER> DEVICE const u8 *acquire(int stage, int start, Visible visible) {
         if constexpr (IN_REGISTERS) {
 #pragma unroll
-            for (int round = 0; round < ROUNDS; round++) {
-                if (copies(round)) *place(stage, round) = held[round];
+            for (int round = ROUNDS - HELD; round < ROUNDS; round++) {
+                if (copies(round)) *place(stage, round) = held[round % HELD];
             }
         }
         await_copies<LATER>();
@@ -171,7 +183,7 @@ template <class Part, int THREADS> struct TileRing {
     // A thread takes a block, and its neighbours the same block of the next tokens.
     DEVICE void expand(const u8 *tile, int start, Visible visible) const {
         constexpr int WORDS = Part::BLOCK_BYTES / 4;
-#pragma unroll 2
+#pragma unroll(STRIPS == 1 ? 2 : 1)
         for (u32 i = threadIdx.x; i < TILE_TOKENS * Part::DIM / 32; i += THREADS) {
             const u32 token = i % TILE_TOKENS, block = i / TILE_TOKENS;
             const u32 offset = token * Part::ROW_BYTES + block * Part::BLOCK_BYTES;

@@ -33,7 +33,7 @@ struct AttentionParams {
     SpanTiles spans[MAX_SPANS];
 
     DEVICE u8 *page(u32 sequence, u32 position) const {
-        return table[u64(sequence) * sequence_stride + u64(position / PAGE_TOKENS) * page_stride];
+        return table[sequence * sequence_stride + position / PAGE_TOKENS * page_stride];
     }
 
     DEVICE u32 partial(u32 row, u32 head, u32 split) const {

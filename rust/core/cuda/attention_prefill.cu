@@ -5,11 +5,10 @@
 // Grid: query tiles times KV heads, by splits. Late tiles see the most tokens, so they go first.
 KERNEL(THREADS, 1) attention_prefill(PARAMS(AttentionParams) p) {
     const u32 tile = p.query_tiles - 1 - blockIdx.x / KV_HEADS;
-    SpanTiles span = p.spans[0];
+    u32 index = 0;
 #pragma unroll
-    for (int i = 1; i < MAX_SPANS; i++) {
-        if (p.spans[i].first_tile <= tile) span = p.spans[i];
-    }
+    for (int i = 1; i < MAX_SPANS; i++) index += p.spans[i].first_tile <= tile;
+    const SpanTiles &span = p.spans[index];
     await_previous_kernel();
     attend<false>(p, {span.first_row, (tile - span.first_tile) * QUERIES, span.rows * GROUP},
                   blockIdx.x % KV_HEADS);

@@ -54,7 +54,7 @@ pub unsafe fn run(attention: &Attention, scratch: Addr, pool: &mut Pool) {
         // SAFETY: the caller's promise, and every slot that these rows see has been stored.
         unsafe {
             cpu::attention(pool, &attention, positions, sequences, &|sequence, index| {
-                page(&cache, sequence as usize, index as usize) as *const u8
+                page(&cache, sequence as usize, index) as *const u8
             });
         }
     }
