@@ -66,6 +66,8 @@ class Stage:
     link_gbs: float = 12.0
     cache_limit_slabs: int | None = None
     """A cap on the slabs that hold experts."""
+    hands_off: bool = False
+    """Leaves the output layer to an empty stage after it, although it has the last layer."""
 
 
 def to_json(value: Settings | Stage) -> str:

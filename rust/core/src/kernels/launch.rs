@@ -58,11 +58,24 @@ impl Launch {
 }
 
 /// What a kernel may assume of the card.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Gpu {
     /// Compute capability times ten; 75 when the sm_75 paths are forced.
     pub arch: u32,
     pub multiprocessors: usize,
     /// The most shared memory that one block can have.
     pub shared_bytes: usize,
+}
+
+impl Gpu {
+    /// A card of the given architecture, for lowering with none at hand.
+    pub fn typical(arch: u32) -> Self {
+        let (multiprocessors, shared_kib) = match arch {
+            ..80 => (68, 64),
+            80 => (108, 163),
+            90 | 100 => (132, 227),
+            _ => (46, 99),
+        };
+        Self { arch, multiprocessors, shared_bytes: shared_kib << 10 }
+    }
 }

@@ -1,10 +1,15 @@
 //! One file per operation, each with its CPU code and its CUDA launches.
 
 pub mod attention;
+pub mod combine;
+pub mod exchange;
 pub mod feed_forward;
 mod launch;
 pub mod linear;
+pub mod map;
 mod operands;
+pub mod route;
+pub mod transfer;
 
 pub use launch::{Gpu, Launch, SOURCES, Unit};
 pub use operands::*;
@@ -20,6 +25,10 @@ pub struct Context {
 
 /// An operation with all its addresses filled in.
 pub trait Kernel: Send + Sync {
+    fn name(&self) -> &'static str {
+        std::any::type_name::<Self>().rsplit("::").next().unwrap_or_default()
+    }
+
     /// Working memory, enough for the CPU and for any GPU. It never shrinks as rows or the context
     /// grow, so the largest step bounds all the others.
     fn scratch_bytes(&self, _exact: bool) -> usize {

@@ -142,8 +142,23 @@ impl Target {
         Self { rows, scale: 1.0, accumulate: 0 }
     }
 
+    /// # Safety
+    /// As for [`Rows::row_mut`].
+    pub unsafe fn store(self, row: usize, values: &[f32]) {
+        // SAFETY: the caller's promise.
+        let pairs = unsafe { self.rows.row_mut(row) }.iter_mut().zip(values);
+        match self.accumulate {
+            0 => pairs.for_each(|(out, x)| *out = self.scale * x),
+            _ => pairs.for_each(|(out, x)| *out += self.scale * x),
+        }
+    }
+
     pub fn on_cpu(self) -> cpu::Target {
-        cpu::Target { rows: self.rows.on_cpu(), scale: self.scale, accumulate: self.accumulate != 0 }
+        cpu::Target {
+            rows: self.rows.on_cpu(),
+            scale: self.scale,
+            accumulate: self.accumulate != 0,
+        }
     }
 }
 

@@ -1,0 +1,83 @@
+"""What an architecture's file describes its model with."""
+
+import re
+from collections.abc import Iterator
+
+from ..errors import UnsupportedError
+from ..files import ModelFile
+from .hyper import Hyper
+from .layer import Layer
+from .program import Cache, Op, Output, Program, View
+from .tensors import Tensors
+
+
+class Graph:
+    def __init__(self, file: ModelFile) -> None:
+        self.file = file
+        self.hyper = Hyper(file)
+        self.tensors = Tensors(file)
+        self.width = self.hyper.count("embedding_length")
+        self.values: list[int] = []
+        self.caches: list[Cache] = []
+        self.states: list[int] = []
+        self._embedding: dict[str, object] = {}
+        self._layers: list[list[Op]] = []
+        self.head = Layer(self, None)
+        """The output layer, whose tensors have no prefix."""
+        self._logits = 0
+        # Draft blocks follow the layers, and are not loaded.
+        self.layer_count = self.hyper.count("block_count")
+        self.layer_count -= self.hyper.optional_count("nextn_predict_layers")
+
+    def value(self, width: int) -> View:
+        self.values.append(width)
+        return View(len(self.values) - 1, 0, width)
+
+    def embed(self, scale: float = 1.0, copies: int = 1) -> View:
+        """Start the residual, with `copies` of each token's embedding side by side."""
+        table = self.tensors.matrix("token_embd.weight", None, self.width)
+        self._embedding = {"table": table, "scale": scale}
+        return self.value(copies * self.width)
+
+    def layers(self) -> Iterator[Layer]:
+        for index in range(self.layer_count):
+            layer = Layer(self, index)
+            self._layers.append(layer.ops)
+            yield layer
+
+    def predict(self, x: View, *, norm: bool = True, scale: float = 1.0, cap: float = 0.0) -> None:
+        """End with logits. A file with no output matrix reuses its embeddings."""
+        head = self.head
+        vocabulary = self.tensors.info("token_embd.weight").shape[0]
+        logits = self.value(vocabulary)
+        name = "output" if head.has("output") else "token_embd"
+        head.linear(head.norm(x, "output_norm") if norm else x, name, into=Output(logits, scale))
+        if cap:
+            head.map(logits, cap=cap, into=Output(logits))
+        self._logits = logits.value
+
+    def program(self) -> Program:
+        self._check_all_used()
+        return Program(
+            files=[str(path) for path in self.file.paths],
+            weights=self.tensors.weights,
+            values=self.values,
+            caches=self.caches,
+            states=self.states,
+            embedding=self._embedding,
+            layers=self._layers,
+            head=self.head.ops,
+            logits=self._logits,
+            trained_context=self.hyper.count("context_length"),
+        )
+
+    def _check_all_used(self) -> None:
+        """Leaving a tensor out would give wrong answers with no sign of it."""
+        for name in sorted(self.tensors.unused):
+            block = re.match(r"blk\.(\d{1,9})\.", name)
+            is_draft = block and self.layer_count <= int(block[1]) < self.hyper.count("block_count")
+            if not is_draft and "nextn" not in name:
+                raise UnsupportedError(
+                    f"{self.file.paths[0]} has a tensor {name} that orlop's "
+                    f"{self.file.architecture} does not use; try another file of this model"
+                )

@@ -1,0 +1,62 @@
+"""An architecture's hyperparameters, checked as they are read."""
+
+import math
+from typing import Any
+
+from ..errors import FileError
+from ..files import ModelFile
+
+
+class Hyper:
+    """Keys are given without the architecture's prefix.
+
+    A value may be stored once or for each layer: reading takes `layer`'s entry of a list.
+    """
+
+    def __init__(self, file: ModelFile, layer: int = 0) -> None:
+        self._file = file
+        self._layer = layer
+
+    def __contains__(self, key: str) -> bool:
+        return self.raw(key) is not None
+
+    def raw(self, key: str) -> Any:
+        return self._file.metadata.get(f"{self._file.architecture}.{key}")
+
+    def refuse(self, key: str, problem: str) -> FileError:
+        return FileError(
+            f"{self._file.paths[0]}: {self._file.architecture}.{key} {problem}; "
+            "download or convert the model again"
+        )
+
+    def _scalar(self, key: str, default: object) -> Any:
+        value = self.raw(key)
+        if isinstance(value, list):
+            if self._layer >= len(value):
+                raise self.refuse(key, f"has no entry for layer {self._layer}")
+            value = value[self._layer]
+        if value is None and default is None:
+            raise self.refuse(key, "is missing")
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self._scalar(key, default)
+        if not isinstance(value, int) or not min(least, default or least) <= value < 2**31:
+            raise self.refuse(key, f"is {value!r:.40}, which is not a usable count")
+        return int(value)
+
+    def optional_count(self, key: str) -> int:
+        """Zero when the key is absent."""
+        return self.count(key, 0, least=0)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._scalar(key, default)
+        if not isinstance(value, int | float) or not math.isfinite(value) or value < 0:
+            raise self.refuse(key, f"is {value!r:.40}, which is not a usable number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self._scalar(key, default))
+
+    def text(self, key: str, default: str) -> str:
+        return str(self._scalar(key, default))

@@ -1,0 +1,107 @@
+"""A model as lists of coarse operations. Mirrors rust/core/src/program.rs and ops/."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+Op = dict[str, Any]
+Activation = Literal["identity", "silu", "gelu", "relu2", "sigmoid", "swiglu_oai"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor or a part of one: `experts` matrices, of which a vector is the one-row case."""
+
+    name: str
+    type: str
+    experts: int
+    rows: int
+    columns: int
+    as_floats: bool
+    source: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The KV that one attention layer owns."""
+
+    kv_heads: int
+    k_dim: int
+    v_dim: int
+    v_in_k: bool = False
+    """Latent KV: the values are the start of the keys."""
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class View:
+    """Some columns of a value, which is a vector for each token."""
+
+    value: int
+    start: int
+    width: int
+
+    def split(self, *widths: int) -> list["View"]:
+        starts = [self.start + sum(widths[:index]) for index in range(len(widths))]
+        return [replace(self, start=s, width=w) for s, w in zip(starts, widths, strict=True)]
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: int | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A view that is normalised by whatever reads it."""
+
+    view: View
+    norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    view: View
+    scale: float = 1.0
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Projection:
+    weight: int
+    bias: int | None = None
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates two values for each of `frequencies`, from value `start` of each head on."""
+
+    frequencies: int
+    halves: bool
+    """A value turns with the one half a rotation's width away, instead of its neighbour."""
+    scale: float = 1.0
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    files: list[str]
+    weights: list[Weight]
+    values: list[int]
+    """Widths. Value 0 is the residual, and all others live within one layer."""
+    caches: list[Cache]
+    states: list[int]
+    """Floats per sequence of each recurrent state."""
+    embedding: dict[str, Any]
+    layers: list[list[Op]]
+    head: list[Op]
+    logits: int
+    trained_context: int
+
+    @property
+    def vocabulary(self) -> int:
+        return self.values[self.logits]
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=vars)

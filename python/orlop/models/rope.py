@@ -1,0 +1,59 @@
+"""Rotary frequencies, with the scaling that the metadata asks for."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import UnsupportedError
+from .hyper import Hyper
+from .layer import Layer
+from .program import Rope
+
+
+def rope(
+    layer: Layer, head_dim: int, *, halves: bool, suffix: str = "", scaled: bool = True
+) -> Rope:
+    """`suffix` picks a second set of keys, such as `_swa` for windowed layers."""
+    hyper, tensors = layer.hyper, layer.graph.tensors
+    dims = hyper.count(f"rope.dimension_count{suffix}", head_dim)
+    base = hyper.number(f"rope.freq_base{suffix}", 10000.0)
+    if dims % 2 or dims > head_dim:
+        raise hyper.refuse(f"rope.dimension_count{suffix}", f"does not fit heads of {head_dim}")
+    if base <= 1:
+        raise hyper.refuse(f"rope.freq_base{suffix}", "is not above 1")
+    frequencies = base ** -(np.arange(0, dims, 2) / dims)
+    scale = 1.0
+    if scaled:
+        if "rope_freqs.weight" in tensors:
+            divisors = tensors.values("rope_freqs.weight", dims // 2)
+            # A file that is only planned for may have holes where its values should be.
+            frequencies /= np.where(divisors > 0, divisors, 1.0)
+        stretch, scale = _scaling(hyper, dims, base)
+        frequencies /= stretch
+    return Rope(tensors.computed("rope frequencies", frequencies), halves, scale)
+
+
+def _scaling(hyper: Hyper, dims: int, base: float) -> tuple[NDArray[np.float64] | float, float]:
+    """What to divide the frequencies by, and what to multiply rotated values by."""
+    kind = hyper.text("rope.scaling.type", "linear")
+    factor = hyper.number("rope.scaling.factor", hyper.number("rope.scale_linear", 0.0)) or 1.0
+    scale = hyper.number("rope.scaling.attn_factor", 1.0)
+    if kind == "none":
+        return 1.0, scale
+    if kind == "linear":
+        return factor, scale
+    if kind != "yarn":
+        raise UnsupportedError(f"rope scaling {kind!r} is not supported; use another model")
+
+    context = hyper.count("rope.scaling.original_context_length", hyper.count("context_length"))
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = hyper.number(f"rope.scaling.{key}", default) or default
+        return dims / 2 * math.log(context / (2 * math.pi * turns), base)
+
+    # Pairs that turn often within the original context keep their speed, and slow ones stretch.
+    first = max(math.floor(pair_that_turns("yarn_beta_fast", 32.0)), 0)
+    last = min(math.ceil(pair_that_turns("yarn_beta_slow", 1.0)), dims - 1)
+    slowed = np.clip((np.arange(dims // 2) - first) / max(last - first, 1e-3), 0, 1)
+    return 1 / (1 - slowed + slowed / factor), scale * (1 + 0.1 * math.log(max(factor, 1.0)))

@@ -1,0 +1,93 @@
+"""The weights of a Program, taken from a file's tensors with their shapes checked."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .. import _core
+from ..errors import FileError, UnsupportedError
+from ..files import ModelFile, TensorInfo
+from .program import Weight
+
+
+class Tensors:
+    def __init__(self, file: ModelFile) -> None:
+        self.file = file
+        self.weights: list[Weight] = []
+        self.unused = set(file.tensors)
+        self._ids: dict[object, int] = {}
+        self._types = _core.weight_types()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.file.tensors
+
+    def refuse(self, name: str, problem: str) -> FileError:
+        return FileError(
+            f"{self.file.paths[0]}: tensor {name} {problem}; download or convert the model again"
+        )
+
+    def info(self, name: str) -> TensorInfo:
+        tensor = self.file.tensors.get(name)
+        if tensor is None:
+            raise self.refuse(name, "is missing")
+        if tensor.type not in self._types:
+            raise UnsupportedError(
+                f"{self.file.paths[0]}: tensor {name} has the type {tensor.type}, which orlop "
+                "cannot compute; use another quantisation, such as Q4_K_M"
+            )
+        self.unused.discard(name)
+        return tensor
+
+    def _add(self, key: object, weight: Weight) -> int:
+        if key not in self._ids:
+            self._ids[key] = len(self.weights)
+            self.weights.append(weight)
+        return self._ids[key]
+
+    def matrix(
+        self,
+        name: str,
+        rows: int | None,
+        columns: int,
+        experts: int = 1,
+        part: tuple[int, int] = (0, 1),
+    ) -> int:
+        """`rows` may be left to the file. `part` (i, n) takes the i-th of n equal runs of rows."""
+        tensor, (index, parts) = self.info(name), part
+        *stack, found_rows, found_columns = (1, 1, *tensor.shape)
+        found = (math.prod(stack), found_rows, found_columns)
+        expected = (experts, (rows or found_rows // parts) * parts, columns)
+        if found != expected:
+            skip = int(experts == 1 == found[0])
+            raise self.refuse(name, f"has the shape {found[skip:]}, not {expected[skip:]}")
+        stride = tensor.nbytes // experts
+        offset = tensor.offset + index * stride // parts
+        source = {"file": tensor.file, "offset": offset, "expert_stride": stride}
+        weight = Weight(name, tensor.type, experts, found_rows // parts, columns, False, source)
+        return self._add((name, part), weight)
+
+    def floats(self, name: str, count: int | None = None, experts: int = 1) -> int:
+        """A small tensor, which is expanded to `count` floats for each expert at load."""
+        tensor = self.info(name)
+        found = math.prod(tensor.shape)
+        if found != (count or found // experts) * experts:
+            raise self.refuse(name, f"has {found} values, not {(count or 1) * experts}")
+        stride = tensor.nbytes // experts
+        source = {"file": tensor.file, "offset": tensor.offset, "expert_stride": stride}
+        return self._add(
+            name, Weight(name, tensor.type, experts, 1, found // experts, True, source)
+        )
+
+    def values(self, name: str, count: int) -> NDArray[np.float32]:
+        """A small tensor's values, for what is worked out before loading."""
+        if (found := math.prod(self.info(name).shape)) != count:
+            raise self.refuse(name, f"has {found} values, not {count}")
+        return self.file.read(name).ravel()
+
+    def computed(self, name: str, values: ArrayLike) -> int:
+        array = np.asarray(values, np.float32).ravel()
+        if not np.isfinite(array).all():
+            raise self.refuse(name, "works out to values that are not finite")
+        weight = Weight(name, "F32", 1, 1, array.size, True, {"floats": array.tolist()})
+        return self._add(array.tobytes(), weight)

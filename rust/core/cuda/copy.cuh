@@ -1,0 +1,17 @@
+#pragma once
+#include "prelude.cuh"
+
+// A read over the link takes a microsecond or two, so each thread keeps several in flight.
+template <class T> DEVICE void grid_copy(T *to, const T *from, u64 count) {
+    constexpr int IN_FLIGHT = 4;
+    const u64 threads = u64(gridDim.x) * blockDim.x;
+    for (u64 first = blockIdx.x * blockDim.x + threadIdx.x; first < count; first += IN_FLIGHT * threads) {
+        T held[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            if (first + i * threads < count) held[i] = from[first + i * threads];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            if (first + i * threads < count) to[first + i * threads] = held[i];
+    }
+}

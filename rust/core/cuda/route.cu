@@ -1,0 +1,76 @@
+// The router's choice; see src/kernels/route.rs. A warp takes a row, and holds it in registers:
+// lane l has experts l, l + 32, and so on, PER_LANE of them.
+#include "prelude.cuh"
+
+struct Route {
+    Rows logits;
+    const float *bias, *scales;
+    u32 *choices;
+    float *weights;
+    u32 rows, used, sigmoid, normalise;
+};
+
+// Orders as the floats do, NaN included, and is never zero, which marks an expert as taken.
+DEVICE u32 sort_key(float x) {
+    const u32 bits = __float_as_uint(x);
+    return max(bits >> 31 ? ~bits : bits | 0x80000000u, 1u);
+}
+
+DEVICE u32 warp_max_u32(u32 x) {
+#if ARCH >= 800
+    return __reduce_max_sync(ALL_LANES, x);
+#else
+#pragma unroll
+    for (int step = 16; step; step /= 2) x = max(x, __shfl_xor_sync(ALL_LANES, x, step));
+    return x;
+#endif
+}
+
+KERNEL(128, 1) route(PARAMS(Route) p) {
+    await_previous_kernel();
+    const u32 lane = threadIdx.x % 32, row = blockIdx.x * 4 + threadIdx.x / 32;
+    if (row >= p.rows) return;
+
+    float logits[PER_LANE], scores[PER_LANE], top = -INFINITE, sum = 0.f;
+    u32 keys[PER_LANE];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        logits[i] = lane + 32 * i < p.logits.width ? p.logits[row][lane + 32 * i] : -INFINITE;
+        top = fmaxf(top, logits[i]);
+    }
+    top = warp_max(top);
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        scores[i] = p.sigmoid ? sigmoid(logits[i]) : fast_exp2((logits[i] - top) * LOG2_E);
+        sum += scores[i];
+    }
+    const float scale = p.sigmoid ? 1.f : 1.f / warp_sum(sum);
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        const u32 expert = lane + 32 * i;
+        scores[i] *= scale;
+        keys[i] = expert >= p.logits.width ? 0 : sort_key(p.bias ? scores[i] + p.bias[expert] : logits[i]);
+    }
+
+    // Lane r ends up with the choice of rank r.
+    u32 choice = 0;
+    float weight = 0.f;
+    for (u32 rank = 0; rank < p.used; rank++) {
+        u32 key = 0, expert = 0;
+        float score = 0.f;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++)
+            if (keys[i] > key) key = keys[i], expert = lane + 32 * i, score = scores[i];
+        const u32 best = ~warp_max_u32(key == warp_max_u32(key) ? ~expert : 0);
+        score = __shfl_sync(ALL_LANES, score, best % 32);
+        if (lane == rank) choice = best, weight = score;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++)
+            if (lane + 32 * i == best) keys[i] = 0;
+    }
+    if (p.normalise) weight /= fmaxf(warp_sum(weight), 1.17549435e-38f);
+    if (lane < p.used) {
+        p.choices[row * p.used + lane] = choice;
+        p.weights[row * p.used + lane] = p.scales ? weight * p.scales[choice] : weight;
+    }
+}

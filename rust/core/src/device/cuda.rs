@@ -1,0 +1,276 @@
+//! An NVIDIA GPU.
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUresult};
+
+use super::driver::{Card, call, check};
+use super::{Device, EVENTS, Event, Lane, Timings};
+use crate::kernels::transfer::pace;
+use crate::kernels::{Addr, Context, Gpu, Kernel, Launch, Unit};
+use crate::{Error, Result};
+
+/// The keys of a launch's `extra` list.
+const PARAMS_POINTER: usize = 1;
+const PARAMS_SIZE: usize = 2;
+
+/// A compiled unit, and the kernels of it that will be launched.
+pub struct Module {
+    pub unit: Unit,
+    pub kernels: Vec<&'static str>,
+    pub cubin: Vec<u8>,
+}
+
+struct Function {
+    handle: sys::CUfunction,
+    /// The dynamic shared memory that it has been allowed.
+    shared_bytes: u32,
+}
+
+pub struct Cuda {
+    card: Card,
+    gpu: Gpu,
+    pool: Addr,
+    lanes: [sys::CUstream; 2],
+    events: [sys::CUevent; EVENTS],
+    modules: Vec<sys::CUmodule>,
+    functions: HashMap<Unit, HashMap<&'static str, Function>>,
+    graphs: Vec<sys::CUgraphExec>,
+    pinned: Vec<Addr>,
+    /// Nanoseconds per byte, and the word in which an emulated link keeps its time.
+    pace: Option<(f32, Addr)>,
+    /// While timing, the events before and after each launch.
+    marks: Option<Vec<(&'static str, [sys::CUevent; 2])>>,
+}
+
+// SAFETY: driver handles may be used from any thread, and every method binds the context first.
+unsafe impl Send for Cuda {}
+
+impl Cuda {
+    /// Loads every kernel now: one loaded in the middle of a step would stall it and take memory.
+    pub fn new(card: Card, gpu: Gpu, pool_bytes: usize, modules: Vec<Module>) -> Result<Self> {
+        card.bind()?;
+        let mut device = Self {
+            card,
+            gpu,
+            pool: 0,
+            lanes: [ptr::null_mut(); 2],
+            events: [ptr::null_mut(); EVENTS],
+            modules: Vec::new(),
+            functions: HashMap::new(),
+            graphs: Vec::new(),
+            pinned: Vec::new(),
+            pace: None,
+            marks: None,
+        };
+        for lane in &mut device.lanes {
+            call!(cuStreamCreate(lane, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        }
+        for event in &mut device.events {
+            call!(cuEventCreate(event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+        }
+        modules.into_iter().try_for_each(|module| device.load(module))?;
+        call!(cuMemAlloc_v2(&mut device.pool, pool_bytes))?;
+        Ok(device)
+    }
+
+    /// Slows uploads down to emulate another link. `clock` is a zeroed word of the pool.
+    pub fn pace_uploads(&mut self, ns_per_byte: f32, clock: Addr) {
+        self.pace = (ns_per_byte > 0.0).then_some((ns_per_byte, clock));
+    }
+
+    pub(super) fn lane(&self, lane: Lane) -> Result<sys::CUstream> {
+        self.card.bind().map(|()| self.lanes[lane as usize])
+    }
+
+    fn load(&mut self, module: Module) -> Result<()> {
+        let mut handle = ptr::null_mut();
+        call!(cuModuleLoadData(&mut handle, module.cubin.as_ptr().cast()))?;
+        self.modules.push(handle);
+        let functions = self.functions.entry(module.unit).or_default();
+        for name in module.kernels {
+            let (mut function, text) = (ptr::null_mut(), CString::new(name).unwrap_or_default());
+            call!(cuModuleGetFunction(&mut function, handle, text.as_ptr()))?;
+            functions.insert(name, Function { handle: function, shared_bytes: 0 });
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, stream: sys::CUstream, launch: &Launch) -> Result<()> {
+        let Launch { unit, name, grid, threads, shared_bytes, params } = launch;
+        let function = self.functions.get_mut(unit).and_then(|functions| functions.get_mut(name));
+        let function = function.ok_or_else(|| {
+            Error::Device(format!("kernel {name} of {unit:?} was not loaded; please report this"))
+        })?;
+        if *shared_bytes > function.shared_bytes {
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            call!(cuFuncSetAttribute(function.handle, limit, *shared_bytes as i32))?;
+            function.shared_bytes = *shared_bytes;
+        }
+        // SAFETY: the attribute is plain data, for which zero is valid.
+        let mut early_start: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        early_start.id =
+            sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        early_start.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid[0],
+            gridDimY: grid[1],
+            gridDimZ: grid[2],
+            blockDimX: *threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: *shared_bytes,
+            hStream: stream,
+            attrs: &mut early_start,
+            numAttrs: (self.gpu.arch >= 90).into(),
+        };
+        let size = params.len();
+        let extra =
+            [PARAMS_POINTER, params.as_ptr() as usize, PARAMS_SIZE, &raw const size as usize, 0];
+        let mut extra = extra.map(|word| word as *mut c_void);
+        // SAFETY: the driver copies the parameters during the call; the rest is as in `call!`.
+        check(name, unsafe {
+            sys::cuLaunchKernelEx(&config, function.handle, ptr::null_mut(), extra.as_mut_ptr())
+        })
+    }
+
+    fn mark(stream: sys::CUstream) -> Result<sys::CUevent> {
+        let mut event = ptr::null_mut();
+        call!(cuEventCreate(&mut event, 0))?;
+        call!(cuEventRecord(event, stream)).map(|()| event)
+    }
+}
+
+impl Device for Cuda {
+    fn pool(&self) -> Addr {
+        self.pool
+    }
+
+    fn pin(&mut self, host: Addr, bytes: usize) -> Option<Addr> {
+        self.card.bind().ok()?;
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        call!(cuMemHostRegister_v2(host as *mut c_void, bytes, flags)).ok()?;
+        self.pinned.push(host);
+        let mut mapped = 0;
+        call!(cuMemHostGetDevicePointer_v2(&mut mapped, host as *mut c_void, 0)).ok()?;
+        Some(mapped)
+    }
+
+    fn unpin(&mut self, host: Addr) {
+        for host in self.pinned.extract_if(.., |pinned| *pinned == host) {
+            let _ = self.card.bind().and(call!(cuMemHostUnregister(host as *mut c_void)));
+        }
+    }
+
+    fn upload(&mut self, lane: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()> {
+        let stream = self.lane(lane)?;
+        if let Some((ns_per_byte, clock)) = self.pace {
+            self.launch(stream, &pace(clock, (bytes as f32 * ns_per_byte) as u64))?;
+        }
+        call!(cuMemcpyHtoDAsync_v2(to, host as *const c_void, bytes, stream))?;
+        self.pace.map_or(Ok(()), |(_, clock)| self.launch(stream, &pace(clock, 0)))
+    }
+
+    fn run(&mut self, kernel: &Arc<dyn Kernel>, context: Context) -> Result<()> {
+        let stream = self.lane(Lane::Compute)?;
+        for launch in kernel.cuda(context, &self.gpu) {
+            let before = self.marks.is_some().then(|| Self::mark(stream)).transpose()?;
+            self.launch(stream, &launch)?;
+            if let (Some(marks), Some(before)) = (&mut self.marks, before) {
+                marks.push((launch.name, [before, Self::mark(stream)?]));
+            }
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, kernels: Vec<Arc<dyn Kernel>>, context: Context) -> Result<()> {
+        let stream = self.lane(Lane::Compute)?;
+        let (mut graph, mut ready) = (ptr::null_mut(), ptr::null_mut());
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        call!(cuStreamBeginCapture_v2(stream, mode))?;
+        let launched = kernels.iter().try_for_each(|kernel| self.run(kernel, context));
+        let ended = call!(cuStreamEndCapture(stream, &mut graph));
+        let built = launched
+            .and(ended)
+            .and_then(|()| call!(cuGraphInstantiateWithFlags(&mut ready, graph, 0)));
+        if !graph.is_null() {
+            call!(cuGraphDestroy(graph))?;
+        }
+        built?;
+        self.graphs.push(ready);
+        call!(cuGraphUpload(ready, stream))
+    }
+
+    fn replay(&mut self, recording: usize) -> Result<()> {
+        let stream = self.lane(Lane::Compute)?;
+        call!(cuGraphLaunch(self.graphs[recording], stream))
+    }
+
+    fn signal(&mut self, lane: Lane, event: Event) -> Result<()> {
+        let stream = self.lane(lane)?;
+        call!(cuEventRecord(self.events[event.0], stream))
+    }
+
+    fn wait(&mut self, lane: Lane, event: Event) -> Result<()> {
+        let stream = self.lane(lane)?;
+        call!(cuStreamWaitEvent(stream, self.events[event.0], 0))
+    }
+
+    fn is_idle(&mut self, lane: Lane) -> Result<bool> {
+        let stream = self.lane(lane)?;
+        // SAFETY: the stream is live.
+        match unsafe { sys::cuStreamQuery(stream) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check("cuStreamQuery", status).map(|()| true),
+        }
+    }
+
+    fn finish(&mut self, lane: Lane) -> Result<()> {
+        let stream = self.lane(lane)?;
+        call!(cuStreamSynchronize(stream))
+    }
+
+    fn start_timing(&mut self) {
+        self.marks = Some(Vec::new());
+    }
+
+    fn stop_timing(&mut self) -> Result<Timings> {
+        let (marks, mut timings) = (self.marks.take().unwrap_or_default(), Timings::new());
+        self.finish(Lane::Compute)?;
+        for (name, [before, after]) in marks {
+            let mut milliseconds = 0.0;
+            call!(cuEventElapsedTime_v2(&mut milliseconds, before, after))?;
+            call!(cuEventDestroy_v2(before)).and(call!(cuEventDestroy_v2(after)))?;
+            *timings.entry(name.into()).or_default() += f64::from(milliseconds) / 1e3;
+        }
+        Ok(timings)
+    }
+}
+
+impl Drop for Cuda {
+    /// Errors are dropped: after a fault every call fails, and there is nothing left to do about it.
+    fn drop(&mut self) {
+        let _ = self.card.bind();
+        for lane in self.lanes.into_iter().filter(|lane| !lane.is_null()) {
+            let _ = call!(cuStreamSynchronize(lane)).and(call!(cuStreamDestroy_v2(lane)));
+        }
+        for event in self.events.into_iter().filter(|event| !event.is_null()) {
+            let _ = call!(cuEventDestroy_v2(event));
+        }
+        for &graph in &self.graphs {
+            let _ = call!(cuGraphExecDestroy(graph));
+        }
+        for &module in &self.modules {
+            let _ = call!(cuModuleUnload(module));
+        }
+        while let Some(&host) = self.pinned.last() {
+            self.unpin(host);
+        }
+        if self.pool != 0 {
+            let _ = call!(cuMemFree_v2(self.pool));
+        }
+    }
+}

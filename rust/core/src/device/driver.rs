@@ -1,0 +1,146 @@
+//! The CUDA driver, which is loaded at run time and may be absent.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char};
+use std::ptr;
+use std::sync::Mutex;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+use crate::error::ensure;
+use crate::experts::lock;
+use crate::kernels::Gpu;
+use crate::{Error, Result};
+
+/// Calls the driver, and turns its status into a `Result`.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: each use passes live handles, and pointers that are valid for the call. Queued
+        // work outlives no memory, by the contract of `Device`.
+        $crate::device::driver::check(stringify!($function), unsafe {
+            cudarc::driver::sys::$function($($argument),*)
+        })
+    };
+}
+pub(crate) use call;
+
+pub(crate) fn check(function: &str, status: CUresult) -> Result<()> {
+    match status {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+            Err(Error::OutOfMemory("the GPU is out of memory; close programs that use it".into()))
+        }
+        _ => Err(Error::Device(format!(
+            "the GPU failed with {status:?} in {function}; check nvidia-smi, or use -dev none"
+        ))),
+    }
+}
+
+/// Such as 13000, or None with no driver.
+pub fn version() -> Option<i32> {
+    // SAFETY: this only tries to open the library. Any other call panics without it.
+    if !unsafe { sys::is_culib_present() } {
+        return None;
+    }
+    let mut version = 0;
+    call!(cuDriverGetVersion(&mut version)).ok().map(|()| version)
+}
+
+pub fn gpu_count() -> Result<usize> {
+    // SAFETY: the library is present, and the call takes no pointer.
+    match version().map(|_| unsafe { sys::cuInit(0) }) {
+        None | Some(CUresult::CUDA_ERROR_NO_DEVICE) => return Ok(0),
+        Some(status) => check("cuInit", status)?,
+    }
+    let mut count = 0;
+    call!(cuDeviceGetCount(&mut count))?;
+    Ok(count as usize)
+}
+
+/// One GPU, with its primary context.
+#[derive(Clone, Copy)]
+pub struct Card {
+    device: sys::CUdevice,
+    context: usize,
+}
+
+#[derive(serde::Serialize)]
+pub struct Facts {
+    pub name: String,
+    pub uuid: String,
+    pub pci_bus_id: String,
+    #[serde(flatten)]
+    pub gpu: Gpu,
+    pub clock_khz: usize,
+    pub total_bytes: usize,
+    pub free_bytes: usize,
+}
+
+impl Card {
+    /// Contexts are kept until the process ends, so that free memory means the same to the planner
+    /// as to the loader.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        static CARDS: Mutex<BTreeMap<usize, Card>> = Mutex::new(BTreeMap::new());
+        let mut cards = lock(&CARDS);
+        if let Some(card) = cards.get(&ordinal) {
+            return card.bind().map(|()| *card);
+        }
+        ensure!(ordinal < gpu_count()?, Device, "there is no GPU {ordinal}; see `orlop probe`");
+        let (mut device, mut context) = (0, ptr::null_mut());
+        call!(cuDeviceGet(&mut device, ordinal as i32))?;
+        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        let card = Self { device, context: context as usize };
+        card.bind()?;
+        // The driver sets aside a stack for every thread that the card can hold, and grows it for
+        // a kernel that needs more. Ours need none, and the memory is better spent on experts.
+        let _ = call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0));
+        cards.insert(ordinal, card);
+        Ok(card)
+    }
+
+    /// Directs this thread's driver calls to the card.
+    pub fn bind(&self) -> Result<()> {
+        call!(cuCtxSetCurrent(self.context as sys::CUcontext))
+    }
+
+    fn attribute(&self, attribute: Attribute) -> Result<usize> {
+        let mut value = 0;
+        call!(cuDeviceGetAttribute(&mut value, attribute, self.device))?;
+        Ok(value as usize)
+    }
+
+    pub fn gpu(&self, force_sm75: bool) -> Result<Gpu> {
+        let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let multiprocessors =
+            self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        if force_sm75 {
+            return Ok(Gpu { multiprocessors, ..Gpu::typical(75) });
+        }
+        let shared = Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+        let arch = (major * 10 + minor) as u32;
+        Ok(Gpu { arch, multiprocessors, shared_bytes: self.attribute(shared)? })
+    }
+
+    pub fn facts(&self) -> Result<Facts> {
+        let (mut name, mut bus) = ([0 as c_char; 256], [0 as c_char; 32]);
+        let (mut uuid, mut free_bytes, mut total_bytes) = (sys::CUuuid { bytes: [0; 16] }, 0, 0);
+        call!(cuDeviceGetName(name.as_mut_ptr(), 255, self.device))?;
+        call!(cuDeviceGetPCIBusId(bus.as_mut_ptr(), 31, self.device))?;
+        call!(cuDeviceGetUuid_v2(&mut uuid, self.device))?;
+        call!(cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes))?;
+        let text = |bytes: &[c_char]| {
+            let text = CStr::from_bytes_until_nul(bytemuck::cast_slice(bytes)).unwrap_or_default();
+            text.to_string_lossy().into_owned()
+        };
+        Ok(Facts {
+            name: text(&name),
+            uuid: uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect(),
+            pci_bus_id: text(&bus),
+            gpu: self.gpu(false)?,
+            clock_khz: self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
+            total_bytes,
+            free_bytes,
+        })
+    }
+}

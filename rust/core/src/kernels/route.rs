@@ -1,0 +1,82 @@
+//! The router's choice of experts.
+
+use bytemuck::{Pod, Zeroable};
+use orlop_cpu::Pool;
+
+use super::{Addr, Context, Gpu, Kernel, Launch, Rows, Unit, slice, slice_mut};
+
+pub const MOST_EXPERTS: usize = 1024;
+pub const MOST_USED: usize = 32;
+const ROWS_PER_BLOCK: usize = 4;
+
+/// Turns logits into scores by softmax or sigmoid, and picks the `used` best, the lower index
+/// winning a tie. Whatever the logits hold, a row's choices are distinct and in range.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Route {
+    pub logits: Rows,
+    /// Zero, or a float per expert that is added to its score for the choice alone.
+    pub bias: Addr,
+    /// Zero, or a float per expert that multiplies its final weight.
+    pub scales: Addr,
+    /// Receives a `u32` per pair, best first.
+    pub choices: Addr,
+    /// Receives a float per pair.
+    pub weights: Addr,
+    pub rows: u32,
+    pub used: u32,
+    pub sigmoid: u32,
+    /// Whether the chosen scores are scaled to sum to one.
+    pub normalise: u32,
+}
+
+impl Route {
+    fn scores(&self, logits: &[f32]) -> Vec<f32> {
+        if self.sigmoid != 0 {
+            return logits.iter().map(|x| 1.0 / (1.0 + (-x).exp())).collect();
+        }
+        let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let mut scores: Vec<f32> = logits.iter().map(|x| (x - top).exp()).collect();
+        let sum: f32 = scores.iter().sum();
+        scores.iter_mut().for_each(|score| *score /= sum);
+        scores
+    }
+}
+
+impl Kernel for Route {
+    unsafe fn cpu(&self, _: Context, pool: &mut Pool) {
+        let (experts, used) = (self.logits.width as usize, self.used as usize);
+        // SAFETY: the caller's promise; each task writes the pairs of its own row.
+        pool.for_each(self.rows as usize, |row| unsafe {
+            let logits = self.logits.row(row);
+            let scores = self.scores(logits);
+            let key = |expert: u32| match self.bias {
+                0 => logits[expert as usize],
+                bias => scores[expert as usize] + slice::<f32>(bias, experts)[expert as usize],
+            };
+            let better = |&a: &u32, &b: &u32| key(b).total_cmp(&key(a)).then(a.cmp(&b));
+            let mut order: Vec<u32> = (0..experts as u32).collect();
+            order.select_nth_unstable_by(used - 1, better);
+            order.truncate(used);
+            order.sort_unstable_by(better);
+
+            let offset = (row * used * 4) as u64;
+            slice_mut(self.choices + offset, used).copy_from_slice(&order);
+            let sum: f32 = order.iter().map(|&expert| scores[expert as usize]).sum();
+            let total = if self.normalise != 0 { sum.max(f32::MIN_POSITIVE) } else { 1.0 };
+            for (weight, expert) in slice_mut(self.weights + offset, used).iter_mut().zip(order) {
+                let scale = match self.scales {
+                    0 => 1.0,
+                    scales => slice::<f32>(scales, experts)[expert as usize],
+                };
+                *weight = scores[expert as usize] / total * scale;
+            }
+        });
+    }
+
+    fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
+        let unit = Unit::new("route.cu").define("PER_LANE", self.logits.width.div_ceil(32));
+        let blocks = (self.rows as usize).div_ceil(ROWS_PER_BLOCK);
+        vec![unit.launch("route", [blocks, 1, 1], 32 * ROWS_PER_BLOCK, self)]
+    }
+}

@@ -1,0 +1,38 @@
+//! Copies made by a kernel, which can stand in a graph between dependent launches.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Addr, Context, Gpu, Kernel, Launch, Unit, slice, slice_mut};
+
+/// Either end may be mapped host memory. Addresses and size are multiples of 4.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Transfer {
+    pub to: Addr,
+    pub from: Addr,
+    pub bytes: u64,
+}
+
+impl Transfer {
+    pub fn new(to: Addr, from: Addr, bytes: usize) -> Self {
+        Self { to, from, bytes: bytes as u64 }
+    }
+}
+
+impl Kernel for Transfer {
+    unsafe fn cpu(&self, _: Context, _: &mut orlop_cpu::Pool) {
+        let bytes = self.bytes as usize;
+        // SAFETY: the caller's promise; the two ends never overlap.
+        unsafe { slice_mut::<u8>(self.to, bytes).copy_from_slice(slice(self.from, bytes)) };
+    }
+
+    fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
+        let blocks = (self.bytes as usize).div_ceil(512 * 16).min(32);
+        vec![Unit::new("transfer.cu").launch("transfer", [blocks, 1, 1], 512, self)]
+    }
+}
+
+/// Waits until an emulated link is free, and books it for `nanoseconds`.
+pub fn pace(clock: Addr, nanoseconds: u64) -> Launch {
+    Unit::new("transfer.cu").launch("pace", [1, 1, 1], 32, &[clock, nanoseconds])
+}

@@ -1,0 +1,5 @@
+//! Who owns which bytes of a device's elastic pool. Plain logic: nothing here touches a device.
+
+pub mod cache;
+pub mod pages;
+pub mod slabs;

@@ -1,0 +1,133 @@
+//! The elastic pool: equal slabs that hold KV pages or cached experts, or are lent to a prompt.
+//!
+//! KV always takes the lowest slab that it does not have, and prompts borrow from the top. So if the
+//! pool has room for both at their largest, they never meet. Experts have whatever is left, and
+//! being clean copies they can be dropped at any time between steps.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::cache::ExpertCache;
+use crate::kernels::Addr;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Owner {
+    Nobody,
+    Pages { page_bytes: usize, in_use: usize },
+    Experts,
+    Prompt,
+}
+
+pub struct Slabs {
+    base: Addr,
+    slab_bytes: usize,
+    owners: Vec<Owner>,
+    /// By their size.
+    free_pages: BTreeMap<usize, Vec<Addr>>,
+    cache_limit: usize,
+}
+
+/// The slab size up to `most_bytes` that wastes least, for `demands` of (item size, total bytes).
+pub fn best_slab_bytes(demands: &[(usize, usize)], most_bytes: usize, alignment: usize) -> usize {
+    let least = demands.iter().map(|&(item, _)| item).max().unwrap_or(1).max(most_bytes / 2);
+    let waste = |slab: usize| -> u128 {
+        let each = |&(item, total): &(usize, usize)| total as u128 * (slab % item) as u128;
+        demands.iter().map(each).sum::<u128>() / slab as u128
+    };
+    let largest_demand = demands.iter().max_by_key(|&&(_, total)| total);
+    let item = largest_demand.map_or(alignment, |&(item, _)| item);
+    let multiples = (least.div_ceil(item)..=most_bytes / item).map(|count| count * item);
+    let others = demands.iter().map(|&(item, _)| least.next_multiple_of(item));
+    let candidates = multiples.chain(others).map(|slab| slab.next_multiple_of(alignment));
+    candidates.min_by_key(|&slab| (waste(slab), slab)).unwrap_or(least.next_multiple_of(alignment))
+}
+
+impl Slabs {
+    pub fn new(base: Addr, slab_bytes: usize, count: usize, cache_limit: usize) -> Self {
+        let owners = vec![Owner::Nobody; count];
+        Self { base, slab_bytes, owners, free_pages: BTreeMap::new(), cache_limit }
+    }
+
+    fn memory(&self, slabs: Range<usize>) -> Range<Addr> {
+        let addr = |slab| self.base + (slab * self.slab_bytes) as u64;
+        addr(slabs.start)..addr(slabs.end)
+    }
+
+    pub fn top(&self) -> Addr {
+        self.memory(0..self.owners.len()).end
+    }
+
+    pub fn free_pages(&self, page_bytes: usize) -> usize {
+        self.free_pages.get(&page_bytes).map_or(0, Vec::len)
+    }
+
+    /// Takes a slab from the cache if no page is free. None means that KV has every slab.
+    pub fn take_page(&mut self, page_bytes: usize, cache: &mut ExpertCache) -> Option<Addr> {
+        if self.free_pages(page_bytes) == 0 {
+            let slab =
+                self.owners.iter().position(|o| matches!(o, Owner::Nobody | Owner::Experts))?;
+            let memory = self.memory(slab..slab + 1);
+            self.owners[slab] = Owner::Pages { page_bytes, in_use: 0 };
+            let pages = (0..self.slab_bytes / page_bytes).rev();
+            let pages = pages.map(|page| memory.start + (page * page_bytes) as u64);
+            self.free_pages.entry(page_bytes).or_default().extend(pages);
+            cache.shrink(memory);
+        }
+        let page = self.free_pages.get_mut(&page_bytes)?.pop()?;
+        let slab = self.slab_of(page);
+        if let Owner::Pages { in_use, .. } = &mut self.owners[slab] {
+            *in_use += 1;
+        }
+        Some(page)
+    }
+
+    pub fn release_page(&mut self, page: Addr) {
+        let slab = self.slab_of(page);
+        let memory = self.memory(slab..slab + 1);
+        let Owner::Pages { page_bytes, in_use } = &mut self.owners[slab] else {
+            panic!("{page:#x} is not a page");
+        };
+        let free = self.free_pages.entry(*page_bytes).or_default();
+        free.push(page);
+        *in_use -= 1;
+        if *in_use == 0 {
+            free.retain(|page| !memory.contains(page));
+            self.owners[slab] = Owner::Nobody;
+        }
+    }
+
+    fn slab_of(&self, addr: Addr) -> usize {
+        (addr - self.base) as usize / self.slab_bytes
+    }
+
+    /// Clears the top `bytes` for one step, unless KV is in the way.
+    pub fn lend(&mut self, bytes: usize, cache: &mut ExpertCache) -> Option<Range<Addr>> {
+        let count = self.owners.len();
+        let slabs = count.checked_sub(bytes.div_ceil(self.slab_bytes))?..count;
+        if self.owners[slabs.clone()].iter().any(|owner| matches!(owner, Owner::Pages { .. })) {
+            return None;
+        }
+        self.owners[slabs.clone()].fill(Owner::Prompt);
+        cache.shrink(self.memory(slabs.clone()));
+        Some(self.memory(slabs))
+    }
+
+    /// Ends any loan, and offers every idle slab to the cache.
+    pub fn settle(&mut self, cache: &mut ExpertCache) {
+        let mut held = self.owners.iter().filter(|&&owner| owner == Owner::Experts).count();
+        for slab in 0..self.owners.len() {
+            if matches!(self.owners[slab], Owner::Nobody | Owner::Prompt) {
+                let taken = held < self.cache_limit && cache.grow(self.memory(slab..slab + 1));
+                self.owners[slab] = if taken { Owner::Experts } else { Owner::Nobody };
+                held += taken as usize;
+            }
+        }
+    }
+
+    /// Bytes of slabs that hold (KV, experts).
+    pub fn usage(&self) -> (usize, usize) {
+        let bytes =
+            |test: fn(&&Owner) -> bool| self.owners.iter().filter(test).count() * self.slab_bytes;
+        (bytes(|owner| matches!(owner, Owner::Pages { .. })), bytes(|&&o| o == Owner::Experts))
+    }
+}

@@ -1,0 +1,70 @@
+use serde::Deserialize;
+
+use super::{Operand, View};
+use crate::Result;
+use crate::error::ensure;
+use crate::kernels::attention;
+use crate::lowering::Lowering;
+use crate::program::WeightId;
+
+#[derive(Debug, Deserialize)]
+struct Rope {
+    frequencies: WeightId,
+    start: usize,
+    halves: bool,
+    scale: f32,
+}
+
+/// See [`attention::Attention`]. Without `k`, `cache` belongs to an earlier layer.
+#[derive(Debug, Deserialize)]
+pub struct Attention {
+    q: Operand,
+    k: Option<Operand>,
+    v: Option<Operand>,
+    cache: usize,
+    rope: Option<Rope>,
+    scale: f32,
+    sinks: Option<WeightId>,
+    out: View,
+}
+
+impl Attention {
+    pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        let (shape, cache) = step.cache(self.cache, self.k.is_some())?;
+        let (kv_heads, k_dim, v_dim) = (shape.kv_heads, shape.k_dim, shape.v_dim);
+        let heads = self.q.view.width / k_dim;
+        let mut rope = attention::Rope::default();
+        if let Some(Rope { frequencies, start, halves, scale }) = self.rope {
+            let pairs = step.weight(frequencies)?.parameters();
+            let frequencies = step.floats(Some(frequencies), pairs)?;
+            rope = attention::Rope { frequencies, pairs, start, halves, scale };
+        }
+        let fits = |x: Option<Operand>, dim| x.is_none_or(|x| x.view.width == kv_heads * dim);
+        ensure!(
+            heads.checked_rem(kv_heads) == Some(0)
+                && [self.q.view.width, self.out.width] == [heads * k_dim, heads * v_dim]
+                && fits(self.k, k_dim)
+                && fits(self.v, v_dim)
+                && self.v.is_some() == (self.k.is_some() && !shape.v_in_k)
+                && rope.start + 2 * rope.pairs <= k_dim,
+            File,
+            "the attention tensors disagree with the head counts; download the file again"
+        );
+        let kernel = attention::Attention {
+            batch: step.batch.clone(),
+            heads,
+            q: step.grouped_input(self.q, k_dim)?,
+            k: self.k.map(|k| step.grouped_input(k, k_dim)).transpose()?,
+            v: self.v.map(|v| step.grouped_input(v, v_dim)).transpose()?,
+            rope,
+            cache,
+            scale: self.scale,
+            window: shape.window,
+            sinks: step.floats(self.sinks, heads)?,
+            out: step.rows(self.out)?,
+        };
+        step.usage().attention_flops += 2 * heads * (k_dim + v_dim);
+        step.push(kernel);
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+use serde::Deserialize;
+
+use super::{Operand, Output, Projection};
+use crate::Result;
+use crate::kernels::linear;
+use crate::lowering::Lowering;
+
+/// Several projections of one input.
+#[derive(Debug, Deserialize)]
+pub struct Linear {
+    input: Operand,
+    parts: Vec<(Projection, Output)>,
+}
+
+impl Linear {
+    pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        let input = step.input(self.input)?;
+        let mut parts = Vec::new();
+        for &(projection, out) in &self.parts {
+            let matrix = step.matrix(projection, [1, out.view.width, self.input.view.width])?;
+            parts.push((matrix, step.target(out)?));
+        }
+        step.push(linear::Linear { rows: step.batch.rows, input, parts });
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! The operations of a Program. Each turns itself into kernels through a [`Lowering`].
+
+mod attention;
+mod experts;
+mod feed_forward;
+mod linear;
+mod map;
+
+use orlop_cpu::Activation;
+use serde::Deserialize;
+
+use crate::Result;
+use crate::lowering::Lowering;
+use crate::program::WeightId;
+
+pub use feed_forward::Block;
+
+#[derive(Debug, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum Op {
+    Attention(attention::Attention),
+    Experts(experts::Experts),
+    FeedForward(feed_forward::FeedForward),
+    Linear(linear::Linear),
+    Map(map::Map),
+}
+
+impl Op {
+    pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        match self {
+            Self::Attention(op) => op.lower(step),
+            Self::Experts(op) => op.lower(step),
+            Self::FeedForward(op) => op.lower(step),
+            Self::Linear(op) => op.lower(step),
+            Self::Map(op) => op.lower(step),
+        }
+    }
+}
+
+/// Some columns of a value.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct View {
+    pub value: usize,
+    pub start: usize,
+    pub width: usize,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Norm {
+    pub weight: Option<WeightId>,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Operand {
+    pub view: View,
+    pub norm: Option<Norm>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Output {
+    pub view: View,
+    pub scale: f32,
+    pub accumulate: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Projection {
+    pub weight: WeightId,
+    pub bias: Option<WeightId>,
+}
+
+#[derive(Deserialize)]
+#[serde(remote = "Activation", rename_all = "snake_case")]
+enum ActivationName {
+    Identity,
+    Silu,
+    Gelu,
+    Relu2,
+    Sigmoid,
+    SwigluOai,
+}

@@ -1,0 +1,255 @@
+//! A loaded model: its stages, and the sequences that run through them.
+
+use std::sync::{Arc, Mutex};
+
+use orlop_cpu::Pool;
+use serde::Serialize;
+
+use crate::Result;
+use crate::device::{SharedPool, Timings};
+use crate::error::ensure;
+use crate::experts::clerk::Traffic;
+use crate::experts::lock;
+use crate::kernels::{Span, slice, slice_mut};
+use crate::layout::Layout;
+use crate::load::Loader;
+use crate::placement::{Settings, StageSpec};
+use crate::program::Program;
+use crate::stage::{Stage, Step};
+use crate::step::Shape;
+use crate::weights::Weights;
+
+/// Loading waits on page faults and the disk, so it gains from more threads than arithmetic does.
+const MOST_LOADING_THREADS: usize = 16;
+
+/// Tokens to append to a sequence, of which the last `outputs` get logits.
+pub struct Append {
+    pub sequence: usize,
+    pub tokens: Vec<u32>,
+    pub outputs: usize,
+}
+
+/// See `Stats` in `orlop/_core.pyi`.
+#[derive(Debug, Serialize)]
+pub struct Stats {
+    decode_tokens: usize,
+    expert_uses: usize,
+    expert_hits: usize,
+    link_bytes: usize,
+    cpu_bytes: usize,
+    pinned_bytes: usize,
+    arena_bytes: usize,
+    pool_bytes: Vec<usize>,
+    expert_cache_bytes: Vec<usize>,
+    kv_bytes: Vec<usize>,
+}
+
+pub struct Runtime {
+    /// Before `weights`, whose mappings they read.
+    stages: Vec<Stage>,
+    weights: Weights,
+    program: Arc<Program>,
+    settings: Settings,
+    threads: SharedPool,
+    lengths: Vec<usize>,
+    decode_tokens: usize,
+    traffic: Traffic,
+}
+
+impl Runtime {
+    /// Each stage comes with the cubins of its units. `progress` is told (done, total) bytes, and
+    /// returns false to stop.
+    pub fn load(
+        program: Arc<Program>,
+        settings: Settings,
+        specs: Vec<(StageSpec, Vec<Vec<u8>>)>,
+        progress: &mut dyn FnMut(usize, usize) -> bool,
+    ) -> Result<Self> {
+        ensure!(settings.threads > 0, Usage, "at least one thread is needed");
+        let (mut layouts, mut next_layer, count) = (Vec::new(), 0, specs.len());
+        for (index, (mut spec, cubins)) in specs.into_iter().enumerate() {
+            ensure!(spec.layers().start == next_layer, Usage, "no stage has layer {next_layer}");
+            (next_layer, spec.hands_off) = (spec.layers().end, index + 1 < count);
+            layouts.push((Layout::new(program.clone(), settings.clone(), spec)?, cubins));
+        }
+        ensure!(
+            count > 0 && next_layer == program.layers.len(),
+            Usage,
+            "no stage has layer {next_layer}"
+        );
+
+        let weights = Weights::open(program.clone())?;
+        let total = layouts.iter().map(|(l, _)| l.sizes.weights_bytes + l.sizes.arena_bytes).sum();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let mut loader = Loader {
+            weights: &weights,
+            threads: Pool::new(cores.min(MOST_LOADING_THREADS)),
+            progress: &mut |done| progress(done, total),
+            loaded_bytes: 0,
+            pinnable_bytes: settings.pin_limit_bytes.unwrap_or(usize::MAX),
+        };
+        let threads = Arc::new(Mutex::new(settings.thread_pool()));
+        let load = |(layout, cubins)| Stage::load(layout, cubins, &threads, &mut loader);
+        let stages = layouts.into_iter().map(load).collect::<Result<_>>()?;
+        drop(loader);
+        ensure!(progress(total, total), Usage, "loading was stopped");
+        let lengths = vec![0; settings.sequences];
+        Ok(Self {
+            stages,
+            weights,
+            program,
+            settings,
+            threads,
+            lengths,
+            decode_tokens: 0,
+            traffic: Traffic::default(),
+        })
+    }
+
+    pub fn step(&mut self, appends: &[Append]) -> Result<()> {
+        let step = self.prepare(appends, true)?;
+        self.run(&step, appends)
+    }
+
+    /// Runs a step with each kernel launched and timed by itself.
+    pub fn profile(&mut self, appends: &[Append]) -> Result<Timings> {
+        let step = self.prepare(appends, false)?;
+        self.stages.iter_mut().for_each(|stage| stage.device.start_timing());
+        let outcome = self.run(&step, appends);
+        let mut total = Timings::new();
+        for stage in &mut self.stages {
+            for (name, seconds) in stage.device.stop_timing()? {
+                *total.entry(name).or_default() += seconds;
+            }
+        }
+        outcome.map(|()| total)
+    }
+
+    fn prepare(&self, appends: &[Append], replay: bool) -> Result<Step> {
+        let Settings { context, chunk, .. } = self.settings;
+        let vocabulary = self.program.weights[self.program.embedding.table].rows;
+        let (mut spans, mut outputs, mut rows) = (Vec::<Span>::new(), Vec::new(), 0);
+        for &Append { sequence, ref tokens, outputs: wanted } in appends {
+            let first_position = self.length(sequence)?;
+            ensure!(
+                spans.iter().all(|s| s.sequence != sequence),
+                Usage,
+                "sequence {sequence} is named twice"
+            );
+            ensure!(
+                !tokens.is_empty() && wanted <= tokens.len(),
+                Usage,
+                "a span needs a token for each output"
+            );
+            let largest = tokens.iter().max().map_or(0, |&token| token as usize);
+            ensure!(
+                largest < vocabulary,
+                Usage,
+                "token {largest} is not in the vocabulary of {vocabulary}"
+            );
+            spans.push(Span { first_row: rows, rows: tokens.len(), sequence, first_position });
+            rows += tokens.len();
+            outputs.push(rows - wanted..rows);
+        }
+        ensure!((1..=chunk).contains(&rows), Usage, "a step takes 1 to {chunk} tokens, not {rows}");
+        let total = self.lengths.iter().sum::<usize>() + rows;
+        ensure!(
+            total <= context,
+            Context,
+            "{total} tokens do not fit the context of {context}; raise -c"
+        );
+
+        let one_each = rows == spans.len() && outputs.iter().all(|rows| rows.len() == 1);
+        let shape = match one_each && rows <= self.settings.decode_rows() {
+            true => Shape::decode(rows),
+            false => Shape { rows, spans: spans.clone(), outputs, streamed: false },
+        };
+        Ok(Step { spans, shape, replay })
+    }
+
+    fn run(&mut self, step: &Step, appends: &[Append]) -> Result<()> {
+        let tokens: Vec<u32> = appends.iter().flat_map(|append| &append.tokens).copied().collect();
+        // SAFETY: stages are idle between steps, and have staging rows for a whole chunk.
+        unsafe { self.weights.embed(&tokens, self.stages[0].residual(), &mut lock(&self.threads)) };
+        let mut traffic = Traffic::default();
+        for index in 0..self.stages.len() {
+            if index > 0 {
+                let [from, to] = [index - 1, index].map(|stage| self.stages[stage].residual().addr);
+                let floats = tokens.len() * self.program.width();
+                // SAFETY: as above.
+                unsafe { slice_mut::<f32>(to, floats).copy_from_slice(slice(from, floats)) };
+            }
+            match self.stages[index].run(step) {
+                Ok(more) => traffic += more,
+                Err(error) => {
+                    self.recover(step);
+                    return Err(error);
+                }
+            }
+        }
+        step.spans.iter().for_each(|span| self.lengths[span.sequence] += span.rows);
+        if step.shape.spans.is_empty() {
+            self.decode_tokens += step.shape.rows;
+            self.traffic += traffic;
+        }
+        Ok(())
+    }
+
+    /// Forgets the sequences of a failed step, whose state may be half written.
+    fn recover(&mut self, step: &Step) {
+        for stage in &mut self.stages {
+            // A device that cannot be reset fails the next step too, with its own error.
+            let _ = stage.reset();
+            step.spans.iter().for_each(|span| stage.trim(span.sequence, 0));
+        }
+        step.spans.iter().for_each(|span| self.lengths[span.sequence] = 0);
+    }
+
+    /// The last step's logits, a row at a time.
+    pub fn logits(&self) -> impl Iterator<Item = &[f32]> {
+        self.stages.last().into_iter().flat_map(Stage::logits)
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.program.vocabulary()
+    }
+
+    pub fn length(&self, sequence: usize) -> Result<usize> {
+        ensure!(sequence < self.lengths.len(), Usage, "there is no sequence {sequence}; raise -np");
+        Ok(self.lengths[sequence])
+    }
+
+    /// Forgets a sequence's end and returns the length left: zero if the state there is gone.
+    pub fn truncate(&mut self, sequence: usize, length: usize) -> Result<usize> {
+        if length < self.length(sequence)? {
+            let possible = self.stages.iter().all(|stage| stage.can_rewind(sequence, length));
+            self.lengths[sequence] = if possible { length } else { 0 };
+            self.stages.iter_mut().for_each(|stage| stage.trim(sequence, self.lengths[sequence]));
+        }
+        self.length(sequence)
+    }
+
+    pub fn stats(&self) -> Stats {
+        let each = |value: fn(&Stage) -> usize| self.stages.iter().map(value).collect::<Vec<_>>();
+        let pinned =
+            |stage: &Stage| if stage.layout.spec.on_cpu() { 0 } else { stage.pinned_bytes };
+        Stats {
+            decode_tokens: self.decode_tokens,
+            expert_uses: self.traffic.uses,
+            expert_hits: self.traffic.hits,
+            link_bytes: self.traffic.link_bytes,
+            cpu_bytes: self.traffic.cpu_bytes,
+            pinned_bytes: each(pinned).iter().sum(),
+            arena_bytes: each(|stage| stage.layout.cached.iter().map(|layer| layer.bytes()).sum())
+                .iter()
+                .sum(),
+            pool_bytes: each(|stage| stage.pool_bytes),
+            expert_cache_bytes: each(|stage| stage.usage().1),
+            kv_bytes: each(|stage| stage.usage().0),
+        }
+    }
+
+    pub fn reset_stats(&mut self) {
+        (self.decode_tokens, self.traffic) = (0, Traffic::default());
+    }
+}

@@ -1,0 +1,140 @@
+//! Draws a token from logits: penalties, top-k, top-p, min-p, then temperature.
+
+use std::collections::{HashMap, VecDeque};
+
+use crate::Result;
+use crate::error::ensure;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sampling {
+    /// Zero takes the likeliest token.
+    pub temperature: f32,
+    /// Zero keeps all.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repeat_penalty: f32,
+    /// How many of the latest tokens are penalised.
+    pub repeat_last_n: usize,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+}
+
+type Candidate = (f32, u32);
+
+fn likelier(a: &Candidate, b: &Candidate) -> std::cmp::Ordering {
+    b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
+}
+
+pub struct Sampler {
+    options: Sampling,
+    random: fastrand::Rng,
+    history: VecDeque<u32>,
+    counts: HashMap<u32, u32>,
+}
+
+impl Sampler {
+    pub fn new(options: Sampling, seed: u64) -> Self {
+        let random = fastrand::Rng::with_seed(seed);
+        Self { options, random, history: VecDeque::new(), counts: HashMap::new() }
+    }
+
+    pub fn accept(&mut self, token: u32) {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.options;
+        if repeat_penalty == 1.0 && presence_penalty == 0.0 && frequency_penalty == 0.0 {
+            return;
+        }
+        self.history.push_back(token);
+        *self.counts.entry(token).or_default() += 1;
+        if self.history.len() > self.options.repeat_last_n
+            && let Some(oldest) = self.history.pop_front()
+            && let Some(count) = self.counts.remove(&oldest).filter(|&count| count > 1)
+        {
+            self.counts.insert(oldest, count - 1);
+        }
+    }
+
+    fn penalise(&self, (logit, token): Candidate) -> Candidate {
+        let Some(&count) = self.counts.get(&token) else { return (logit, token) };
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.options;
+        let logit = if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
+        (logit - presence_penalty - frequency_penalty * count as f32, token)
+    }
+
+    /// The `count` likeliest after penalties, in no order.
+    fn candidates(&self, logits: &[f32], count: usize) -> Result<Vec<Candidate>> {
+        let penalised = self.counts.keys().filter_map(|&t| Some((*logits.get(t as usize)?, t)));
+        let mut best: Vec<Candidate> =
+            penalised.map(|candidate| self.penalise(candidate)).collect();
+        let (mut floor, mut broken) = (f32::NEG_INFINITY, false);
+        let keep = |best: &mut Vec<Candidate>| {
+            let last = best.select_nth_unstable_by(count - 1, likelier).1.0;
+            best.truncate(count);
+            last
+        };
+        // Once the floor has risen nearly every block lies below it, and that test vectorises.
+        for (block, values) in logits.chunks(64).enumerate() {
+            if values.iter().fold(true, |below, &logit| below & (logit <= floor)) {
+                continue;
+            }
+            for (&logit, token) in values.iter().zip(block as u32 * 64..) {
+                broken |= logit.is_nan() || logit == f32::INFINITY;
+                if logit > floor && (self.counts.is_empty() || !self.counts.contains_key(&token)) {
+                    best.push((logit, token));
+                }
+            }
+            if best.len() >= 2 * count {
+                floor = keep(&mut best);
+            }
+        }
+        ensure!(
+            !broken && !best.is_empty(),
+            Device,
+            "the model's logits are not numbers; the file may be damaged"
+        );
+        if best.len() > count {
+            keep(&mut best);
+        }
+        Ok(best)
+    }
+
+    /// Draws a token, and accepts it.
+    pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.options;
+        let count = match top_k {
+            _ if temperature <= 0.0 => 1,
+            0 => logits.len(),
+            _ => top_k.min(logits.len()),
+        };
+        let mut candidates = self.candidates(logits, count)?;
+        let top = candidates.iter().fold(f32::NEG_INFINITY, |top, candidate| top.max(candidate.0));
+        let mass = |candidate: &Candidate| f64::from((candidate.0 - top).exp());
+        let total: f64 = candidates.iter().map(mass).sum();
+
+        // All that lie under an even share of the mass that top-p cuts off are sure to be cut, so a
+        // whole vocabulary seldom has to be sorted.
+        let least = ((1.0 - f64::from(top_p)) * total / candidates.len() as f64).max(min_p.into());
+        candidates.retain(|candidate| candidate.0 == top || mass(candidate) >= least);
+        candidates.sort_unstable_by(likelier);
+        if top_p < 1.0 {
+            let mut sum = 0.0;
+            let enough = |candidate| {
+                sum += mass(candidate);
+                sum >= f64::from(top_p) * total
+            };
+            let kept = candidates.iter().position(enough).map_or(usize::MAX, |index| index + 1);
+            candidates.truncate(kept);
+        }
+
+        let weight =
+            |c: &Candidate| f64::from(((c.0 - top) / temperature.max(f32::MIN_POSITIVE)).exp());
+        let mut point = self.random.f64() * candidates.iter().map(weight).sum::<f64>();
+        let reached = |candidate: &&Candidate| {
+            point -= weight(candidate);
+            point < 0.0
+        };
+        let token = candidates.iter().find(reached).unwrap_or(&candidates[0]).1;
+        self.accept(token);
+        Ok(token)
+    }
+}

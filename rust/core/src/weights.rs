@@ -1,0 +1,147 @@
+//! Reads weights out of a model's files.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use memmap2::Mmap;
+use orlop_cpu::{Pool, dequantize};
+
+use crate::error::ensure;
+use crate::experts::lock;
+use crate::kernels::{Addr, Rows, slice_mut};
+use crate::program::{Program, Source, WeightId};
+use crate::{Error, Result, sys};
+
+/// Some of the loaded bytes of one expert's share of a weight, and where in host memory they go.
+pub struct Read {
+    pub weight: WeightId,
+    pub expert: usize,
+    pub bytes: Range<usize>,
+    pub to: Addr,
+}
+
+pub struct Weights {
+    program: Arc<Program>,
+    files: Vec<(File, Mmap)>,
+}
+
+impl Weights {
+    pub fn open(program: Arc<Program>) -> Result<Self> {
+        let mut files = Vec::new();
+        for path in &program.files {
+            let opened =
+                File::open(path).and_then(|file| sys::map_file(&file).map(|map| (file, map)));
+            files.push(opened.map_err(|error| unreadable(path, &error))?);
+        }
+        for weight in &program.weights {
+            if let Source::File { file, offset, expert_stride } = weight.source {
+                let last = expert_stride.saturating_mul(weight.experts as u64 - 1);
+                let end = offset.saturating_add(last).saturating_add(weight.stored_bytes() as u64);
+                ensure!(
+                    end <= files[file].1.len() as u64,
+                    File,
+                    "{} ends before tensor {}; download it again",
+                    program.files[file].display(),
+                    weight.name
+                );
+            }
+        }
+        Ok(Self { program, files })
+    }
+
+    /// A weight's address in the file's mapping, and the stride of its experts.
+    pub fn mapped(&self, id: WeightId) -> (Addr, u64) {
+        match &self.program.weights[id].source {
+            Source::File { file, offset, expert_stride } => {
+                (self.files[*file].1.as_ptr() as Addr + offset, *expert_stride)
+            }
+            Source::Computed { floats } => (floats.as_ptr() as Addr, 0),
+        }
+    }
+
+    /// Reads with system calls, not through the mapping, which would count against the process.
+    ///
+    /// # Safety
+    /// The destinations must be distinct host memory that nothing else touches meanwhile.
+    pub unsafe fn read(&self, reads: &[Read], threads: &mut Pool, drop_cached: bool) -> Result<()> {
+        let outcome = Mutex::new(Ok(()));
+        threads.for_each(reads.len(), |index| {
+            let read = &reads[index];
+            // SAFETY: the caller's promise.
+            let out = unsafe { slice_mut(read.to, read.bytes.len()) };
+            if let Err(error) = self.read_one(read, out, drop_cached) {
+                *lock(&outcome) = Err(error);
+            }
+        });
+        std::mem::replace(&mut lock(&outcome), Ok(()))
+    }
+
+    fn read_one(&self, read: &Read, out: &mut [u8], drop_cached: bool) -> Result<()> {
+        let weight = &self.program.weights[read.weight];
+        let (index, offset) = match &weight.source {
+            Source::File { file, offset, expert_stride } => {
+                (*file, offset + read.expert as u64 * expert_stride)
+            }
+            Source::Computed { floats } => {
+                let floats = &floats[read.expert * weight.parameters()..];
+                out.copy_from_slice(&bytemuck::cast_slice(floats)[read.bytes.clone()]);
+                return Ok(());
+            }
+        };
+        let file = &self.files[index].0;
+        let fill = |offset, out: &mut [u8]| {
+            sys::read_at(file, offset, out)
+                .map_err(|error| unreadable(&self.program.files[index], &error))
+        };
+        if weight.as_floats {
+            let (mut stored, mut floats) =
+                (vec![0; weight.stored_bytes()], vec![0.0; weight.parameters()]);
+            fill(offset, &mut stored)?;
+            dequantize(weight.quant, &stored, &mut floats);
+            out.copy_from_slice(&bytemuck::cast_slice(&floats)[read.bytes.clone()]);
+        } else {
+            fill(offset + read.bytes.start as u64, out)?;
+            if drop_cached {
+                sys::drop_cached(file, offset + read.bytes.start as u64, out.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// Row `row` of a table that stays in the file.
+    pub fn table_row(&self, table: WeightId, row: usize, out: &mut [f32]) {
+        let weight = &self.program.weights[table];
+        match &weight.source {
+            Source::File { file, offset, .. } => {
+                let bytes = weight.quant.row_bytes(weight.columns);
+                dequantize(
+                    weight.quant,
+                    &self.files[*file].1[*offset as usize + row * bytes..][..bytes],
+                    out,
+                );
+            }
+            Source::Computed { floats } => {
+                out.copy_from_slice(&floats[row * weight.columns..][..weight.columns])
+            }
+        }
+    }
+
+    /// # Safety
+    /// `residual` must have a row of host memory per token, that nothing else touches meanwhile.
+    pub unsafe fn embed(&self, tokens: &[u32], residual: Rows, threads: &mut Pool) {
+        let (table, scale) = (self.program.embedding.table, self.program.embedding.scale);
+        threads.for_each(tokens.len(), |row| {
+            // SAFETY: the caller's promise; each task has its own row.
+            let row_values = unsafe { residual.row_mut(row) };
+            for copy in row_values.chunks_mut(self.program.weights[table].columns) {
+                self.table_row(table, tokens[row] as usize, copy);
+                copy.iter_mut().for_each(|x| *x *= scale);
+            }
+        });
+    }
+}
+
+fn unreadable(path: &std::path::Path, error: &std::io::Error) -> Error {
+    Error::File(format!("cannot read {}: {error}; check the file and its disk", path.display()))
+}

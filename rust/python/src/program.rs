@@ -1,0 +1,80 @@
+//! Programs and their dry runs, and the weight types.
+
+use std::sync::Arc;
+
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
+use orlop_core::costs::layer_costs;
+use orlop_core::device::driver::Card;
+use orlop_core::kernels::Gpu;
+use orlop_core::layout::Layout;
+use orlop_core::placement::DeviceSpec;
+use orlop_core::step::kernels_needed;
+use orlop_cpu::Quant;
+use pyo3::prelude::*;
+
+use crate::convert::{from_json, raise, to_json, usage};
+
+type UnitName = (&'static str, Vec<(&'static str, String)>);
+
+#[pyclass(frozen)]
+pub struct Program(pub Arc<orlop_core::program::Program>);
+
+impl Program {
+    fn layout(&self, settings: &str, stage: &str) -> PyResult<Layout> {
+        Layout::new(self.0.clone(), from_json(settings)?, from_json(stage)?).map_err(raise)
+    }
+}
+
+#[pymethods]
+impl Program {
+    #[new]
+    fn new(json: &str) -> PyResult<Self> {
+        Ok(Self(Arc::new(orlop_core::program::Program::from_json(json).map_err(raise)?)))
+    }
+
+    fn layer_costs(&self, settings: &str) -> PyResult<String> {
+        to_json(&layer_costs(&self.0, &from_json(settings)?).map_err(raise)?)
+    }
+
+    fn sizes(&self, settings: &str, stage: &str) -> PyResult<String> {
+        to_json(&self.layout(settings, stage)?.sizes)
+    }
+
+    #[pyo3(signature = (settings, stage, arch=None))]
+    fn units(&self, settings: &str, stage: &str, arch: Option<u32>) -> PyResult<Vec<UnitName>> {
+        let layout = self.layout(settings, stage)?;
+        let gpu = match (arch, layout.spec.device) {
+            (Some(arch), _) => Gpu::typical(arch),
+            (None, DeviceSpec::Cuda { ordinal, force_sm75, .. }) => {
+                Card::open(ordinal).and_then(|card| card.gpu(force_sm75)).map_err(raise)?
+            }
+            (None, _) => return Ok(Vec::new()),
+        };
+        let units = kernels_needed(&layout, &gpu).map_err(raise)?;
+        Ok(units.into_keys().map(|unit| (unit.file, unit.defines)).collect())
+    }
+}
+
+#[pyfunction]
+pub fn weight_types() -> Vec<&'static str> {
+    Quant::ALL.iter().map(|quant| quant.name()).collect()
+}
+
+#[pyfunction]
+pub fn set_table(type_name: &str, values: PyReadonlyArray1<'_, i8>) -> PyResult<()> {
+    orlop_cpu::set_table(type_name, values.as_slice()?).map_err(usage)
+}
+
+#[pyfunction]
+pub fn dequantize<'py>(
+    py: Python<'py>,
+    type_name: &str,
+    data: &[u8],
+) -> PyResult<Bound<'py, PyArray1<f32>>> {
+    let quant =
+        Quant::from_name(type_name).filter(|quant| data.len().is_multiple_of(quant.block_bytes()));
+    let quant = quant.ok_or_else(|| usage(format!("these bytes are not blocks of {type_name}")))?;
+    let mut values = vec![0.0; data.len() / quant.block_bytes() * quant.block_len()];
+    orlop_cpu::dequantize(quant, data, &mut values);
+    Ok(values.into_pyarray(py))
+}

@@ -1,0 +1,50 @@
+import shutil
+from functools import cache
+
+import pytest
+
+import simulator
+from harness import Backend
+from orlop import _core
+from orlop.machine.compile import compile_units
+from orlop.runtime import Cpu, Cuda, Virtual
+
+BACKENDS = ("cpu", "simulated", "simulated-sm75", "cuda", "cuda-sm75")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends",
+        default="cpu,simulated,cuda,cuda-sm75",
+        help=f"where kernels run, out of {', '.join(BACKENDS)}",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = metafunc.config.getoption("backends").split(",")
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@cache
+def has_gpu():
+    """Asked before the simulator is ever installed, since a process can load only one driver."""
+    return _core.gpu_count() > 0
+
+
+@pytest.fixture
+def backend(request):
+    kind, _, variant = request.param.partition("-")
+    if kind == "cpu":
+        yield Backend(request.param, Cpu(), Virtual(delay_seed=1), compile_units)
+    elif kind == "cuda":
+        if not has_gpu():
+            pytest.skip("needs an NVIDIA GPU")
+        card = Cuda(force_sm75=variant == "sm75")
+        yield Backend(request.param, card, card, compile_units)
+    else:
+        if has_gpu() or not shutil.which("g++"):
+            pytest.skip("the simulator needs g++, and no real GPU")
+        simulator.install(75 if variant else 90)
+        yield Backend(request.param, Cuda(), Cuda(), simulator.compile_units)
+        simulator.install(devices=0)
