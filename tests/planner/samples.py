@@ -64,5 +64,5 @@ def rig_too_small_for(path, context):
     """Its card cannot hold the whole model, even with the smallest chunk."""
     model = Model.open(path).dry_run
     stage = Stage(Virtual(), (0, len(model.program.layers)))
-    sizes = model.sizes(Settings(context, chunk=32), stage)
+    sizes = model.sizes(Settings(context, chunk=1), stage)
     return rig_file(sizes.fixed_bytes + sizes.min_slabs * sizes.slab_bytes)

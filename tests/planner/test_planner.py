@@ -82,6 +82,8 @@ def test_the_default_context_gives_way_before_layers_leave_the_gpu():
     result = plan(DENSE, desktop(card(7.5)))
     assert set(homes(result)) == {0}
     assert 4096 < result.layout.settings.context < 32768
+    assert result.layout.settings.chunk >= 128
+    assert plan(EXPERTS, desktop(card(8))).layout.settings.context == 32768
 
 
 def test_dense_overflow_puts_the_first_layers_on_the_cpu():

@@ -8,13 +8,13 @@ from ..errors import OutOfMemoryError, PlanError
 from ..machine import Machine, host
 from ..machine import compile as compiler
 from ..planner import Plan
-from ..planner.layout import Layout
+from ..planner.layout import Layout, with_pool_room
 from ..progress import Progress
 from .job import Job, Model, make_job_plan
 
 log = logging.getLogger("orlop")
 
-RETREATS = (0.05, 0.15, 0.3, 0.5, 1.0)
+RETREATS = (0.03, 0.1, 0.3, 0.5, 1.0)
 """The share of the refused pool that each new plan gives up. The last leaves the GPU."""
 
 
@@ -55,8 +55,7 @@ def _smaller(layout: Layout, share: float) -> Machine:
         free_bytes = layout.host_peak_bytes - less_bytes
         return replace(machine, host=replace(machine.host, free_bytes=free_bytes))
     gpus = list(machine.gpus)
-    free_bytes = layout.gpu_peak_bytes(part.gpu) - less_bytes if share < 1 else 0
-    gpus[part.gpu] = replace(gpus[part.gpu], free_bytes=free_bytes)
+    gpus[part.gpu] = with_pool_room(gpus[part.gpu], part.pool_bytes - less_bytes)
     return replace(machine, gpus=tuple(gpus))
 
 

@@ -1,5 +1,6 @@
 """From wishes to a plan: settles the context, or refuses."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,6 +10,7 @@ from ..errors import PlanError, UsageError
 from ..machine import Machine
 from ..runtime import DryRun
 from . import explain
+from .cost import CostModel
 from .layout import Layout
 from .plan import Plan, fingerprint
 from .search import Search
@@ -16,7 +18,8 @@ from .wishes import Constraints, Workload
 
 DEFAULT_CONTEXT = 32768
 USEFUL_CONTEXT = 4096
-"""A chosen context shrinks to this before layers leave the GPU for its sake."""
+CONTEXT_TOLL = 0.03
+"""How much a chosen context beyond the useful one may slow a request that does not need it."""
 CONTEXT_STEP = 256
 
 
@@ -43,8 +46,8 @@ def make_plan(
         wanted = max(min(trained * workload.sequences, DEFAULT_CONTEXT), workload.sequences)
         context = _choose_context(search, wanted)
         if context < wanted:
-            goal = "keep more layers on the GPU" if _fits(search(wanted)) else "fit in memory"
-            notices.append(f"The context is cut from {wanted} to {context} tokens to {goal}.")
+            why = "would be slower; -c sets it" if _fits(search(wanted)) else "does not fit"
+            notices.append(f"The context is cut to {context} tokens, because {wanted} {why}.")
     else:
         context = workload.context
         if context > trained * workload.sequences:
@@ -84,22 +87,20 @@ def _fits(search: Search) -> bool:
 
 
 def _choose_context(search: Callable[[int], Search], wanted: int) -> int:
-    """The largest context up to `wanted` that fits and drives no more layers off the GPU."""
-
-    def cpu_layers(context: int) -> int | None:
-        return min((layout.cpu_layers for layout in search(context).fitting()), default=None)
-
-    at_wanted = cpu_layers(wanted)
-    if at_wanted == 0:
-        return wanted
+    """The largest context up to `wanted` that fits, and costs a short request little."""
     floor = min(wanted, USEFUL_CONTEXT)
-    least = cpu_layers(floor)
-    if least is None:
+
+    def short_request_s(context: int) -> float:
+        layout, workload = search(context).best(), search(context).workload
+        return CostModel(layout, workload.skew).request_s(workload, floor) if layout else math.inf
+
+    allowed_s = short_request_s(floor) * (1 + CONTEXT_TOLL)
+    if allowed_s == math.inf:
         found = _largest(floor, lambda context: _fits(search(context)))
         return found or min(wanted, CONTEXT_STEP)
-    if at_wanted == least:
+    if short_request_s(wanted) <= allowed_s:
         return wanted
-    return _largest(wanted, lambda context: cpu_layers(context) in range(least + 1)) or floor
+    return max(_largest(wanted, lambda context: short_request_s(context) <= allowed_s) or 0, floor)
 
 
 def _largest(limit: int, works: Callable[[int], bool]) -> int | None:
@@ -111,13 +112,11 @@ def _largest(limit: int, works: Callable[[int], bool]) -> int | None:
 def _refusal(search: Callable[[int], Search], context: int) -> str:
     failed = search(context)
     flags = failed.constraints.flags()
-    short = explain.size(failed.shortfall_bytes()) + " more memory than is free"
-    short += f" with {flags}" if flags else ""
+    limited = f" with {flags}" if flags else ""
+    short = f"needs {explain.size(failed.shortfall_bytes())} more memory than is free"
     if smaller := _largest(context, lambda other: _fits(search(other))):
-        return f"a context of {context} needs {short}; -c {smaller} fits"
-    short = explain.size(search(min(context, CONTEXT_STEP)).shortfall_bytes())
+        return f"a context of {context}{limited} {short}; -c {smaller} fits"
     return (
-        f"the model does not fit{f' with {flags}' if flags else ''}: even a context of "
-        f"{min(context, CONTEXT_STEP)} needs {short} more memory than is free; "
-        "use a smaller quantisation or model, or free some memory"
+        f"the model does not fit{limited}: with a context of {context} it {short}, and a shorter "
+        "one is no help; use a smaller quantisation or model, or free some memory"
     )

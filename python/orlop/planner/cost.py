@@ -33,11 +33,13 @@ class Efficiency:
     """The GPU's question to the host and its answer, per layer with cached experts."""
     step_s: float = 60e-6
     """Python, the launch and sampling, per step and stage."""
+    ramp_rows: float = 32
+    """Small chunks fill tiles badly: each costs as if it had this many more tokens."""
     cpu_at_bandwidth: bool = False
 
 
 EXPECTED = Efficiency()
-IDEAL = Efficiency(1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, cpu_at_bandwidth=True)
+IDEAL = Efficiency(1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0, cpu_at_bandwidth=True)
 """The hardware's limit."""
 
 VRAM = "reading VRAM"
@@ -93,14 +95,17 @@ class CostModel:
     def predict(self, workload: Workload) -> Prediction:
         """For one sequence that fills the context, with the request at its end."""
         context = self.layout.settings.context
-        step_s = sum(self.decode(context).values())
-        prompt = min(workload.prompt_tokens, context)
-        prompt_s = sum(self.prefill(prompt, start=context - prompt).values())
         return Prediction(
-            decode_tps=1 / step_s,
+            decode_tps=1 / sum(self.decode(context).values()),
             prefill_tps=context / sum(self.prefill(context).values()),
-            request_s=prompt_s + workload.generated_tokens * step_s,
+            request_s=self.request_s(workload, context),
         )
+
+    def request_s(self, workload: Workload, depth: int) -> float:
+        """The typical request, where its prompt brings the sequence to `depth` tokens."""
+        prompt = min(workload.prompt_tokens, depth)
+        prompt_s = sum(self.prefill(prompt, start=depth - prompt).values())
+        return prompt_s + workload.generated_tokens * sum(self.decode(depth).values())
 
     def hit_rate(self, part: Part, tokens_held: float) -> float:
         if self.known_hit_rate is not None:
@@ -131,7 +136,7 @@ class CostModel:
         for part, kinds in zip(self.layout.parts, self.kinds, strict=True):
             kept = part.cache_share((depth + rows / 2) / settings.context, rows / settings.chunk)
             for (cost, cached), count in kinds.items():
-                spent = self._compute(part, cost, rows, 1, depth)
+                spent = self._compute(part, cost, rows + self.efficiency.ramp_rows, 1, depth)
                 if cached:
                     stream_s = (1 - kept) * _expert_bytes(cost, rows) * self._link_s_per_byte(part)
                     # The link works on the next layer while this one computes.

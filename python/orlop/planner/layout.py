@@ -1,6 +1,6 @@
 """One way to place a model, and the memory that it takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..machine import MIB, Gpu, Host, Machine
 from ..runtime import LayerCost, Settings, Sizes, Stage
@@ -18,6 +18,12 @@ def gpu_reserve_bytes(gpu: Gpu) -> int:
 
 def pool_room_bytes(gpu: Gpu) -> int:
     return gpu.free_bytes - gpu.overhead_bytes - gpu_reserve_bytes(gpu)
+
+
+def with_pool_room(gpu: Gpu, room_bytes: int) -> Gpu:
+    """The same card with just enough free memory for a pool of this size."""
+    reserve_bytes = min(GPU_RESERVE_BYTES, room_bytes // 7)
+    return replace(gpu, free_bytes=gpu.overhead_bytes + reserve_bytes + room_bytes)
 
 
 def process_bytes(host: Host) -> int:

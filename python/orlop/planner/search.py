@@ -4,13 +4,13 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ..errors import UsageError
 from ..machine import MIB, Machine
 from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
 from .cost import CostModel
 from .layout import Layout, Part, pool_room_bytes
 from .wishes import Constraints, Workload
 
-SMALLEST_CHUNK = 32
 CPU_CHUNK = 512
 RESIDENT_CHUNK = 4096
 CACHED_CHUNK = 8192
@@ -78,7 +78,7 @@ class Search:
         return min(layouts, key=self.request_s, default=None)
 
     def request_s(self, layout: Layout) -> float:
-        return CostModel(layout, self.workload.skew).predict(self.workload).request_s
+        return CostModel(layout, self.workload.skew).request_s(self.workload, self.settings.context)
 
     def shortfall_bytes(self) -> int:
         """The least host memory to add for some layout to fit."""
@@ -112,21 +112,32 @@ class Search:
                     shapes.append(mixed)
         return shapes
 
-    def _splits(self) -> range:
+    def _splits(self) -> list[int]:
         first, limits = 0, self.constraints
         if limits.gpu_layers is not None:
             first = max(self.layer_count - limits.gpu_layers, 0)
         owners = [n for n in range(self.layer_count) if self.costs[n].kv_bytes]
         if limits.kv_gpu_layers is not None and limits.kv_gpu_layers < len(owners):
             first = max(first, owners[-limits.kv_gpu_layers - 1] + 1)
-        return range(first, 1 if self.workload.exact else self.layer_count + 1)
+        splits = range(first, 1 if self.workload.exact else self.layer_count + 1)
+        if any(cost.kv_read_bytes and not cost.kv_bytes for cost in self.costs):
+            return [split for split in splits if self._can_split(split)]
+        return list(splits)
+
+    def _can_split(self, split: int) -> bool:
+        """The runtime refuses to part a layer from the one whose KV it shares."""
+        try:
+            self._measure(self.workload.sequences, Stage(Cpu(), (split, self.layer_count)))
+        except UsageError:
+            return False
+        return True
 
     def _chunks(self, shape: Shape) -> list[int]:
         """The sizes to choose from, smallest first. One step must hold every sequence."""
         top = CACHED_CHUNK if shape.cached_layers else RESIDENT_CHUNK
         top = CPU_CHUNK if shape.gpu is None else top
         top = min(top, self.settings.context, self.constraints.chunk or top)
-        sizes = {min(SMALLEST_CHUNK << n, top) for n in range(top.bit_length())}
+        sizes = {min(1 << n, top) for n in range(top.bit_length() + 1)}
         return sorted({max(size, self.workload.sequences) for size in sizes})
 
     def _fits_gpu(self, shape: Shape) -> bool:
@@ -145,7 +156,8 @@ class Search:
         """None if the GPU cannot hold its part. The host's memory is not checked."""
         parts = []
         if shape.split or shape.gpu is None:
-            stage = Stage(Cpu(), (0, shape.split))
+            hands_off = shape.gpu is not None and shape.split == self.layer_count
+            stage = Stage(Cpu(), (0, shape.split), hands_off=hands_off)
             parts.append(Part(None, stage, self._measure(chunk, stage)))
         if shape.gpu is not None:
             part = self._gpu_part(shape, chunk)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..errors import UsageError
 
 KV_TYPES = ("f16", "q8_0", "q4_0")
-LARGEST_COUNT = (1 << 31) - 1
+LARGEST_COUNT = (1 << 30) - 1
 
 TEXT_SKEW = 5.0
 """Routing of real text. Traces of 128 tokens fit 6, and flatter large caches."""
