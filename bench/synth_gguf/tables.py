@@ -1,0 +1,142 @@
+"""Models written from a table of metadata and tensor shapes.
+
+Shapes are in numpy order. A tensor whose name has no ending gets `.weight` if it is a
+`Matrix` or a `Norm`, and keeps its name otherwise.
+"""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Quant
+from numpy.typing import NDArray
+
+from .blocks import POOL_ENTRIES, SUPER_BLOCK, Bytes, Tensor, float_tensor, random_pool
+
+VOCABULARY = 512
+
+
+class Matrix:
+    """Random weights that multiply their input's deviation by `gain`.
+
+    `quant` is Q4_K, Q6_K, or any type that the gguf package can quantise to.
+    """
+
+    def __init__(self, *shape: int, gain: float = 1.0, quant: str = "Q8_0") -> None:
+        self.shape, self.std, self.quant = shape, gain * shape[-1] ** -0.5, Quant[quant]
+
+    def tensor(self, name: str, rng: np.random.Generator) -> Tensor:
+        def chunks() -> Iterator[Bytes]:
+            if self.quant in (Quant.Q4_K, Quant.Q6_K):
+                picks = rng.integers(POOL_ENTRIES, size=math.prod(self.shape) // SUPER_BLOCK)
+                yield random_pool(rng, self.quant, self.std)[picks]
+            else:
+                yield from float_tensor(
+                    name, rng.normal(0, self.std, self.shape), self.quant
+                ).chunks
+
+        return Tensor(name, self.shape, self.quant, chunks())
+
+
+class Uniform:
+    """Floats between two bounds."""
+
+    def __init__(self, *shape: int, low: float, high: float) -> None:
+        self.shape, self.low, self.high = shape, low, high
+
+    def tensor(self, name: str, rng: np.random.Generator) -> Tensor:
+        return float_tensor(name, rng.uniform(self.low, self.high, self.shape))
+
+
+class Norm(Uniform):
+    """Uneven gains, so that a norm left out or misplaced moves the logits."""
+
+    def __init__(self, *shape: int, gain: float = 1.0) -> None:
+        super().__init__(*shape, low=0.5 * gain, high=1.5 * gain)
+
+
+class Bias(Uniform):
+    def __init__(self, *shape: int, std: float = 0.3) -> None:
+        super().__init__(*shape, low=-std * 3**0.5, high=std * 3**0.5)
+
+
+Entries = Mapping[str, Matrix | Uniform | NDArray[np.floating]]
+Value = bool | int | float | str | list[bool] | list[int] | list[float]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A tiny model. `metadata` has no architecture prefix, and `layers` no `blk.N.`.
+
+    The width, layer count, context and RMS epsilon need not be given. Nor need `token_embd`,
+    `output_norm` and `output`, which `tensors` may replace; a `tied` model has no `output`.
+    """
+
+    arch: str
+    width: int
+    metadata: Mapping[str, Value]
+    layers: Sequence[Entries]
+    tensors: Entries = field(default_factory=dict)
+    tied: bool = False
+
+    def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None:
+        defaults: dict[str, Value] = {
+            "embedding_length": self.width,
+            "block_count": len(self.layers),
+            "context_length": 4096,
+            "attention.layer_norm_rms_epsilon": 1e-6,
+        }
+        for key, value in {**defaults, **self.metadata}.items():
+            kind = gguf.GGUFValueType.get_type(value)
+            if kind == gguf.GGUFValueType.INT32:  # llama.cpp insists on unsigned counts
+                kind = gguf.GGUFValueType.UINT32
+            writer.add_key_value(f"{self.arch}.{key}", value, kind)
+
+    def all_tensors(self, seed: int) -> Iterator[Tensor]:
+        """Each is seeded by its name, so that changing one leaves the others as they were."""
+        entries = {
+            "token_embd": Matrix(VOCABULARY, self.width, gain=self.width**0.5),
+            "output_norm": Norm(self.width),
+            **({} if self.tied else {"output": Matrix(VOCABULARY, self.width)}),
+            **self.tensors,
+        }
+        for index, layer in enumerate(self.layers):
+            entries |= {f"blk.{index}.{name}": entry for name, entry in layer.items()}
+        for name, entry in entries.items():
+            bare = not name.endswith((".weight", ".bias", ".scale"))
+            name += ".weight" if bare and isinstance(entry, Matrix | Norm) else ""
+            if isinstance(entry, np.ndarray):
+                yield float_tensor(name, entry)
+            else:
+                yield entry.tensor(name, np.random.default_rng([seed, zlib.crc32(name.encode())]))
+
+
+def attention(width: int, heads: int, kv_heads: int, head_dim: int) -> Entries:
+    """Scores have a deviation of 2, so that attention does not average the context away."""
+    return {
+        "attn_q": Matrix(heads * head_dim, width, gain=2.0),
+        "attn_k": Matrix(kv_heads * head_dim, width),
+        "attn_v": Matrix(kv_heads * head_dim, width),
+        "attn_output": Matrix(width, heads * head_dim),
+    }
+
+
+def feed_forward(
+    width: int, inner: int, suffix: str = "", *stack: int, quant: str = "Q8_0"
+) -> Entries:
+    return {
+        f"ffn_gate{suffix}": Matrix(*stack, inner, width, quant=quant),
+        f"ffn_up{suffix}": Matrix(*stack, inner, width, quant=quant),
+        f"ffn_down{suffix}": Matrix(*stack, width, inner, quant=quant),
+    }
+
+
+def experts(width: int, inner: int, count: int, quant: str = "Q8_0") -> Entries:
+    """A router and its experts."""
+    return {
+        "ffn_gate_inp": Matrix(count, width, quant="F32"),
+        **feed_forward(width, inner, "_exps", count, quant=quant),
+    }

@@ -1,0 +1,84 @@
+"""Whole models against llama.cpp. Each file of recorded/ is a case; record.py writes them."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import feed
+from orlop import models
+from orlop.files import open_model
+from orlop.runtime import Settings, Stage
+from synth_gguf.write import write_tiny
+
+RECORDED = Path(__file__).parent / "recorded"
+# In deviations of a position's logits. Leaving a block out costs 0.11 or more. Single positions
+# may be far off, where rounding flips the choice of an expert.
+MEDIAN_TOLERANCE = 0.04
+
+
+class Case:
+    def __init__(self, preset, folder):
+        self.path = folder / "model.gguf"
+        write_tiny(self.path, preset)
+        self.program = models.build(open_model(self.path))
+        with np.load(RECORDED / f"{preset}.npz") as recorded:
+            self.recorded = dict(recorded)
+        self.tokens = self.recorded["tokens"].tolist()
+
+    def check(self, logits):
+        """The last quarter is judged alone as well, since only it is sure to outrun windows."""
+        assert np.isfinite(logits).all()
+        expected = self.recorded["logits"][: len(logits)].astype(float)
+        difference = logits[:, self.recorded["columns"]] - expected
+        errors = np.sqrt(np.mean(difference**2, axis=1)) / expected.std(axis=1)
+        medians = np.median(errors), np.median(errors[-len(errors) // 4 :])
+        print(f"median {medians[0]:.4f}, at the end {medians[1]:.4f}, worst {errors.max():.4f}")
+        assert max(medians) < MEDIAN_TOLERANCE, self.hint()
+
+    def hint(self):
+        same = hashlib.sha256(self.path.read_bytes()).hexdigest() == self.recorded["model_sha256"]
+        return "the model is as recorded" if same else "the model has changed: run record.py"
+
+
+@pytest.fixture(scope="module", params=sorted(path.stem for path in RECORDED.glob("*.npz")))
+def case(request, tmp_path_factory):
+    return Case(request.param, tmp_path_factory.mktemp("model"))
+
+
+def test_logits_match_llama_cpp(case, backend):
+    tokens = case.tokens
+    if backend.simulated:  # one pass, which has every kind of step
+        tokens, chunkings = tokens[:48], [[37, 8]]
+    else:
+        chunkings = [[len(tokens)], [7, 1, 35, 2, 19, 16], []]
+    for steps in chunkings:
+        settings = Settings(context=len(tokens), chunk=max(steps, default=1), threads=2)
+        with backend.start(case.program, settings) as runtime:
+            case.check(feed(runtime, tokens, steps))
+
+
+def test_exact_logits_do_not_depend_on_steps_neighbours_or_placement(case, backend):
+    if backend.simulated:
+        tokens, steps, shared = case.tokens[:6], [], [(3, 2), (1, 1), (2, 1)]
+    else:
+        tokens, steps = case.tokens, [7, 1, 35, 2, 19]
+        shared = [(5, 21), (1, 1), (40, 3), (1, 17), (1, 1), (32, 1)]
+    settings = Settings(context=1024, chunk=len(tokens), sequences=2, exact=True, threads=2)
+    layers = case.program.layers
+    with backend.start(case.program, settings) as runtime:
+        expected = feed(runtime, tokens, [len(tokens)])
+        case.check(expected)
+        if not backend.simulated:
+            np.testing.assert_array_equal(feed(runtime, tokens, steps, sequence=1), expected)
+
+    routed = tuple(i for i, ops in enumerate(layers) if any(op["op"] == "experts" for op in ops))
+    stage = Stage(backend.card, (0, len(layers)), cached_layers=routed)
+    with backend.start(case.program, settings, stage) as runtime:
+        rows, mine, other = [], tokens, tokens[::-1]
+        for count, other_count in shared:
+            runtime.step([(0, other[:other_count], 0), (1, mine[:count], count)])
+            rows.append(runtime.logits())
+            mine, other = mine[count:], other[other_count:]
+        np.testing.assert_array_equal(np.concatenate(rows), expected)
