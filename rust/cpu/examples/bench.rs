@@ -69,8 +69,8 @@ impl Bench {
         let warm_gbs = (few * row_bytes) as f64 / best_seconds(50, |_| self.linear(warm, 1)) / 1e9;
         print!("{:8} {cold_gbs:9.1} {warm_gbs:9.1}", quant.name());
         for (count, exact) in [(4, false), (8, false), (16, false), (128, false), (128, true)] {
-            let seconds = self.product_s(quant, few, count, exact);
-            print!(" {:9.0}", (2 * count * few * 2048) as f64 / seconds / 1e9);
+            let seconds = self.product_s(quant, many, count, exact);
+            print!(" {:9.0}", (2 * count * many * 2048) as f64 / seconds / 1e9);
         }
         println!();
     }
@@ -161,7 +161,7 @@ fn main() {
     // Bytes from 0x30 to 0x3B make an ordinary float wherever a format keeps one.
     let pattern: Vec<u8> =
         (0..4096_u32).map(|i| 0x30 + (i.wrapping_mul(0x9E37_79B9) >> 20) as u8 % 12).collect();
-    let floats = (512 * 2048).max(128 * 256 * threads);
+    let floats = (512 * 2048).max(128 * 1024 * threads);
     let mut bench = Bench {
         pool: Pool::new(threads),
         weights: pattern.repeat(COLD_BYTES / pattern.len()),

@@ -85,6 +85,8 @@ pub(super) trait Stored: 'static {
 }
 
 pub(super) struct Half;
+/// F16 rows that end in part of a piece.
+pub(super) struct Ragged;
 pub(super) struct Q8;
 pub(super) struct Q4;
 
@@ -94,6 +96,15 @@ impl Stored for Half {
     #[inline(always)]
     unsafe fn load<S: Simd>(from: *const u8) -> [S::F; 2] {
         [S::load_f16(from), S::load_f16(from.add(32))]
+    }
+}
+
+impl Stored for Ragged {
+    const BYTES: usize = Half::BYTES;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(from: *const u8) -> [S::F; 2] {
+        Half::load::<S>(from)
     }
 
     #[inline(always)]
@@ -135,10 +146,14 @@ impl Stored for Q4 {
     }
 }
 
-/// Evaluates `$body` with the type `$T` standing for the stored type `$kind`.
+/// Evaluates `$body` with the type `$T` standing for the stored type of `$side`.
 macro_rules! with_stored {
-    ($kind:expr, $T:ident => $body:expr) => {
-        match $kind {
+    ($side:expr, $T:ident => $body:expr) => {
+        match $side.kind {
+            $crate::KvType::F16 if $side.dim % 32 != 0 => {
+                type $T = $crate::attention::kv::Ragged;
+                $body
+            }
             $crate::KvType::F16 => {
                 type $T = $crate::attention::kv::Half;
                 $body

@@ -70,7 +70,8 @@ pub(super) unsafe fn attend(pool: &mut Pool, call: &Call, scratch: &mut Scratch)
 macro_rules! in_runs {
     ($count:expr, $first:ident, $N:ident => $body:expr) => {{
         let mut $first = 0;
-        in_runs!(@of 4 if S::ROOMY, $count, $first, $N => $body);
+        in_runs!(@of 8 if S::ROOMY, $count, $first, $N => $body);
+        in_runs!(@of 4 if S::ROOMY || S::NARROW, $count, $first, $N => $body);
         in_runs!(@of 2 if S::ROOMY || S::NARROW, $count, $first, $N => $body);
         in_runs!(@of 1 if true, $count, $first, $N => $body);
     }};
@@ -120,7 +121,7 @@ unsafe fn attend_split<S: Simd>(
         let rows = keys.row(pages[index], kv_head, part.start);
         let first_values = (values.row(pages[0], kv_head, split.positions.start), values.row_bytes);
         let ahead = next(keys, index).unwrap_or(first_values);
-        with_stored!(keys.kind, T => in_runs!(group, first, N => {
+        with_stored!(keys, T => in_runs!(group, first, N => {
             let to = logits.add(first * SPLIT_TOKENS + part.start - split.positions.start);
             let ahead = if first == 0 { ahead } else { (rows, 0) };
             score::<S, T, N>(keys, rows, part.len(), queries.add(first * q_floats), to, ahead)
@@ -135,12 +136,18 @@ unsafe fn attend_split<S: Simd>(
     );
     for (index, part) in parts() {
         let (rows, ahead) = (values.row(pages[index], kv_head, part.start), next(values, index));
-        with_stored!(values.kind, T => in_runs!(group, first, N => {
+        with_stored!(values, T => in_runs!(group, first, N => {
             let weights = logits.add(first * SPLIT_TOKENS + part.start - split.positions.start);
             let ahead = ahead.filter(|_| first == 0).map(|ahead| ahead.0);
-            weigh::<S, T, N>(values, rows, part.len(), weights, (to.add(first * stride), stride), ahead)
+            let to = (to.add(first * stride), stride);
+            weigh::<S, T, N>(values, rows, part.len(), weights, to, ahead)
         }));
     }
+}
+
+/// How many vectors of sums leave enough registers for their operands.
+const fn accumulators<S: Simd>() -> usize {
+    if S::ROOMY { 16 } else { 4 }
 }
 
 /// Writes the logits of `N` queries for `count` keys. For each key it
@@ -154,26 +161,37 @@ unsafe fn score<S: Simd, T: Stored, const N: usize>(
     logits: *mut f32,
     ahead: (*const u8, usize),
 ) {
+    // Keys taken together share the loads of the queries.
+    let tokens = (accumulators::<S>() / N).min(if S::ROOMY { 4 } else { 2 });
     let pieces = keys.dim.div_ceil(32);
     let mut lanes = std::mem::MaybeUninit::<[[S::F; 16]; N]>::uninit();
     let lanes = lanes.as_mut_ptr().cast::<f32>();
     for first in (0..count).step_by(16) {
-        for token in first..first + 16 {
-            let mut sums = [[S::splat(0.0); 2]; N];
-            if token < count {
-                prefetch(ahead.0.wrapping_add(token * ahead.1), ahead.1);
-                for piece in 0..pieces {
-                    let key = T::piece::<S>(rows.add(token * keys.row_bytes), piece, keys.dim);
+        for at in (0..16).step_by(tokens) {
+            // Past the last key, lanes repeat it.
+            let (mut sums, mut starts) = ([[S::splat(0.0); N]; 4], [rows; 4]);
+            for t in 0..tokens {
+                starts[t] = rows.add((first + at + t).min(count - 1) * keys.row_bytes);
+            }
+            prefetch(ahead.0.wrapping_add((first + at) * ahead.1), tokens * ahead.1);
+            for piece in 0..pieces {
+                let mut loaded = [[S::splat(0.0); 2]; 4];
+                for t in 0..tokens {
+                    loaded[t] = T::piece::<S>(starts[t], piece, keys.dim);
+                }
+                for half in 0..2 {
                     for n in 0..N {
-                        for half in 0..2 {
-                            let q = S::load(queries.add(32 * (n * pieces + piece) + 16 * half));
-                            sums[n][half] = S::fma(key[half], q, sums[n][half]);
+                        let q = S::load(queries.add(32 * (n * pieces + piece) + 16 * half));
+                        for t in 0..tokens {
+                            sums[t][n] = S::fma(loaded[t][half], q, sums[t][n]);
                         }
                     }
                 }
             }
-            for n in 0..N {
-                S::store(lanes.add(256 * n + 16 * (token - first)), S::add(sums[n][0], sums[n][1]));
+            for t in 0..tokens {
+                for n in 0..N {
+                    S::store(lanes.add(256 * n + 16 * (at + t)), sums[t][n]);
+                }
             }
         }
         for n in 0..N {
@@ -214,24 +232,34 @@ unsafe fn weigh<S: Simd, T: Stored, const N: usize>(
     ahead: Option<*const u8>,
 ) {
     for piece in 0..values.dim.div_ceil(32) {
-        let mut sums = [[S::splat(0.0); 2]; N];
-        for token in 0..count {
-            if let Some(ahead) = ahead {
-                prefetch(ahead.wrapping_add((piece * PAGE_TOKENS + token) * T::BYTES), 1);
-            }
-            let value = T::piece::<S>(rows.add(token * values.row_bytes), piece, values.dim);
-            for n in 0..N {
-                let weight = S::splat(*weights.add(n * SPLIT_TOKENS + token));
-                for half in 0..2 {
-                    sums[n][half] = S::fma(value[half], weight, sums[n][half]);
+        // Each pass sums these halves of the piece.
+        macro_rules! pass {
+            ($($half:literal),*) => {{
+                let mut sums = [[S::splat(0.0); 2]; N];
+                for token in 0..count {
+                    if let (Some(ahead), 0) = (ahead, [$($half),*][0]) {
+                        prefetch(ahead.wrapping_add((piece * PAGE_TOKENS + token) * T::BYTES), 1);
+                    }
+                    let row = rows.add(token * values.row_bytes);
+                    let value = T::piece::<S>(row, piece, values.dim);
+                    for n in 0..N {
+                        let weight = S::splat(*weights.add(n * SPLIT_TOKENS + token));
+                        $(sums[n][$half] = S::fma(value[$half], weight, sums[n][$half]);)*
+                    }
                 }
-            }
+                for n in 0..N {
+                    $(
+                        let at = to.add(n * stride + 32 * piece + 16 * $half);
+                        S::store(at, S::add(S::load(at), sums[n][$half]));
+                    )*
+                }
+            }};
         }
-        for n in 0..N {
-            for half in 0..2 {
-                let at = to.add(n * stride + 32 * piece + 16 * half);
-                S::store(at, S::add(S::load(at), sums[n][half]));
-            }
+        if 2 * N <= accumulators::<S>() {
+            pass!(0, 1);
+        } else {
+            pass!(0);
+            pass!(1);
         }
     }
 }

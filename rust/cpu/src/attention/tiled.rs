@@ -89,6 +89,11 @@ unsafe fn attend_tile<S: Simd, const M: usize, const N: usize>(
     };
     let logits = start.add(page_floats);
 
+    for query in tile.clone() {
+        let (row, head) = (query / call.group, kv_head * call.group + query % call.group);
+        prefetch(call.a.q.row(row).add(head * keys.dim).cast(), 4 * keys.dim);
+        prefetch(call.a.out.row(row).add(head * values.dim).cast(), 4 * values.dim);
+    }
     let mut strips: [Strip; MOST_QUERIES / 16] = std::mem::zeroed();
     for (index, strip) in strips[..count].iter_mut().enumerate() {
         strip.queries = logits.add(16 * (M * PAGE_TOKENS + index * (k_floats + v_floats)));
@@ -117,7 +122,7 @@ unsafe fn attend_tile<S: Simd, const M: usize, const N: usize>(
         let page = (call.page)(sequence, part.start / PAGE_TOKENS);
         for (side, to) in [(&call.keys, keys), (&call.values, values)] {
             let rows = side.row(page, kv_head, part.start);
-            with_stored!(side.kind, T => expand::<S, T>(side, rows, part.len(), to));
+            with_stored!(side, T => expand::<S, T>(side, rows, part.len(), to));
         }
         for strips in strips[..count].as_chunks_mut::<M>().0 {
             if strips[0].firsts[0] < part.end && strips[M - 1].lasts[15] >= part.start {

@@ -4,9 +4,10 @@ use super::{Format, Span, block_format, each_byte, eight_nibbles, four_fields};
 use crate::simd::Simd;
 
 /// Entry `index` of the grid. Masks keep every index inside the size that `set_table` demands.
+/// The read is volatile because the compiler would otherwise use gathers, which are slower.
 #[inline(always)]
 unsafe fn entry<T>(span: Span, index: usize) -> T {
-    span.table.cast::<T>().add(index).read_unaligned()
+    span.table.cast::<T>().add(index).read_volatile()
 }
 
 #[inline(always)]
@@ -76,7 +77,7 @@ block_format! {
         for i in 0..8 {
             runs[i] = entry(span, byte(span, at + i / 4 * 8 + i % 4));
         }
-        let words = u64::from(span.read::<u32>(at + 4)) | u64::from(span.read::<u32>(at + 12)) << 32;
+        let words = span.read::<u64>(at) >> 32 | span.read::<u64>(at + 8) >> 32 << 32;
         signed::<S, Self>(S::from_u64(runs), packed_signs(words))
     }
 }
@@ -86,16 +87,11 @@ block_format! {
     Iq2Xs { len: 256, bytes: 74, group: 16, top: 86, zero: 43 }
     fn scales(span: Span) -> S::F { sixteen_scales::<S>(span, 66) }
     fn codes(span: Span, quarter: usize) -> S::I {
-        let (at, mut runs, mut signs) = (2 + 16 * quarter, [0; 8], 0);
+        let (at, mut runs) = (2 + 16 * quarter, [0; 8]);
         for i in 0..8 {
             runs[i] = entry(span, usize::from(span.read::<u16>(at + 2 * i) & 511));
         }
-        for half in 0..2 {
-            let apart = span.read::<u64>(at + 8 * half) >> 9 & 0x007F_007F_007F_007F;
-            let pairs = (apart | apart >> 8) & 0x0000_FFFF_0000_FFFF;
-            signs |= ((pairs | pairs >> 16) & 0xFFFF_FFFF) << (32 * half);
-        }
-        signed::<S, Self>(S::from_u64(runs), with_parity(signs))
+        signed::<S, Self>(S::from_u64(runs), with_parity(S::top_sevens(span.at(at))))
     }
 }
 
@@ -180,7 +176,8 @@ block_format! {
         let (nibbles, mut runs) = (span.read::<u32>(32 + 4 * quarter) as usize, [0; 8]);
         for i in 0..8 {
             let nibble = nibbles >> (4 * i);
-            runs[i] = ternary(span, byte(span, 8 * quarter + i) | (nibble & 7) << 8, nibble & 8 != 0);
+            let index = byte(span, 8 * quarter + i) | (nibble & 7) << 8;
+            runs[i] = ternary(span, index, nibble & 8 != 0);
         }
         S::from_u64(runs)
     }

@@ -11,7 +11,7 @@ pub(crate) use floats::{Float, load_float};
 pub use tables::set_table;
 pub(crate) use tables::table;
 
-use crate::simd::{Isa, Simd, each_quarter, vectorised, with_simd};
+use crate::simd::{Isa, Simd, unrolled, vectorised, with_simd};
 
 /// Kernels take this many weights at a time: one large block, or eight small ones.
 pub(crate) const SPAN: usize = 256;
@@ -43,7 +43,7 @@ impl Span {
     }
 }
 
-/// A block format in which `weight = scale * (code - ZERO) - min`, with an unsigned byte for a code.
+/// A block format in which `weight = scale * (code - ZERO) - min`, and a code is an unsigned byte.
 /// Its functions need the span to be readable, and the instruction set to be present.
 pub(crate) trait Format: 'static {
     /// Weights in a block: 32 or [`SPAN`].
@@ -203,7 +203,9 @@ impl Visitor for Dequantize<'_> {
     fn float<T: Float>(self) {
         let (from, to, count) = (self.bytes.as_ptr(), self.out.as_mut_ptr(), self.out.len());
         // SAFETY: both slices hold `count` weights, and the machine has every `Isa`.
-        with_simd!(self.isa, S => unsafe { vectorised!(S, floats::expand::<S, T>(from, to, count)) })
+        with_simd!(self.isa, S => unsafe {
+            vectorised!(S, floats::expand::<S, T>(from, to, count))
+        })
     }
 
     fn blocks<Q: Format>(self) {
@@ -220,7 +222,7 @@ unsafe fn expand<S: Simd, Q: Format>(span: Span, out: &mut [f32]) {
     let (mut factors, mut codes) = ([0.0; 32], [0; SPAN]);
     S::store(factors.as_mut_ptr(), Q::scales::<S>(span));
     S::store(factors[16..].as_mut_ptr(), Q::mins::<S>(span));
-    each_quarter!(quarter => {
+    unrolled!(quarter in [0, 1, 2, 3] => {
         let centred = S::add_bytes(Q::codes::<S>(span, quarter), Q::ZERO.wrapping_neg());
         S::store_bytes(codes[64 * quarter..].as_mut_ptr(), centred);
     });
@@ -262,7 +264,9 @@ fn eight_nibbles(packed: u32) -> u64 {
 macro_rules! block_format {
     (
         $(#[$doc:meta])*
-        $name:ident { len: $len:expr, bytes: $bytes:expr, group: $group:expr, top: $top:expr, zero: $zero:expr }
+        $name:ident {
+            len: $len:expr, bytes: $bytes:expr, group: $group:expr, top: $top:expr, zero: $zero:expr
+        }
         $(fn $function:ident($($arg:ident: $kind:ty),*) -> $result:ty $body:block)*
     ) => {
         $(#[$doc])*

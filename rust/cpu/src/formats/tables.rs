@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 
 use super::Quant;
 
-static TABLES: [OnceLock<Box<[i8]>>; Quant::ALL.len()] =
+/// Kept as words, so that entries are aligned.
+static TABLES: [OnceLock<Box<[u64]>>; Quant::ALL.len()] =
     [const { OnceLock::new() }; Quant::ALL.len()];
 
 impl Quant {
@@ -37,7 +38,9 @@ pub fn set_table(name: &str, values: &[i8]) -> Result<(), String> {
     if values.len() != len || !values.iter().all(|value| range.contains(value)) {
         return Err(format!("the grid of {name} must have {len} values in {range:?}"));
     }
-    if **TABLES[quant as usize].get_or_init(|| values.into()) != *values {
+    let word = |bytes: &[i8; 8]| u64::from_ne_bytes(bytes.map(i8::cast_unsigned));
+    let words: Box<[u64]> = values.as_chunks().0.iter().map(word).collect();
+    if *TABLES[quant as usize].get_or_init(|| words.clone()) != words {
         return Err(format!("the grid of {name} is already set to other values"));
     }
     Ok(())

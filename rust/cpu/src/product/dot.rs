@@ -6,7 +6,7 @@
 use super::input::InputSpan;
 use super::{BAND, Weights};
 use crate::formats::{Float, Format, SPAN, Span, load_float};
-use crate::simd::{Simd, each_quarter, prefetch};
+use crate::simd::{Simd, prefetch, unrolled};
 
 /// How far ahead weights are requested. The hardware's own prefetcher stops at each 4 KiB page.
 pub(super) const AHEAD_BYTES: usize = 3072;
@@ -64,26 +64,28 @@ unsafe fn add_span<S: Simd, Q: Format, const N: usize>(
     index: usize,
 ) {
     let (scales, zero) = (Q::scales::<S>(span), S::splat_word(0));
-    let (mut factors, mut parts) = ([scales; N], [S::splat(0.0); N]);
+    let (mut factors, mut parts) = ([[0.0; 16]; N], [S::splat(0.0); N]);
     for n in 0..N {
         let x = &*inputs[n].add(index);
         let own = if Q::GROUP == 32 { &x.coarse } else { &x.fine_scales };
-        factors[n] = S::mul(scales, S::load(own.as_ptr()));
+        let both = S::mul(scales, S::load(own.as_ptr()));
+        S::store(factors[n].as_mut_ptr(), both);
         if !centred::<S, Q>() {
             let times = S::splat(min_factor::<Q>());
             parts[n] = if Q::GROUP == 32 {
-                S::join(S::splat(0.0), S::mul(factors[n], times))
+                S::join(S::splat(0.0), S::mul(both, times))
             } else {
                 S::mul(S::mul(Q::mins::<S>(span), times), S::load(x.fine_sums.as_ptr()))
             };
         }
     }
-    each_quarter!(quarter => if 64 * quarter < span.blocks * Q::LEN {
+    unrolled!(quarter in [0, 1, 2, 3] => if 64 * quarter < span.blocks * Q::LEN {
         let codes = Q::codes::<S>(span, quarter);
         for n in 0..N {
             let x = S::load_bytes((*inputs[n].add(index)).codes.as_ptr().add(64 * quarter).cast());
-            let run = if centred::<S, Q>() { S::mac_centred(codes, x) } else { S::mac(zero, codes, x) };
-            let scales = S::spread(factors[n], Q::GROUP, quarter);
+            let run =
+                if centred::<S, Q>() { S::mac_centred(codes, x) } else { S::mac(zero, codes, x) };
+            let scales = S::spread(&factors[n], Q::GROUP, quarter);
             parts[n] = S::fma(S::from_i32(S::end_run(zero, run)), scales, parts[n]);
         }
     });

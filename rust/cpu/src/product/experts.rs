@@ -126,7 +126,9 @@ fn cut(cuts: &mut Vec<Cut>, experts: &[Expert], threads: usize) {
         stages().map(|(matrix, alike, inputs)| alike * task::cost(matrix, inputs)).sum();
     cuts.clear();
     for (matrix, alike, inputs) in stages() {
-        Cut::push(cuts, matrix, inputs, task::task_cost(left, threads) / alike);
+        // A hidden row is quantised a band at a time.
+        let widening = cuts.len() < experts.len();
+        Cut::push(cuts, matrix, inputs, task::task_cost(left, threads) / alike, widening);
         left -= alike * task::cost(matrix, inputs);
     }
 }

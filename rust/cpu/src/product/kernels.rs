@@ -2,15 +2,15 @@
 
 use std::marker::PhantomData;
 
-use super::dot::{self, AHEAD_BYTES};
-use super::panel::{self, CENTRED};
+use super::dot;
+use super::panel::{self, CENTRED, Stream};
 use super::{BAND, Weights};
 use crate::formats::{Float, Format, Quant, Visitor};
-use crate::simd::{Isa, Simd, prefetch, vectorised, with_simd};
+use crate::simd::{Isa, Simd, vectorised, with_simd};
 
 type Dot = unsafe fn(&Weights, &[*const u8], *mut f32);
-type Pack = unsafe fn(&Weights, usize, *mut u8);
-type Tile = unsafe fn(*const u8, usize, &[*const u8], *mut f32);
+type Pack = unsafe fn(&Weights, usize, *mut u8, &mut Stream);
+type Tile = unsafe fn(*const u8, usize, &[*const u8], *mut f32, &mut Stream);
 
 /// Kernels come in lists, each with the number of inputs that it takes: most first, and one last.
 #[derive(Clone, Copy)]
@@ -39,10 +39,12 @@ macro_rules! tiles {
         &[$(($inputs, tiles!(@one $kernel, $panels, $inputs, $more))),*]
     };
     (@one $kernel:ident, $panels:literal, $inputs:literal, [$($more:ident),*]) => {
-        |panels, columns, inputs, sums| {
+        |panels, columns, inputs, sums, stream| {
             // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
             unsafe {
-                vectorised!(S, panel::$kernel::<S, $panels, $inputs, $($more),*>(panels, columns, inputs, sums))
+                vectorised!(S, panel::$kernel::<S, $panels, $inputs, $($more),*>(
+                    panels, columns, inputs, sums, stream
+                ))
             }
         }
     };
@@ -81,8 +83,8 @@ impl<S: Simd> Visitor for Pick<S> {
                 dots!(floats, T, 2, 1)
             },
             // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
-            pack: |w, first, to| unsafe {
-                vectorised!(S, panel::pack_floats::<S, T>(w, first, to))
+            pack: |w, first, to, stream| unsafe {
+                vectorised!(S, panel::pack_floats::<S, T>(w, first, to, stream))
             },
             tiles: float_tiles::<S>(),
             tile_rows: if S::ROOMY { 32 } else { 16 },
@@ -115,8 +117,8 @@ impl<S: Simd> Visitor for Pick<S> {
                 dots!(blocks, Q, 1)
             },
             // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
-            pack: |w, first, to| unsafe {
-                vectorised!(S, panel::pack_blocks::<S, Q>(w, first, to))
+            pack: |w, first, to, stream| unsafe {
+                vectorised!(S, panel::pack_blocks::<S, Q>(w, first, to, stream))
             },
             tiles,
             tile_rows: if S::ROOMY { 32 } else { 16 },
@@ -156,23 +158,27 @@ impl Kernels {
         sums: *mut f32,
         panels: *mut u8,
     ) {
-        // The next band is requested bit by bit between tiles, so that it arrives during them.
-        let mut next = w.row(w.rows);
-        let end = next.wrapping_add(BAND * w.row_bytes).min(w.stream_end);
         let tiles = inputs.len().div_ceil(self.tiles[0].0) * (BAND / self.tile_rows);
-        let share = (BAND * w.row_bytes).div_ceil(tiles).next_multiple_of(64).min(AHEAD_BYTES);
+        let stream = &mut Stream::after(w, tiles);
         for first in (0..w.rows).step_by(self.tile_rows) {
             for m in 0..self.tile_rows / 16 {
-                (self.pack)(w, first + 16 * m, panels.add(m * panel::bytes(self.float, w.columns)));
+                (self.pack)(
+                    w,
+                    first + 16 * m,
+                    panels.add(m * panel::bytes(self.float, w.columns)),
+                    stream,
+                );
             }
             let mut done = 0;
             while done < inputs.len() {
-                if next < end {
-                    prefetch(next, share);
-                    next = next.wrapping_add(share);
-                }
                 let (count, tile) = widest(self.tiles, inputs.len() - done);
-                tile(panels, w.columns, &inputs[done..done + count], sums.add(done * BAND + first));
+                tile(
+                    panels,
+                    w.columns,
+                    &inputs[done..done + count],
+                    sums.add(done * BAND + first),
+                    stream,
+                );
                 done += count;
             }
         }

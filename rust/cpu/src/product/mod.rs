@@ -119,7 +119,7 @@ pub unsafe fn linear(pool: &mut Pool, x: Rows, count: usize, parts: &[(Matrix, T
     for (matrix, target) in parts {
         matrix.check(columns);
         assert!(matrix.rows <= target.rows.width, "a target is narrower than its matrix");
-        Cut::push(&mut scratch.cuts, matrix, count, task::task_cost(left, pool.threads()));
+        Cut::push(&mut scratch.cuts, matrix, count, task::task_cost(left, pool.threads()), false);
         left -= task::cost(matrix, count);
     }
     let quants = parts.iter().map(|(matrix, _)| matrix.quant);

@@ -28,9 +28,11 @@ pub(super) struct Cut {
     pub end: usize,
 }
 
-/// A matrix's cost for `inputs`, in weights read. A later input costs a fraction of the first.
+/// A matrix's cost for `inputs`, in the time it takes to read a 4-bit weight. Floats are slower,
+/// and a later input costs a fraction of the first.
 pub(super) fn cost(matrix: &Matrix, inputs: usize) -> usize {
-    if inputs == 0 { 0 } else { matrix.rows * matrix.columns * (inputs + 7) / 8 }
+    let weight = if matrix.quant.is_float() { 2 * matrix.quant.block_bytes() } else { 1 };
+    if inputs == 0 { 0 } else { matrix.rows * matrix.columns * weight * (inputs + 7) / 8 }
 }
 
 /// The cost to aim at for a task, when `left` is that of its matrix and all later ones. Tasks
@@ -41,14 +43,26 @@ pub(super) fn task_cost(left: usize, threads: usize) -> usize {
 
 impl Cut {
     /// Appends the tasks of `matrix` to `cuts`, with about `task_cost` in each.
-    pub fn push(cuts: &mut Vec<Cut>, matrix: &Matrix, inputs: usize, task_cost: usize) {
-        let row_bytes = input::row_bytes(matrix.quant, matrix.columns);
-        let most = (INPUT_CACHE_BYTES / row_bytes).clamp(MOST_INPUTS / 3, MOST_INPUTS);
+    pub fn push(
+        cuts: &mut Vec<Cut>,
+        matrix: &Matrix,
+        inputs: usize,
+        task_cost: usize,
+        whole_bands: bool,
+    ) {
+        let band = Matrix { rows: BAND, ..*matrix };
+        let cached = INPUT_CACHE_BYTES / input::row_bytes(matrix.quant, matrix.columns);
+        // Each task unpacks its weights anew, so inputs are divided only where a band is too much.
+        let affordable = 2 * task_cost * inputs / cost(&band, inputs).max(1);
+        let most = cached.clamp(MOST_INPUTS / 3, MOST_INPUTS).min(affordable.max(48));
         let even = inputs.div_ceil(inputs.div_ceil(most).max(1));
         // A multiple of every tile's width, so that only the last task has a remainder.
         let task_inputs = even.next_multiple_of(24).max(24);
-        let band_cost = cost(&Matrix { rows: BAND, ..*matrix }, even).max(1);
-        let task_rows = BAND * (task_cost / band_cost).max(1);
+        let task_rows = match BAND * task_cost / cost(&band, even).max(1) {
+            rows @ BAND.. => rows / BAND * BAND,
+            rows if inputs == 1 && !whole_bands => rows.max(8).next_power_of_two(),
+            _ => BAND,
+        };
         let mut cut = Cut { rows: matrix.rows, inputs, task_rows, task_inputs, end: 0 };
         cut.end = Cut::total(cuts) + cut.tasks();
         cuts.push(cut);
@@ -141,7 +155,6 @@ impl<'a> Share<'a> {
     ) -> Share<'a> {
         let row_bytes = matrix.quant.row_bytes(matrix.columns);
         let data = matrix.data.add(rows.start * row_bytes);
-        prefetch(data, AHEAD_BYTES.min(rows.len() * row_bytes));
         let weights = Weights {
             data,
             rows: rows.len(),
@@ -162,6 +175,10 @@ impl<'a> Share<'a> {
             share.inputs[share.count].write(input);
             share.count += 1;
         }
+        // Panels are unpacked across rows, so they need their whole first band.
+        let start_bytes =
+            if share.count < share.kernels.panel_from { AHEAD_BYTES } else { BAND * row_bytes };
+        prefetch(data, start_bytes.min(rows.len() * row_bytes));
         share
     }
 
@@ -198,6 +215,9 @@ impl<'a> Share<'a> {
     /// Computes the whole share into the rows `out_row(input)` of `target`.
     pub unsafe fn deliver(&self, bench: &Bench, target: &Target, out_row: impl Fn(usize) -> usize) {
         for row in (self.first_row..self.first_row + self.weights.rows).step_by(BAND) {
+            for input in 0..self.count {
+                prefetch(target.rows.row(out_row(input)).add(row).cast(), 4 * BAND + 60);
+            }
             let rows = self.band(bench, row, bench.sums[0]);
             with_simd!(bench.isa, S => vectorised!(S, for input in 0..self.count {
                 let to = target.rows.row(out_row(input)).add(row);

@@ -75,6 +75,20 @@ unsafe fn byte_mask(bits: u64) -> I {
     })
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn pin(mut v: __m256i) -> __m256i {
+    std::arch::asm!("/* {0} */", inout(ymm_reg) v, options(nomem, nostack, preserves_flags));
+    v
+}
+
+/// Four lanes of each. The pins keep the compiler from turning the blend into two shuffles.
+#[inline(always)]
+unsafe fn blend(first: __m256, second: __m256) -> __m256 {
+    let (first, second) = (pin(_mm256_castps_si256(first)), pin(_mm256_castps_si256(second)));
+    _mm256_castsi256_ps(_mm256_blend_epi32::<0xF0>(first, second))
+}
+
 impl Simd for Avx2 {
     type F = F;
     type I = I;
@@ -123,11 +137,15 @@ impl Simd for Avx2 {
         }
         fn sums(vectors: *const f32) -> F { both!(h => sums_of_eight(vectors.add(128 * h))) }
         fn join(a: F, b: F) -> F { [a[0], b[1]] }
-        fn spread(v: F, group: usize, quarter: usize) -> F {
+        fn spread(v: &[f32; 16], group: usize, quarter: usize) -> F {
+            // Volatile reads stay broadcasts from memory, which need no arithmetic port.
             both!(h => {
-                let first = (64 * quarter + 32 * h) / group;
-                let (a, b) = (first as i32 % 8, (first + 16 / group) as i32 % 8);
-                _mm256_permutevar8x32_ps(v[first / 8], _mm256_setr_epi32(a, a, a, a, b, b, b, b))
+                let from = v.as_ptr().add((64 * quarter + 32 * h) / group);
+                let first = _mm256_set1_ps(from.read_volatile());
+                match group {
+                    32 => first,
+                    _ => blend(first, _mm256_set1_ps(from.add(1).read_volatile())),
+                }
             })
         }
         fn transpose(tile: *mut f32) {
@@ -169,6 +187,7 @@ impl Simd for Avx2 {
             let bytes = both!(h => _mm_cvtsi64_si128([first, second][h] as i64));
             both!(h => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes[h])))
         }
+        fn from_bits(v: I) -> F { both!(h => _mm256_castsi256_ps(v[h])) }
         fn from_i32(v: I) -> F { both!(h => _mm256_cvtepi32_ps(v[h])) }
 
         fn splat_word(word: u32) -> I { [_mm256_set1_epi32(word as i32); 2] }
@@ -210,6 +229,10 @@ impl Simd for Avx2 {
             let mask = byte_mask(bits);
             both!(h => _mm256_sub_epi8(_mm256_xor_si256(v[h], mask[h]), mask[h]))
         }
+        fn top_sevens(from: *const u8) -> u64 {
+            let tops = _mm_srli_epi16::<9>(_mm_loadu_si128(from.cast()));
+            _mm_cvtsi128_si64(_mm_packus_epi16(tops, tops)) as u64
+        }
         fn look_up(table: [u8; 16], v: I) -> I {
             let table = _mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(table));
             both!(h => _mm256_shuffle_epi8(table, v[h]))
@@ -222,6 +245,7 @@ impl Simd for Avx2 {
             let w = Self::add_bytes(codes, 128);
             both!(h => _mm256_maddubs_epi16(_mm256_abs_epi8(w[h]), _mm256_sign_epi8(x[h], w[h])))
         }
+        fn pin(v: I) -> I { both!(h => pin(v[h])) }
         fn end_run(totals: I, run: I) -> I {
             both!(h => _mm256_add_epi32(totals[h], _mm256_madd_epi16(run[h], _mm256_set1_epi16(1))))
         }

@@ -101,12 +101,12 @@ impl Simd for Avx512 {
             add_lanes(add_lanes(fours[0], fours[1]), add_lanes(fours[2], fours[3]))
         }
         fn join(a: F, b: F) -> F { _mm512_mask_blend_ps(0xFF00, a, b) }
-        fn spread(v: F, group: usize, quarter: usize) -> F {
+        fn spread(v: &[f32; 16], group: usize, quarter: usize) -> F {
             let mut index = [0; 16];
             for lane in 0..16 {
                 index[lane] = ((64 * quarter + 4 * lane) / group) as u32;
             }
-            _mm512_permutexvar_ps(Self::from_u32(index), v)
+            _mm512_permutexvar_ps(Self::from_u32(index), Self::load(v.as_ptr()))
         }
         fn transpose(tile: *mut f32) {
             let (a, b) = (load_crossed(tile), load_crossed(tile.add(64)));
@@ -143,6 +143,7 @@ impl Simd for Avx512 {
         fn from_i8(first: u64, second: u64) -> F {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_set_epi64x(second as i64, first as i64)))
         }
+        fn from_bits(v: I) -> F { _mm512_castsi512_ps(v) }
         fn from_i32(v: I) -> F { _mm512_cvtepi32_ps(v) }
 
         fn splat_word(word: u32) -> I { _mm512_set1_epi32(word as i32) }
@@ -175,6 +176,7 @@ impl Simd for Avx512 {
         fn negate_where(v: I, bits: u64) -> I {
             _mm512_mask_sub_epi8(v, bits, _mm512_setzero_si512(), v)
         }
+        fn top_sevens(from: *const u8) -> u64 { super::avx2::Avx2::top_sevens(from) }
         fn look_up(table: [u8; 16], v: I) -> I {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(transmute::<[u8; 16], __m128i>(table)), v)
         }

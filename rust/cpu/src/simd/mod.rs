@@ -89,20 +89,17 @@ macro_rules! vectorised {
     };
 }
 
-/// Repeats `$body` for the four quarters of a span, so that shifts and shuffles are constants.
-macro_rules! each_quarter {
-    ($quarter:ident => $body:expr) => {
-        each_quarter!($quarter => $body; 0 1 2 3)
-    };
-    ($quarter:ident => $body:expr; $($value:literal)*) => {{
+/// Repeats `$body` for each listed value, so that whatever depends on it is a constant.
+macro_rules! unrolled {
+    ($index:ident in [$($value:literal),*] => $body:expr) => {{
         $({
-            let $quarter: usize = $value;
+            let $index: usize = $value;
             $body
         })*
     }};
 }
 
-pub(crate) use {each_quarter, vectorised, with_simd};
+pub(crate) use {unrolled, vectorised, with_simd};
 
 /// Operations on 64 bytes. A vector's *halves* are its first and last 32 bytes.
 ///
@@ -145,7 +142,7 @@ pub(crate) trait Simd: 'static {
     /// The first half of `a` and the second half of `b`.
     unsafe fn join(a: Self::F, b: Self::F) -> Self::F;
     /// From one lane per `group` weights of a span to one lane per 4 weights of its `quarter`.
-    unsafe fn spread(v: Self::F, group: usize, quarter: usize) -> Self::F;
+    unsafe fn spread(v: &[f32; 16], group: usize, quarter: usize) -> Self::F;
     /// Transposes 16 by 16 words in place.
     unsafe fn transpose(tile: *mut f32);
 
@@ -162,6 +159,7 @@ pub(crate) trait Simd: 'static {
     /// Eight signed bytes for each half.
     unsafe fn from_i8(first: u64, second: u64) -> Self::F;
     unsafe fn from_i32(v: Self::I) -> Self::F;
+    unsafe fn from_bits(v: Self::I) -> Self::F;
 
     unsafe fn splat_word(word: u32) -> Self::I;
     unsafe fn load_bytes(from: *const u8) -> Self::I;
@@ -181,6 +179,8 @@ pub(crate) trait Simd: 'static {
     /// Adds `amount` to the bytes whose bit in `bits` is set.
     unsafe fn add_where(v: Self::I, bits: u64, amount: u8) -> Self::I;
     unsafe fn negate_where(v: Self::I, bits: u64) -> Self::I;
+    /// The top seven bits of eight 16-bit words, one to a byte.
+    unsafe fn top_sevens(from: *const u8) -> u64;
     /// Replaces each byte, which must be under 16, with its entry.
     unsafe fn look_up(table: [u8; 16], v: Self::I) -> Self::I;
 
@@ -191,11 +191,17 @@ pub(crate) trait Simd: 'static {
     unsafe fn mac_centred(_codes: Self::I, _x: Self::I) -> Self::I {
         unreachable!("only narrow instruction sets centre their codes")
     }
+    /// Gives `v`, computed by this point. Without it the compiler reorders a tile's sums until
+    /// they no longer fit in 16 registers.
+    #[inline(always)]
+    unsafe fn pin(v: Self::I) -> Self::I {
+        v
+    }
     /// Adds a finished run to 32-bit totals.
     unsafe fn end_run(totals: Self::I, run: Self::I) -> Self::I;
 }
 
-/// `e` to the power of each lane, within 2 units in the last place; zero from -88 down.
+/// `e` to the power of each lane, to about 2 parts in 10 million; zero from -88 down.
 #[inline(always)]
 pub(crate) unsafe fn exp<S: Simd>(x: S::F) -> S::F {
     // ln 2 in two parts, the first so short that its product with `n` is exact.

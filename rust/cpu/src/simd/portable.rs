@@ -71,9 +71,11 @@ impl Simd for Portable {
         }
         fn sum(v: F) -> f32 { (0..4).map(|i| v[i] + v[i + 4] + v[i + 8] + v[i + 12]).sum() }
         fn largest(v: F) -> f32 { v.into_iter().fold(f32::NEG_INFINITY, f32::max) }
-        fn sums(vectors: *const f32) -> F { from_fn(|i| Self::sum(Self::load(vectors.add(16 * i)))) }
+        fn sums(vectors: *const f32) -> F {
+            from_fn(|i| Self::sum(Self::load(vectors.add(16 * i))))
+        }
         fn join(a: F, b: F) -> F { from_fn(|i| if i < 8 { a[i] } else { b[i] }) }
-        fn spread(v: F, group: usize, quarter: usize) -> F {
+        fn spread(v: &F, group: usize, quarter: usize) -> F {
             from_fn(|i| v[(64 * quarter + 4 * i) / group])
         }
         fn transpose(tile: *mut f32) {
@@ -94,6 +96,7 @@ impl Simd for Portable {
         }
         fn from_f16(bits: [u16; 8]) -> F { transmute::<[[f32; 8]; 2], F>([bits.map(widen); 2]) }
         fn from_i8(first: u64, second: u64) -> F { Self::load_i8([first, second].as_ptr().cast()) }
+        fn from_bits(v: I) -> F { transmute::<I, F>(v) }
         fn from_i32(v: I) -> F { words(v).map(|x| x as f32) }
 
         fn splat_word(word: u32) -> I { bytes([word as i32; 16]) }
@@ -105,8 +108,8 @@ impl Simd for Portable {
         fn load_twice(from: *const u8) -> I { Self::load_halves(from, from) }
         fn load_nibbles(first: *const u8, second: *const u8) -> I {
             let [a, b]: [[u8; 16]; 2] = [*first.cast(), *second.cast()];
-            let parts = [a.map(|x| x & 15), a.map(|x| x >> 4), b.map(|x| x & 15), b.map(|x| x >> 4)];
-            transmute::<[[u8; 16]; 4], I>(parts)
+            let split = |bytes: [u8; 16]| [bytes.map(|x| x & 15), bytes.map(|x| x >> 4)];
+            transmute::<[[[u8; 16]; 2]; 2], I>([split(a), split(b)])
         }
         fn from_u32(words: [u32; 16]) -> I { transmute::<[u32; 16], I>(words) }
         fn from_u64(words: [u64; 8]) -> I { transmute::<[u64; 8], I>(words) }
@@ -121,6 +124,9 @@ impl Simd for Portable {
         }
         fn negate_where(v: I, bits: u64) -> I {
             from_fn(|i| if bits >> i & 1 == 1 { v[i].wrapping_neg() } else { v[i] })
+        }
+        fn top_sevens(from: *const u8) -> u64 {
+            u64::from_le_bytes(from_fn(|i| *from.add(2 * i + 1) >> 1))
         }
         fn look_up(table: [u8; 16], v: I) -> I { v.map(|x| table[usize::from(x & 15)]) }
 

@@ -150,7 +150,7 @@ fn grouped_queries() {
 
 #[test]
 fn heads_that_end_in_part_of_a_vector() {
-    check(layer(7, 1, (KvType::F16, 8), (KvType::F16, 24)), false);
+    check(layer(15, 1, (KvType::F16, 8), (KvType::F16, 24)), false);
     check(layer(2, 2, (KvType::F16, 56), (KvType::F16, 48)), true);
 }
 

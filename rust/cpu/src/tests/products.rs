@@ -54,7 +54,7 @@ fn extreme_values_do_not_overflow() {
     for &quant in Quant::ALL.iter().filter(|quant| !quant.is_float()) {
         for fill in [0x00, 0x77, 0x7F, 0x80, 0xFF] {
             let mut weights = Weights::new(&mut random, quant, 1, 256, false);
-            // Each byte takes the fill if that leaves the weights moderate: codes do, most scales do not.
+            // Each byte takes the fill if that leaves the weights moderate, as codes do.
             for at in 1..weights.bytes.len() {
                 let (before, mut values) =
                     (std::mem::replace(&mut weights.bytes[at], fill), [0.0; 256]);
@@ -186,4 +186,45 @@ fn experts_match_separate_products() {
 fn a_broken_block_is_refused() {
     let weights = Weights::new(&mut Random(9), Quant::Q8_0, 1, 128, false);
     product(&mut Pool::new(1), Matrix { columns: 100, ..weights.matrix() }, &[0.0; 100]);
+}
+
+/// Weights that end where readable memory does.
+#[cfg(target_os = "linux")]
+#[test]
+fn nothing_is_read_past_the_weights() {
+    unsafe extern "C" {
+        fn mprotect(start: *mut u8, bytes: usize, protection: i32) -> i32;
+    }
+    const PAGE: usize = 1 << 16;
+    let (mut random, mut memory) = (Random(12), vec![0_u8; 3 * PAGE]);
+    let start = memory.as_mut_ptr();
+    let fence = start.wrapping_add(start.align_offset(PAGE) + PAGE);
+    // SAFETY: the page lies inside `memory`. It is leaked, so the allocator never touches it again.
+    assert_eq!(unsafe { mprotect(fence, PAGE, 0) }, 0);
+    std::mem::forget(memory);
+    for &quant in Quant::ALL {
+        for &columns in lengths(quant) {
+            let (weights, x) =
+                (Weights::new(&mut random, quant, 3, columns, false), random.floats(columns));
+            let bytes = &weights.bytes[1..];
+            let data = fence.wrapping_sub(bytes.len());
+            // SAFETY: the page before the fence is in `memory` too, and is larger than the weights.
+            unsafe { data.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            for (isa, count) in Isa::available().into_iter().flat_map(|isa| [(isa, 1), (isa, 12)]) {
+                let matrix = Matrix { data, ..weights.matrix() };
+                let found = product(&mut pool(isa, 1, false), matrix, &x.repeat(count));
+                assert_close(&found, &weights.times(&x).repeat(count), 1e-3, (quant, columns, isa));
+            }
+        }
+    }
+}
+
+/// Long rows are cut into tasks of less than a band.
+#[test]
+fn a_narrow_matrix_is_shared_between_threads() {
+    let mut random = Random(13);
+    let (weights, x) = (Weights::new(&mut random, Quant::F32, 45, 1000, true), random.floats(1000));
+    let found = product(&mut Pool::new(4), weights.matrix(), &x);
+    assert_close(&found, &weights.times(&x), 2e-5, "narrow");
+    assert!(bits(&found) == bits(&product(&mut Pool::new(1), weights.matrix(), &x)));
 }
