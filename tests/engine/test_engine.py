@@ -1,5 +1,8 @@
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from threading import Event
 
 import numpy as np
 import pytest
@@ -198,3 +201,37 @@ def test_refused_memory_means_a_smaller_plan(monkeypatch, caplog, refusals):
     assert len(pools) > 1
     assert pools == sorted(set(pools), reverse=True)
     assert "Planning again" in caplog.text
+
+
+def test_closing_from_another_thread_ends_a_running_call(monkeypatch):
+    llm, running, real = orlop.load(tiny(DENSE), context=CONTEXT), Event(), SharedSequence._step
+
+    def step(self, piece, outputs):
+        real(self, piece, outputs)
+        running.set()
+        while not self._closed:
+            time.sleep(0.001)
+
+    monkeypatch.setattr(SharedSequence, "_step", step)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(llm.generate, IDS, **GREEDY)
+        running.wait(timeout=60)
+        llm.close()
+        with pytest.raises(UsageError, match="closed"):
+            call.result()
+
+
+def test_pinning_that_fails_at_load_runs_and_says_what_it_costs(monkeypatch, caplog):
+    real, rig = runtime.start, rig_too_small_for(tiny(EXPERTS), CONTEXT)
+
+    def start(model, settings, stages, *rest):
+        # Unpinned experts need buffers of their own, so the runtime sizes the pool.
+        stages = [replace(stage, slabs=None) for stage in stages]
+        return real(model, replace(settings, pin_limit_bytes=0), stages, *rest)
+
+    orlop.load(tiny(EXPERTS), context=CONTEXT, emulate=rig).close()
+    assert "can be pinned" not in caplog.text
+    monkeypatch.setattr(runtime, "start", start)
+    with orlop.load(tiny(EXPERTS), context=CONTEXT, emulate=rig) as unpinned:
+        assert len(unpinned.generate(IDS, **GREEDY).tokens) == 8
+    assert "can be pinned" in caplog.text

@@ -7,7 +7,7 @@ from .. import _core, runtime
 from ..errors import OutOfMemoryError, PlanError
 from ..machine import Machine, host
 from ..machine import compile as compiler
-from ..planner import Plan
+from ..planner import Plan, explain
 from ..planner.layout import Layout, with_pool_room
 from ..progress import Progress
 from .job import Job, Model, make_job_plan
@@ -27,7 +27,9 @@ def start(model: Model, job: Job, plan: Plan, progress: Progress) -> tuple[_core
     retreats = iter(RETREATS)
     while True:
         try:
-            return _start(model, job, plan.layout, progress), plan
+            loaded = _start(model, job, plan.layout, progress)
+            _report_pinning(plan, loaded.stats()["pinned_bytes"])
+            return loaded, plan
         except OutOfMemoryError as error:
             share = next(retreats, None)
             if share is None:
@@ -46,6 +48,15 @@ def _start(model: Model, job: Job, layout: Layout, progress: Progress) -> _core.
         settings = replace(settings, threads=min(settings.threads, host.cores()))
     stages = [part.stage for part in layout.parts]
     return runtime.start(model.dry_run, settings, stages, compiler.compile_units, progress)
+
+
+def _report_pinning(plan: Plan, pinned_bytes: int) -> None:
+    """The system may refuse sooner than the plan knew. Under a known limit it has said so."""
+    layout = plan.layout
+    if layout.pinned_share == 1 and pinned_bytes < layout.arena_bytes:
+        real = replace(layout, settings=replace(layout.settings, pin_limit_bytes=pinned_bytes))
+        for notice in explain.pinning_cost(real, plan.workload):
+            log.warning(notice)
 
 
 def _smaller(layout: Layout, share: float) -> Machine:
