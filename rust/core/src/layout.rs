@@ -12,7 +12,7 @@ use crate::experts::stream::REMEMBERED_ROWS;
 use crate::lowering::{ALIGNMENT, Addresses, ExpertUsage, Lowering, NOWHERE, Supply, Usage};
 use crate::memory::pages::{PageKind, Pages};
 use crate::memory::slabs::best_slab_bytes;
-use crate::ops::Op;
+use crate::ops::{Op, TableRows};
 use crate::placement::{Settings, StageSpec};
 use crate::program::{Program, WeightId};
 use crate::step::{HEAD_ROWS, Shape, Site};
@@ -99,6 +99,8 @@ pub struct Layout {
     pub cached: Vec<CachedLayer>,
     pub caches: Vec<usize>,
     states: Vec<(usize, u64)>,
+    /// What the host looks up for each token, with its offset in the staging memory.
+    pub lookups: Vec<(TableRows, u64)>,
     pub page_table: u64,
     /// The word in which an emulated link keeps its time.
     pub clock: u64,
@@ -154,6 +156,7 @@ impl Layout {
             cached: Vec::new(),
             caches: Vec::new(),
             states: Vec::new(),
+            lookups: Vec::new(),
             page_table: 0,
             clock: 0,
             line: Line::default(),
@@ -204,6 +207,12 @@ impl Layout {
                 Usage,
                 "layer {index} must be on the same device as the layer whose KV it shares"
             );
+            for rows in usage.lookups {
+                ensure!(index < program.layers.len(), Usage, "the output layer has a lookup");
+                if self.lookups.iter().all(|(known, _)| *known != rows) {
+                    self.lookups.push((rows, 0));
+                }
+            }
             for id in usage.states {
                 self.states.push((id, pool.take(self.settings.sequences * program.states[id] * 4)));
             }
@@ -273,6 +282,9 @@ impl Layout {
             choices: staging.take(self.cached.len() * choices_stride as usize),
             choices_stride,
         };
+        for (rows, offset) in &mut self.lookups {
+            *offset = staging.take(chunk * rows.width() * 4);
+        }
         self.line.mailbox = self.staging.mailbox;
         self.sizes.staging_bytes = staging.0.next_multiple_of(PAGE_BYTES);
     }

@@ -11,7 +11,7 @@ use crate::experts::mailbox::Line;
 use crate::kernels::attention::KvCache;
 use crate::kernels::feed_forward::FeedForward;
 use crate::kernels::{Addr, Batch, Input, Kernel, Matrix, Norm, Rows, Target};
-use crate::ops::{Block, Op, Operand, Output, Projection, View};
+use crate::ops::{Block, Op, Operand, Output, Projection, TableRows, View};
 use crate::placement::Settings;
 use crate::program::{Cache, Program, RESIDUAL, Weight, WeightId};
 use crate::{Error, Result};
@@ -64,6 +64,7 @@ pub struct Usage {
     pub owned_caches: Vec<usize>,
     pub read_caches: Vec<usize>,
     pub states: Vec<usize>,
+    pub lookups: Vec<TableRows>,
     pub experts: Option<ExpertUsage>,
     /// For each position that a token sees.
     pub attention_flops: usize,
@@ -96,6 +97,8 @@ pub struct Lowering<'a> {
     pub batch: Batch,
     pub residual: Rows,
     pub actions: Vec<Action>,
+    /// Where in the staging memory the host leaves what it looks up.
+    pub lookups: Vec<(&'a TableRows, Addr)>,
     supply: Supply,
     usage: Usage,
     values: HashMap<usize, Addr>,
@@ -123,6 +126,7 @@ impl<'a> Lowering<'a> {
             batch,
             residual: Rows::default(),
             actions: Vec::new(),
+            lookups: Vec::new(),
             supply: Supply::Resident,
             usage: Usage::default(),
             values: HashMap::new(),
@@ -259,6 +263,17 @@ impl<'a> Lowering<'a> {
         let (bias, bias_stride) =
             projection.bias.map_or(Ok((0, 0)), |id| self.expert_floats(id, experts, rows))?;
         Ok(Matrix { addr, quant: weight.quant, rows, columns, bias, expert_stride, bias_stride })
+    }
+
+    /// The number of different tokens.
+    pub fn token_ids(&self) -> usize {
+        self.program.token_ids()
+    }
+
+    /// Packed rows in the staging memory, which the host fills before each step.
+    pub fn table_rows(&mut self, rows: &TableRows) -> Addr {
+        self.usage.lookups.push(rows.clone());
+        self.lookups.iter().find(|(staged, _)| *staged == rows).map_or(NOWHERE, |&(_, addr)| addr)
     }
 
     /// A KV cache. The layer that `owns` it stores the step's keys and values.

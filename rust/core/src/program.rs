@@ -162,6 +162,11 @@ impl Program {
         self.values[RESIDUAL]
     }
 
+    /// The number of different tokens.
+    pub fn token_ids(&self) -> usize {
+        self.weights[self.embedding.table].rows
+    }
+
     pub fn vocabulary(&self) -> usize {
         self.values[self.logits]
     }

@@ -10,7 +10,7 @@ use crate::device::{SharedPool, Timings};
 use crate::error::ensure;
 use crate::experts::clerk::Traffic;
 use crate::experts::lock;
-use crate::kernels::{Span, slice, slice_mut};
+use crate::kernels::{Rows, Span, slice, slice_mut};
 use crate::layout::Layout;
 use crate::load::Loader;
 use crate::placement::{Settings, StageSpec};
@@ -51,7 +51,8 @@ pub struct Runtime {
     program: Arc<Program>,
     settings: Settings,
     threads: SharedPool,
-    lengths: Vec<usize>,
+    /// Of each sequence.
+    tokens: Vec<Vec<u32>>,
     decode_tokens: usize,
     traffic: Traffic,
 }
@@ -79,6 +80,8 @@ impl Runtime {
         );
 
         let weights = Weights::open(program.clone())?;
+        let lookups = layouts.iter().flat_map(|(layout, _)| &layout.lookups);
+        lookups.for_each(|(rows, _)| weights.expect_lookups(rows.table));
         let total = layouts.iter().map(|(l, _)| l.sizes.weights_bytes + l.sizes.arena_bytes).sum();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let mut loader = Loader {
@@ -93,14 +96,14 @@ impl Runtime {
         let stages = layouts.into_iter().map(load).collect::<Result<_>>()?;
         drop(loader);
         ensure!(progress(total, total), Usage, "loading was stopped");
-        let lengths = vec![0; settings.sequences];
+        let tokens = vec![Vec::new(); settings.sequences];
         Ok(Self {
             stages,
             weights,
             program,
             settings,
             threads,
-            lengths,
+            tokens,
             decode_tokens: 0,
             traffic: Traffic::default(),
         })
@@ -127,7 +130,7 @@ impl Runtime {
 
     fn prepare(&self, appends: &[Append], replay: bool) -> Result<Step> {
         let Settings { context, chunk, .. } = self.settings;
-        let vocabulary = self.program.weights[self.program.embedding.table].rows;
+        let vocabulary = self.program.token_ids();
         let (mut spans, mut outputs, mut rows) = (Vec::<Span>::new(), Vec::new(), 0);
         for &Append { sequence, ref tokens, outputs: wanted } in appends {
             let first_position = self.length(sequence)?;
@@ -152,7 +155,7 @@ impl Runtime {
             outputs.push(rows - wanted..rows);
         }
         ensure!((1..=chunk).contains(&rows), Usage, "a step takes 1 to {chunk} tokens, not {rows}");
-        let total = self.lengths.iter().sum::<usize>() + rows;
+        let total = self.tokens.iter().map(Vec::len).sum::<usize>() + rows;
         ensure!(
             total <= context,
             Context,
@@ -171,6 +174,8 @@ impl Runtime {
         let tokens: Vec<u32> = appends.iter().flat_map(|append| &append.tokens).copied().collect();
         // SAFETY: stages are idle between steps, and have staging rows for a whole chunk.
         unsafe { self.weights.embed(&tokens, self.stages[0].residual(), &mut lock(&self.threads)) };
+        appends.iter().for_each(|append| self.tokens[append.sequence].extend(&append.tokens));
+        self.look_up(&step.spans);
         let mut traffic = Traffic::default();
         for index in 0..self.stages.len() {
             if index > 0 {
@@ -187,12 +192,26 @@ impl Runtime {
                 }
             }
         }
-        step.spans.iter().for_each(|span| self.lengths[span.sequence] += span.rows);
         if step.shape.spans.is_empty() {
             self.decode_tokens += step.shape.rows;
             self.traffic += traffic;
         }
         Ok(())
+    }
+
+    /// Gives every stage the table rows of a step whose tokens have joined their sequences.
+    fn look_up(&self, spans: &[Span]) {
+        let histories = spans.iter().flat_map(|span| {
+            (1..=span.rows).map(|count| &self.tokens[span.sequence][..span.first_position + count])
+        });
+        let histories: Vec<&[u32]> = histories.collect();
+        for stage in &self.stages {
+            for (rows, offset) in &stage.layout.lookups {
+                let out = Rows::packed(stage.staged(*offset), rows.width());
+                // SAFETY: stages are idle between steps, and have staging rows for a whole chunk.
+                unsafe { self.weights.look_up(rows, &histories, out, &mut lock(&self.threads)) };
+            }
+        }
     }
 
     /// Forgets the sequences of a failed step, whose state may be half written.
@@ -202,7 +221,7 @@ impl Runtime {
             let _ = stage.reset();
             step.spans.iter().for_each(|span| stage.trim(span.sequence, 0));
         }
-        step.spans.iter().for_each(|span| self.lengths[span.sequence] = 0);
+        step.spans.iter().for_each(|span| self.tokens[span.sequence].clear());
     }
 
     /// The last step's logits, a row at a time.
@@ -215,16 +234,17 @@ impl Runtime {
     }
 
     pub fn length(&self, sequence: usize) -> Result<usize> {
-        ensure!(sequence < self.lengths.len(), Usage, "there is no sequence {sequence}; raise -np");
-        Ok(self.lengths[sequence])
+        ensure!(sequence < self.tokens.len(), Usage, "there is no sequence {sequence}; raise -np");
+        Ok(self.tokens[sequence].len())
     }
 
     /// Forgets a sequence's end and returns the length left: zero if the state there is gone.
     pub fn truncate(&mut self, sequence: usize, length: usize) -> Result<usize> {
         if length < self.length(sequence)? {
             let possible = self.stages.iter().all(|stage| stage.can_rewind(sequence, length));
-            self.lengths[sequence] = if possible { length } else { 0 };
-            self.stages.iter_mut().for_each(|stage| stage.trim(sequence, self.lengths[sequence]));
+            let length = if possible { length } else { 0 };
+            self.tokens[sequence].truncate(length);
+            self.stages.iter_mut().for_each(|stage| stage.trim(sequence, length));
         }
         self.length(sequence)
     }

@@ -89,6 +89,8 @@ impl<'a> Site<'a> {
     pub fn lower(&self, shape: &Shape, top: Addr) -> Result<Lowered> {
         let Layout { program, settings, staging, cached, .. } = self.layout;
         let mut step = Lowering::new(program, settings, self.addresses, shape.batch(settings), top);
+        let lookups = self.layout.lookups.iter();
+        step.lookups = lookups.map(|(rows, offset)| (rows, self.staging + offset)).collect();
         let (residual, residual_bytes) = (step.residual, shape.rows * program.width() * 4);
         step.push(Transfer::new(
             step.batch.positions,

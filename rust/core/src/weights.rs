@@ -4,13 +4,14 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use memmap2::Mmap;
+use memmap2::{Advice, Mmap};
 use orlop_cpu::{Pool, dequantize};
 
 use crate::error::ensure;
 use crate::experts::lock;
 use crate::kernels::{Addr, Rows, slice_mut};
-use crate::program::{Program, Source, WeightId};
+use crate::ops::TableRows;
+use crate::program::{Program, Source, Weight, WeightId};
 use crate::{Error, Result, sys};
 
 /// Some of the loaded bytes of one expert's share of a weight, and where in host memory they go.
@@ -109,22 +110,72 @@ impl Weights {
         Ok(())
     }
 
-    /// Row `row` of a table that stays in the file.
-    pub fn table_row(&self, table: WeightId, row: usize, out: &mut [f32]) {
+    /// Tells the system how some rows of a table will be read. It is free to take no notice.
+    fn advise(&self, table: WeightId, rows: Range<usize>, advice: Advice) {
         let weight = &self.program.weights[table];
-        match &weight.source {
+        if let Source::File { file, offset, .. } = weight.source {
+            let bytes = weight.quant.row_bytes(weight.columns);
+            let start = offset as usize + rows.start * bytes;
+            let _ = self.files[file].1.advise_range(advice, start, rows.len() * bytes);
+        }
+    }
+
+    /// Turns off read-ahead in a table, which would fetch megabytes for a row of a hundred bytes.
+    pub fn expect_lookups(&self, table: WeightId) {
+        self.advise(table, 0..self.program.weights[table].rows, Advice::Random);
+    }
+
+    /// Columns from `first` on of a row of a table that stays in the file.
+    fn table_row(&self, table: WeightId, row: usize, first: usize, out: &mut [f32]) {
+        let Weight { quant, columns, ref source, .. } = self.program.weights[table];
+        let stored = match source {
             Source::File { file, offset, .. } => {
-                let bytes = weight.quant.row_bytes(weight.columns);
-                dequantize(
-                    weight.quant,
-                    &self.files[*file].1[*offset as usize + row * bytes..][..bytes],
-                    out,
-                );
+                &self.files[*file].1[*offset as usize + row * quant.row_bytes(columns)..]
             }
             Source::Computed { floats } => {
-                out.copy_from_slice(&floats[row * weight.columns..][..weight.columns])
+                return out.copy_from_slice(&floats[row * columns + first..][..out.len()]);
             }
+        };
+        let block = quant.block_len();
+        let (start, end) = (first - first % block, (first + out.len()).next_multiple_of(block));
+        let stored = &stored[quant.row_bytes(start)..quant.row_bytes(end)];
+        if end - start == out.len() {
+            dequantize(quant, stored, out);
+        } else {
+            let mut blocks = vec![0.0; end - start];
+            dequantize(quant, stored, &mut blocks);
+            out.copy_from_slice(&blocks[first - start..][..out.len()]);
         }
+    }
+
+    /// Each of `histories` is a sequence's tokens, up to the one whose row of `out` it fills.
+    ///
+    /// # Safety
+    /// `out` must have those rows in host memory, and nothing else may touch them meanwhile.
+    pub unsafe fn look_up(
+        &self,
+        rows: &TableRows,
+        histories: &[&[u32]],
+        out: Rows,
+        threads: &mut Pool,
+    ) {
+        let picks =
+            |row: usize| (0..rows.rows_per_token()).map(move |i| rows.pick(histories[row], i));
+        // Hashed rows are seldom in memory. Asked for together, they wait for the disk only once.
+        if rows.ngrams.is_some() {
+            threads.for_each(histories.len(), |row| {
+                picks(row)
+                    .for_each(|pick| self.advise(rows.table, pick..pick + 1, Advice::WillNeed));
+            });
+        }
+        threads.for_each(histories.len(), |row| {
+            // SAFETY: the caller's promise; each task has its own row.
+            let values = unsafe { out.row_mut(row) };
+            for (pick, part) in picks(row).zip(values.chunks_mut(rows.columns)) {
+                self.table_row(rows.table, pick, rows.first_column, part);
+            }
+            values.iter_mut().for_each(|x| *x *= rows.scale);
+        });
     }
 
     /// # Safety
@@ -135,7 +186,7 @@ impl Weights {
             // SAFETY: the caller's promise; each task has its own row.
             let row_values = unsafe { residual.row_mut(row) };
             for copy in row_values.chunks_mut(self.program.weights[table].columns) {
-                self.table_row(table, tokens[row] as usize, copy);
+                self.table_row(table, tokens[row] as usize, 0, copy);
                 copy.iter_mut().for_each(|x| *x *= scale);
             }
         });

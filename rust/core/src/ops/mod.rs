@@ -1,10 +1,15 @@
 //! The operations of a Program. Each turns itself into kernels through a [`Lowering`].
 
 mod attention;
+mod conv;
+mod delta_net;
 mod experts;
 mod feed_forward;
+mod head_linear;
 mod linear;
+mod lookup;
 mod map;
+mod scan;
 
 use orlop_cpu::Activation;
 use serde::Deserialize;
@@ -14,6 +19,7 @@ use crate::lowering::Lowering;
 use crate::program::WeightId;
 
 pub use feed_forward::Block;
+pub use lookup::TableRows;
 
 #[derive(Debug, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
@@ -21,7 +27,12 @@ pub enum Op {
     Attention(attention::Attention),
     Experts(experts::Experts),
     FeedForward(feed_forward::FeedForward),
+    Conv(conv::Conv),
+    DeltaNet(delta_net::DeltaNet),
+    Scan(scan::Scan),
+    HeadLinear(head_linear::HeadLinear),
     Linear(linear::Linear),
+    Lookup(lookup::Lookup),
     Map(map::Map),
 }
 
@@ -31,7 +42,12 @@ impl Op {
             Self::Attention(op) => op.lower(step),
             Self::Experts(op) => op.lower(step),
             Self::FeedForward(op) => op.lower(step),
+            Self::Conv(op) => op.lower(step),
+            Self::DeltaNet(op) => op.lower(step),
+            Self::Scan(op) => op.lower(step),
+            Self::HeadLinear(op) => op.lower(step),
             Self::Linear(op) => op.lower(step),
+            Self::Lookup(op) => op.lower(step),
             Self::Map(op) => op.lower(step),
         }
     }

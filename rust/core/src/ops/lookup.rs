@@ -1,0 +1,98 @@
+//! Rows of a table that stays in the file's mapping. The host reads them before each step.
+
+use serde::Deserialize;
+
+use super::View;
+use crate::Result;
+use crate::error::ensure;
+use crate::kernels::transfer::Transfer;
+use crate::lowering::Lowering;
+use crate::program::WeightId;
+
+#[derive(Debug, Deserialize)]
+pub struct Lookup {
+    rows: TableRows,
+    out: View,
+}
+
+/// What the host supplies for each token: `scale` times some columns of each row that it picks.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+pub struct TableRows {
+    pub table: WeightId,
+    pub first_column: usize,
+    pub columns: usize,
+    pub scale: f32,
+    /// Without them, a token picks the row of its own id.
+    pub ngrams: Option<NGrams>,
+}
+
+/// Each head hashes a sequence's last few tokens to a row in its own part of the table.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+pub struct NGrams {
+    /// One for each token, from the newest back. A hash is the exclusive or of the products.
+    multipliers: Vec<u64>,
+    /// Stands for every token before the sequence's start, or before an earlier boundary.
+    boundary: u32,
+    heads: Vec<Head>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+struct Head {
+    tokens: usize,
+    first_row: u64,
+    rows: u64,
+}
+
+impl TableRows {
+    pub fn rows_per_token(&self) -> usize {
+        self.ngrams.as_ref().map_or(1, |ngrams| ngrams.heads.len())
+    }
+
+    /// Floats per token.
+    pub fn width(&self) -> usize {
+        self.rows_per_token() * self.columns
+    }
+
+    /// The `index`-th row that the last of a sequence's `tokens` picks.
+    pub fn pick(&self, tokens: &[u32], index: usize) -> usize {
+        let (&newest, earlier) = tokens.split_last().expect("a token picks");
+        let Some(NGrams { multipliers, boundary, heads }) = &self.ngrams else {
+            return newest as usize;
+        };
+        let earlier = earlier.iter().rev().copied().take_while(|token| token != boundary);
+        let ngram = [newest].into_iter().chain(earlier).chain(std::iter::repeat(*boundary));
+        let head = heads[index];
+        let products = ngram.zip(multipliers).map(|(token, by)| by.wrapping_mul(token.into()));
+        let hash = products.take(head.tokens).fold(0, |hash, product| hash ^ product);
+        (head.first_row + hash % head.rows) as usize
+    }
+}
+
+impl Lookup {
+    pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        let (rows, table) = (&self.rows, step.weight(self.rows.table)?);
+        let in_table = match &rows.ngrams {
+            None => step.token_ids() <= table.rows,
+            Some(NGrams { multipliers, heads, .. }) => heads.iter().all(|head| {
+                (1..=multipliers.len()).contains(&head.tokens)
+                    && head.rows > 0
+                    && head.first_row.saturating_add(head.rows) <= table.rows as u64
+            }),
+        };
+        ensure!(
+            in_table && rows.first_column + rows.columns <= table.columns,
+            File,
+            "tensor {} is too small for what is looked up in it; download the file again",
+            table.name
+        );
+        let out = step.rows(self.out)?;
+        ensure!(
+            [out.width, out.stride] == [rows.width() as u32; 2],
+            Usage,
+            "a lookup must fill a whole value"
+        );
+        let staged = step.table_rows(rows);
+        step.push(Transfer::new(out.addr, staged, step.batch.rows * rows.width() * 4));
+        Ok(())
+    }
+}
