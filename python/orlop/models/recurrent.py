@@ -1,0 +1,94 @@
+"""Layers that carry a state of fixed size from token to token, in place of a KV cache."""
+
+from .layer import Input, Layer
+from .program import Activation, Output, View
+
+
+def conv(
+    layer: Layer, x: View, name: str, taps: int, *, dilation: int = 1, into: Output | None = None
+) -> View:
+    """SiLU of a causal convolution of each channel over tokens, with the file's bias if any."""
+    out = layer.output(into, x.width)
+    layer.emit(
+        "conv",
+        mode="causal",
+        input=x,
+        weight=layer.floats(name, taps * x.width),
+        bias=layer.optional_floats(f"{name}.bias", x.width),
+        taps=taps,
+        dilation=dilation,
+        state=layer.state((taps - 1) * dilation * x.width),
+        out=out,
+    )
+    return out.view
+
+
+def _sizes(layer: Layer) -> tuple[int, int, int]:
+    """The number of heads, and the widths of all values and of all keys."""
+    count = layer.hyper.count
+    key_width = count("ssm.group_count") * count("ssm.state_size")
+    return count("ssm.time_step_rank"), count("ssm.inner_size"), key_width
+
+
+def _cut(layer: Layer, name: str, whole: View, *widths: int) -> list[View]:
+    if whole.width != sum(widths):
+        problem = f"has {whole.width} rows, not {sum(widths)}"
+        raise layer.graph.tensors.refuse(layer.name(name), problem)
+    return whole.split(*widths)
+
+
+def recur(layer: Layer, op: str, q: View, k: View, v: View, step: View, **more: object) -> View:
+    """Emit `delta_net` or `scan`, with the fields that only it has in `more`."""
+    key_dim = layer.hyper.count("ssm.state_size")
+    out = layer.graph.value(v.width)
+    recurrence = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "key_dim": key_dim,
+        "step": step,
+        "step_bias": layer.floats("ssm_dt.bias", step.width),
+        "rate": layer.floats("ssm_a", step.width),
+        "state": layer.state(v.width * key_dim),
+        "out": out,
+    }
+    layer.emit(op, recurrence=recurrence, **more)
+    return out
+
+
+def delta_net(layer: Layer, x: Input, into: Output, *, gate: Activation = "silu") -> None:
+    """Gated delta-net. Each pair of its input projections may be merged into one tensor."""
+    heads, inner, keys = _sizes(layer)
+    pairs = {
+        "attn_qkv_gate": {"attn_qkv": 2 * keys + inner, "attn_gate": inner},
+        "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
+    }
+    widths: dict[str, list[int]] = {}
+    for merged, pair in pairs.items():
+        apart = {name: [width] for name, width in pair.items()}
+        widths |= {merged: list(pair.values())} if layer.has(merged) else apart
+    qkv, z, strength, step = (
+        view
+        for name, whole in zip(widths, layer.linears(x, *widths), strict=True)
+        for view in _cut(layer, name, whole, *widths[name])
+    )
+    taps = layer.hyper.count("ssm.conv_kernel")
+    q, k, v = conv(layer, qkv, "ssm_conv1d", taps).split(keys, keys, inner)
+    epsilon = layer.hyper.number("attention.layer_norm_rms_epsilon")
+    mixed = recur(layer, "delta_net", q, k, v, step, strength=strength, epsilon=epsilon)
+    normed = layer.norm(mixed, "ssm_norm")
+    layer.map(normed, group=inner // heads, gate=z, activation=gate, into=Output(mixed))
+    layer.linear(mixed, "ssm_out", into)
+
+
+def mamba(layer: Layer, x: Input, into: Output) -> None:
+    """Mamba-2, whose B and C are keys and queries."""
+    heads, inner, keys = _sizes(layer)
+    z, vkq, step = _cut(layer, "ssm_in", layer.linear(x, "ssm_in"), inner, inner + 2 * keys, heads)
+    taps = layer.hyper.count("ssm.conv_kernel")
+    v, k, q = conv(layer, vkq, "ssm_conv1d", taps).split(inner, keys, keys)
+    mixed = recur(layer, "scan", q, k, v, step, skip=layer.floats("ssm_d", heads), gate=z)
+    result: Input = layer.norm(mixed, "ssm_norm") if layer.has("ssm_norm") else mixed
+    if layer.has("ssm_norm") and (groups := layer.hyper.count("ssm.group_count")) > 1:
+        result = layer.map(result, group=inner // groups, into=Output(mixed))
+    layer.linear(result, "ssm_out", into)

@@ -1,0 +1,72 @@
+use serde::Deserialize;
+
+use super::{Output, View};
+use crate::Result;
+use crate::error::ensure;
+use crate::kernels::conv::{self, MOST_HISTORY};
+use crate::lowering::Lowering;
+use crate::program::WeightId;
+
+#[derive(Debug, Deserialize)]
+#[serde(tag = "mode", rename_all = "snake_case")]
+pub enum Conv {
+    /// See [`conv::Conv`].
+    Causal {
+        input: View,
+        weight: WeightId,
+        bias: Option<WeightId>,
+        taps: usize,
+        dilation: usize,
+        state: usize,
+        out: Output,
+    },
+    /// See [`conv::Unzip`].
+    Unzip { input: View, run: usize, out: View },
+}
+
+impl Conv {
+    pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        match *self {
+            Self::Causal { input, weight, bias, taps, dilation, state, out } => {
+                let history = taps.saturating_sub(1).saturating_mul(dilation);
+                ensure!(
+                    (1..=MOST_HISTORY).contains(&history),
+                    Unsupported,
+                    "a convolution over {history} earlier tokens is not supported; use another model"
+                );
+                check_output(input, out.view)?;
+                let kernel = conv::Conv {
+                    operands: conv::Operands {
+                        input: step.rows(input)?,
+                        out: step.target(out)?,
+                        state: step.state(state, history * input.width)?,
+                        weight: step.floats(Some(weight), taps * input.width)?,
+                        bias: step.floats(bias, input.width)?,
+                    },
+                    taps,
+                    dilation,
+                    batch: step.batch.clone(),
+                };
+                step.push(kernel);
+            }
+            Self::Unzip { input, run, out } => {
+                ensure!(
+                    input.width.checked_rem(run.saturating_mul(2)) == Some(0),
+                    File,
+                    "queries and their gates do not fill whole heads; download the file again"
+                );
+                check_output(input, out)?;
+                let (input, out) = (step.rows(input)?, step.rows(out)?);
+                let (rows, run) = (step.batch.rows as u32, run as u32);
+                step.push(conv::Unzip { input, out, rows, run });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_output(input: View, out: View) -> Result<()> {
+    let apart = input.value != out.value || input.start.abs_diff(out.start) >= input.width;
+    ensure!(apart && out.width == input.width, Usage, "{out:?} cannot hold a result of {input:?}");
+    Ok(())
+}
