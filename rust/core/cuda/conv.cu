@@ -19,20 +19,27 @@ template <int TOKENS> DEVICE void convolve(const Conv &p) {
 #pragma unroll
     for (int i = 0; i < TAPS; i++) weights[i] = p.weight[channel * TAPS + i];
     const float bias = p.bias ? p.bias[channel] : 0.f;
+    if (TOKENS == 1) {
+        // Rows are usually in the order of their sequences, and a wrong guess does no harm.
+#pragma unroll
+        for (int i = 0; i < HISTORY; i++) prefetch_l2(p.state[blockIdx.z] + i * width + channel);
+    }
 
     await_previous_kernel();
     const Run run = TOKENS == 1 ? p.runs.in_decode() : p.runs.in_prefill();
     if (index >= width || first >= run.rows) return;
     float *past = p.state[run.sequence] + channel;
+    const auto input = [&](u32 i) { return p.input[run.first_row + i][channel]; };
     // The state's rows, followed by the run's.
     const auto seen = [&](u32 i) {
-        if (i >= HISTORY) return p.input[run.first_row + i - HISTORY][channel];
+        if (i >= HISTORY) return input(i - HISTORY);
         return run.fresh ? 0.f : past[i * width];
     };
     float window[HISTORY + TOKENS];
 #pragma unroll
-    for (int i = 0; i < HISTORY + TOKENS; i++)
-        window[i] = seen(TOKENS == 1 ? i : min(first + i, run.rows + HISTORY - 1));
+    for (int t = 0; t < TOKENS; t++) window[HISTORY + t] = input(min(first + t, run.rows - 1));
+#pragma unroll
+    for (int i = 0; i < HISTORY; i++) window[i] = seen(TOKENS == 1 ? i : first + i);
     if (first == 0) {
 #pragma unroll
         for (int i = 0; i < HISTORY; i++) past[i * width] = TOKENS == 1 ? window[i + 1] : seen(run.rows + i);
