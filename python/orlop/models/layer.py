@@ -40,6 +40,10 @@ class Layer:
     def has(self, short: str) -> bool:
         return self.name(short) in self.graph.tensors
 
+    def ignore(self, *shorts: str) -> None:
+        """For tensors that some files carry although the model does not compute with them."""
+        self.graph.tensors.unused -= {self.name(short) for short in shorts}
+
     def floats(self, short: str, count: int | None = None) -> int:
         return self.graph.tensors.floats(self.name(short), count)
 
@@ -86,10 +90,18 @@ class Layer:
 
     def linear(self, x: Input, name: str, into: Output | None = None) -> View:
         x = operand(x)
-        projection = self.projection(name, into and into.view.width, x.view.width)
+        projection = self.projection(name, into.view.width if into else None, x.view.width)
         out = self.output(into, self.rows(projection.weight))
         self.emit("linear", input=x, parts=[(projection, out)])
         return out.view
+
+    def head_linear(self, x: View, weight: int, *, shared_input: bool = False) -> View:
+        """Each head's matrix times the start of its share of `x`, then the rest of that share."""
+        shape = self.graph.tensors.weights[weight]
+        kept = x.width // (1 if shared_input else shape.experts) - shape.columns
+        out = self.graph.value(shape.experts * (shape.rows + max(kept, 0)))
+        self.emit("head_linear", input=x, shared_input=shared_input, weight=weight, out=out)
+        return out
 
     def map(
         self,
@@ -185,6 +197,7 @@ class Layer:
     ) -> View:
         """The weighted sum of the experts that `logits` score highest."""
         x, count = operand(x), logits.width
+        groups = self.hyper.optional_count("expert_group_count")
         out = self.output(into, x.view.width)
         self.emit(
             "experts",
@@ -193,6 +206,7 @@ class Layer:
             used=self.hyper.count("expert_used_count"),
             sigmoid=sigmoid,
             normalise=normalise,
+            groups=(groups, self.hyper.count("expert_group_used_count")) if groups > 1 else None,
             choice_bias=self.optional_floats("exp_probs_b.bias", count),
             expert_scales=self.optional_floats("ffn_down_exps.scale", count),
             block=self._block("_exps", x.view.width, out, count, activation),

@@ -1,6 +1,7 @@
 """The weights of a Program, taken from a file's tensors with their shapes checked."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -66,6 +67,19 @@ class Tensors:
         source = {"file": tensor.file, "offset": offset, "expert_stride": stride}
         weight = Weight(name, tensor.type, experts, found_rows // parts, columns, False, source)
         return self._add((name, part), weight)
+
+    def head_rows(self, name: str, heads: int, sizes: Sequence[int], columns: int) -> list[int]:
+        """Cut a matrix whose rows are, for each head in turn, a run of each of `sizes`."""
+        tensor, rows = self.info(name), heads * sum(sizes)
+        if tensor.shape != (rows, columns):
+            raise self.refuse(name, f"has the shape {tensor.shape}, not {(rows, columns)}")
+        ids, offset, stride = [], tensor.offset, tensor.nbytes // heads
+        for size in sizes:
+            source = {"file": tensor.file, "offset": offset, "expert_stride": stride}
+            weight = Weight(name, tensor.type, heads, size, columns, False, source)
+            ids.append(self._add((name, offset), weight))
+            offset += size * tensor.nbytes // rows
+        return ids
 
     def floats(self, name: str, count: int | None = None, experts: int = 1) -> int:
         """A small tensor, which is expanded to `count` floats for each expert at load."""

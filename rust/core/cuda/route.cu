@@ -1,5 +1,5 @@
 // The router's choice; see src/kernels/route.rs. A warp takes a row, and holds it in registers:
-// lane l has experts l, l + 32, and so on, PER_LANE of them.
+// lane l has experts l, l + 32, and so on, PER_LANE of them. GROUPS is 1 if all can be chosen.
 #include "prelude.cuh"
 
 struct Route {
@@ -7,7 +7,7 @@ struct Route {
     const float *bias, *scales;
     u32 *choices;
     float *weights;
-    u32 rows, used, sigmoid, normalise;
+    u32 rows, used, sigmoid, normalise, groups, groups_used;
 };
 
 // Orders as the floats do, NaN included, and is never zero, which marks an expert as taken.
@@ -24,6 +24,42 @@ DEVICE u32 warp_max_u32(u32 x) {
     for (int step = 16; step; step /= 2) x = max(x, __shfl_xor_sync(ALL_LANES, x, step));
     return x;
 #endif
+}
+
+// Marks the experts outside the best groups as taken. Lane g holds the rating of group g.
+DEVICE void keep_best_groups(const Route &p, const float (&scores)[PER_LANE], u32 (&keys)[PER_LANE]) {
+    const u32 lane = threadIdx.x % 32, size = p.logits.width / GROUPS;
+    u32 group_of[PER_LANE], rating = 0, rank = 0;
+    float biased[PER_LANE];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        const u32 expert = lane + 32 * i;
+        group_of[i] = expert / size;
+        biased[i] = scores[i] + (p.bias && expert < p.logits.width ? p.bias[expert] : 0.f);
+    }
+#pragma unroll
+    for (u32 group = 0; group < GROUPS; group++) {
+        float best = -INFINITE, second = -INFINITE;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++) {
+            const float x = group_of[i] == group ? biased[i] : -INFINITE;
+            second = fmaxf(second, fminf(best, x));
+            best = fmaxf(best, x);
+        }
+        const float top = warp_max(best);
+        const bool holds_top = lane + 1 == __ffs(__ballot_sync(ALL_LANES, best == top));
+        const u32 key = sort_key(top + warp_max(holds_top ? second : best));
+        if (lane == group) rating = key;
+    }
+#pragma unroll
+    for (u32 group = 0; group < GROUPS; group++) {
+        const u32 other = __shfl_sync(ALL_LANES, rating, group);
+        rank += other > rating || (other == rating && group < lane);
+    }
+    const u32 kept = __ballot_sync(ALL_LANES, rank < p.groups_used);
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+        if (!(kept >> group_of[i] % 32 & 1)) keys[i] = 0;
 }
 
 KERNEL(128, 1) route(PARAMS(Route) p) {
@@ -51,6 +87,7 @@ KERNEL(128, 1) route(PARAMS(Route) p) {
         scores[i] *= scale;
         keys[i] = expert >= p.logits.width ? 0 : sort_key(p.bias ? scores[i] + p.bias[expert] : logits[i]);
     }
+    if (GROUPS > 1) keep_best_groups(p, scores, keys);
 
     // Lane r ends up with the choice of rank r.
     u32 choice = 0;

@@ -7,6 +7,7 @@ use super::{Addr, Context, Gpu, Kernel, Launch, Rows, Unit, slice, slice_mut};
 
 pub const MOST_EXPERTS: usize = 1024;
 pub const MOST_USED: usize = 32;
+pub const MOST_GROUPS: usize = 32;
 const ROWS_PER_BLOCK: usize = 4;
 
 /// Turns logits into scores by softmax or sigmoid, and picks the `used` best, the lower index
@@ -28,6 +29,10 @@ pub struct Route {
     pub sigmoid: u32,
     /// Whether the chosen scores are scaled to sum to one.
     pub normalise: u32,
+    /// The experts form this many equal runs, each rated by the sum of its two best biased scores.
+    pub groups: u32,
+    /// Only the experts of this many best groups can be chosen.
+    pub groups_used: u32,
 }
 
 impl Route {
@@ -41,6 +46,27 @@ impl Route {
         scores.iter_mut().for_each(|score| *score /= sum);
         scores
     }
+
+    /// The experts of the best groups.
+    fn candidates(&self, biased: impl Fn(u32) -> f32) -> Vec<u32> {
+        let size = self.logits.width / self.groups;
+        let members = |group: u32| group * size..(group + 1) * size;
+        let mut groups: Vec<u32> = (0..self.groups).collect();
+        if self.groups_used < self.groups {
+            let rating = |&group: &u32| {
+                let (best, second) = members(group)
+                    .map(&biased)
+                    .fold((f32::NEG_INFINITY, f32::NEG_INFINITY), |(best, second), x| {
+                        (best.max(x), second.max(best.min(x)))
+                    });
+                best + second
+            };
+            let ratings: Vec<f32> = groups.iter().map(rating).collect();
+            groups.sort_by(|&a, &b| ratings[b as usize].total_cmp(&ratings[a as usize]));
+            groups.truncate(self.groups_used as usize);
+        }
+        groups.into_iter().flat_map(members).collect()
+    }
 }
 
 impl Kernel for Route {
@@ -50,12 +76,16 @@ impl Kernel for Route {
         pool.for_each(self.rows as usize, |row| unsafe {
             let logits = self.logits.row(row);
             let scores = self.scores(logits);
-            let key = |expert: u32| match self.bias {
-                0 => logits[expert as usize],
+            let biased = |expert: u32| match self.bias {
+                0 => scores[expert as usize],
                 bias => scores[expert as usize] + slice::<f32>(bias, experts)[expert as usize],
             };
+            let key = |expert: u32| match self.bias {
+                0 => logits[expert as usize],
+                _ => biased(expert),
+            };
             let better = |&a: &u32, &b: &u32| key(b).total_cmp(&key(a)).then(a.cmp(&b));
-            let mut order: Vec<u32> = (0..experts as u32).collect();
+            let mut order = self.candidates(biased);
             order.select_nth_unstable_by(used - 1, better);
             order.truncate(used);
             order.sort_unstable_by(better);
@@ -75,7 +105,9 @@ impl Kernel for Route {
     }
 
     fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
-        let unit = Unit::new("route.cu").define("PER_LANE", self.logits.width.div_ceil(32));
+        let unit = Unit::new("route.cu")
+            .define("PER_LANE", self.logits.width.div_ceil(32))
+            .define("GROUPS", if self.groups_used < self.groups { self.groups } else { 1 });
         let blocks = (self.rows as usize).div_ceil(ROWS_PER_BLOCK);
         vec![unit.launch("route", [blocks, 1, 1], 32 * ROWS_PER_BLOCK, self)]
     }

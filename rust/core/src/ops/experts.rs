@@ -8,7 +8,7 @@ use crate::experts::stream::REMEMBERED_ROWS;
 use crate::kernels::combine::Combine;
 use crate::kernels::exchange::{Exchange, Fetch};
 use crate::kernels::feed_forward::Routing;
-use crate::kernels::route::{MOST_EXPERTS, MOST_USED, Route};
+use crate::kernels::route::{MOST_EXPERTS, MOST_GROUPS, MOST_USED, Route};
 use crate::kernels::transfer::Transfer;
 use crate::kernels::{Rows, Target};
 use crate::lowering::{Action, ExpertUsage, Lowering, Supply};
@@ -22,6 +22,8 @@ pub struct Experts {
     used: usize,
     sigmoid: bool,
     normalise: bool,
+    /// How many groups the experts form, and how many of them a token can use.
+    groups: Option<(usize, usize)>,
     choice_bias: Option<WeightId>,
     expert_scales: Option<WeightId>,
     block: Block,
@@ -38,6 +40,17 @@ impl Experts {
             Unsupported,
             "routing to {used} of {experts} experts is not supported; use another model"
         );
+        let (groups, groups_used) = self.groups.unwrap_or((1, 1));
+        ensure!(
+            (1..=groups).contains(&groups_used)
+                && groups <= MOST_GROUPS
+                && experts % groups == 0
+                && (groups == groups_used || experts / groups >= 2)
+                && used <= experts / groups * groups_used,
+            Unsupported,
+            "routing to {used} of {experts} experts in {groups_used} of {groups} groups is not \
+             supported; use another model"
+        );
         let (pairs, width) = (rows * used, self.out.view.width);
         let route = Route {
             logits: step.rows(self.logits)?,
@@ -49,6 +62,8 @@ impl Experts {
             used: used as u32,
             sigmoid: self.sigmoid.into(),
             normalise: self.normalise.into(),
+            groups: groups as u32,
+            groups_used: groups_used as u32,
         };
         step.push(route);
 
