@@ -1,21 +1,22 @@
 """Whole models against llama.cpp. Each file of recorded/ is a case; record.py writes them."""
 
 import hashlib
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from harness import feed
+from models.record import RECORDED, expand
 from orlop import models
 from orlop.files import open_model
 from orlop.runtime import Settings, Stage
 from synth_gguf.write import write_tiny
 
-RECORDED = Path(__file__).parent / "recorded"
 # In deviations of a position's logits. Leaving a block out costs 0.11 or more. Single positions
 # may be far off, where rounding flips the choice of an expert.
-MEDIAN_TOLERANCE = 0.04
+QUANTISED_TOLERANCE = 0.06
+# With weights expanded to floats, as llama.cpp had them, only the KV cache is rounded.
+FLOAT_TOLERANCE = 0.005
 
 
 class Case:
@@ -27,7 +28,7 @@ class Case:
             self.recorded = dict(recorded)
         self.tokens = self.recorded["tokens"].tolist()
 
-    def check(self, logits):
+    def check(self, logits, tolerance=QUANTISED_TOLERANCE):
         """The last quarter is judged alone as well, since only it is sure to outrun windows."""
         assert np.isfinite(logits).all()
         expected = self.recorded["logits"][: len(logits)].astype(float)
@@ -35,7 +36,7 @@ class Case:
         errors = np.sqrt(np.mean(difference**2, axis=1)) / expected.std(axis=1)
         medians = np.median(errors), np.median(errors[-len(errors) // 4 :])
         print(f"median {medians[0]:.4f}, at the end {medians[1]:.4f}, worst {errors.max():.4f}")
-        assert max(medians) < MEDIAN_TOLERANCE, self.hint()
+        assert max(medians) < tolerance, self.hint()
 
     def hint(self):
         same = hashlib.sha256(self.path.read_bytes()).hexdigest() == self.recorded["model_sha256"]
@@ -57,6 +58,16 @@ def test_logits_match_llama_cpp(case, backend):
         settings = Settings(context=len(tokens), chunk=max(steps, default=1), threads=2)
         with backend.start(case.program, settings) as runtime:
             case.check(feed(runtime, tokens, steps))
+
+
+def test_float_weights_match_llama_cpp_closely(case, backend, tmp_path):
+    if backend.simulated:
+        pytest.skip("too slow to build for the simulator")
+    expand(case.path, tmp_path / "floats.gguf")
+    program = models.build(open_model(tmp_path / "floats.gguf"))
+    count = len(case.tokens)
+    with backend.start(program, Settings(context=count, chunk=count, exact=True)) as runtime:
+        case.check(feed(runtime, case.tokens, [count]), FLOAT_TOLERANCE)
 
 
 def test_exact_logits_do_not_depend_on_steps_neighbours_or_placement(case, backend):

@@ -4,17 +4,39 @@ from collections.abc import Callable
 
 from ..errors import UnsupportedError
 from ..files import ModelFile
-from . import granite, llama, qwen
+from . import (
+    deepseek2,
+    falcon_h1,
+    gemma4,
+    glm4moe,
+    gpt_oss,
+    granite,
+    llama,
+    nemotron_h,
+    qwen,
+    qwen4exp,
+    qwen35,
+)
 from .graph import Graph
 from .program import Program
 
 ARCHITECTURES: dict[str, Callable[[Graph], None]] = {
+    "deepseek2": deepseek2.build,
+    "falcon-h1": falcon_h1.build,
+    "gemma4": gemma4.build,
+    "glm4moe": glm4moe.build,
+    "gpt-oss": gpt_oss.build,
     "granite": granite.build,
     "granitemoe": granite.build,
     "llama": llama.build,
+    "nemotron_h": nemotron_h.build,
+    "nemotron_h_moe": nemotron_h.build,
     "qwen2": qwen.build,
     "qwen3": qwen.build,
     "qwen3moe": qwen.build,
+    "qwen35": qwen35.build,
+    "qwen35moe": qwen35.build,
+    "qwen4exp": qwen4exp.build,
 }
 
 

@@ -53,7 +53,9 @@ def _scaling(hyper: Hyper, dims: int, base: float) -> tuple[NDArray[np.float64] 
         return dims / 2 * math.log(context / (2 * math.pi * turns), base)
 
     # Pairs that turn often within the original context keep their speed, and slow ones stretch.
-    first = max(math.floor(pair_that_turns("yarn_beta_fast", 32.0)), 0)
-    last = min(math.ceil(pair_that_turns("yarn_beta_slow", 1.0)), dims - 1)
+    first, last = pair_that_turns("yarn_beta_fast", 32.0), pair_that_turns("yarn_beta_slow", 1.0)
+    if hyper.flag("rope.scaling.yarn_truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dims - 1)
     slowed = np.clip((np.arange(dims // 2) - first) / max(last - first, 1e-3), 0, 1)
     return 1 / (1 - slowed + slowed / factor), scale * (1 + 0.1 * math.log(max(factor, 1.0)))

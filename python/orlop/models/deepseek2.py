@@ -1,0 +1,78 @@
+"""DeepSeek V2 and V3, and what is stored as them: GLM-4.7-Flash and Kimi K2.
+
+Keys and values come from one small latent vector for each token, and all heads share the rotated
+end of their keys.
+"""
+
+import math
+from dataclasses import replace
+
+from ..errors import UnsupportedError
+from .blocks import deepseek_feed_forward
+from .graph import Graph
+from .layer import Layer, onto
+from .program import Cache, Output, Rope, View
+from .rope import rope
+
+
+def build(graph: Graph) -> None:
+    if graph.hyper.number("attention.temperature_scale", 0.0):
+        raise UnsupportedError(
+            f"{graph.file.paths[0]} scales its attention with the position, which orlop's "
+            "deepseek2 does not; use another model"
+        )
+    x = graph.embed()
+    for layer in graph.layers():
+        layer.linear(_attention(layer, x), "attn_output", onto(x))
+        # Only the models that score with a sigmoid have a bias, and early files do not say which.
+        sigmoid = layer.has("exp_probs_b.bias")
+        deepseek_feed_forward(layer, layer.norm(x, "ffn_norm"), x, sigmoid=sigmoid)
+    graph.predict(x)
+
+
+def _attention(layer: Layer, x: View) -> View:
+    hyper, tensors = layer.hyper, layer.graph.tensors
+    heads, rank = hyper.count("attention.head_count"), hyper.count("attention.kv_lora_rank")
+    absorbed = layer.has("attn_k_b")
+    suffix = "_mla" if absorbed else ""
+    k_dim, v_dim = (hyper.count(f"attention.{kind}_length{suffix}") for kind in ("key", "value"))
+    rotated = hyper.count("rope.dimension_count")
+    if rotated >= k_dim:
+        raise hyper.refuse("rope.dimension_count", f"does not fit heads of {k_dim}")
+    rotation, scale = _rotation(layer, k_dim)
+
+    if layer.has("attn_q_a"):
+        q, kv = layer.linears(layer.norm(x, "attn_norm"), "attn_q_a", "attn_kv_a_mqa")
+        q = layer.linear(layer.norm(q, "attn_q_a_norm"), "attn_q_b")
+    else:
+        q, kv = layer.linears(layer.norm(x, "attn_norm"), "attn_q", "attn_kv_a_mqa")
+    if (q.width, kv.width) != (heads * k_dim, rank + rotated):
+        raise hyper.refuse("attention.head_count", "or a head size disagrees with the tensors")
+    latent, _ = kv.split(rank, rotated)
+    layer.map(layer.norm(latent, "attn_kv_a_norm"), into=Output(latent))
+
+    if absorbed:
+        # Queries are taken to the latent space, so that the cache holds only the latent vector.
+        k_b = tensors.matrix(layer.name("attn_k_b"), rank, k_dim - rotated, heads)
+        v_b = tensors.matrix(layer.name("attn_v_b"), v_dim, rank, heads)
+        cache = layer.cache(Cache(1, rank + rotated, rank, v_in_k=True))
+        q = layer.head_linear(q, k_b)
+        mixed = layer.attention(q, kv, None, cache, replace(rotation, start=rank), scale)
+        return layer.head_linear(mixed, v_b)
+
+    # Older files lack the transposed matrix which that takes, so they cache every head.
+    k_b, v_b = tensors.head_rows(layer.name("attn_kv_b"), heads, (k_dim - rotated, v_dim), rank)
+    k = layer.head_linear(kv, k_b, shared_input=True)
+    v = layer.head_linear(latent, v_b, shared_input=True)
+    cache = layer.cache(Cache(heads, k_dim, v_dim))
+    return layer.attention(q, k, v, cache, replace(rotation, start=k_dim - rotated), scale)
+
+
+def _rotation(layer: Layer, k_dim: int) -> tuple[Rope, float]:
+    """With the scale of scores, since this YaRN sharpens whole heads, rotated or not."""
+    hyper, rotation = layer.hyper, rope(layer, k_dim, halves=False)
+    growth = hyper.number("rope.scaling.yarn_log_multiplier", 0.0)
+    if not growth or hyper.text("rope.scaling.type", "") != "yarn":
+        return rotation, k_dim**-0.5
+    sharpness = 1 + growth * math.log(max(hyper.number("rope.scaling.factor", 1.0), 1.0))
+    return replace(rotation, scale=1.0), sharpness**2 * k_dim**-0.5

@@ -1,0 +1,43 @@
+"""Files that a family cannot compute correctly are refused, with the cause."""
+
+from dataclasses import replace
+
+import pytest
+
+from orlop import models
+from orlop.errors import FileError, UnsupportedError
+from orlop.files import open_model
+from synth_gguf.families import tables
+from synth_gguf.tables import Norm
+from synth_gguf.write import write_table
+
+
+def build(folder, table):
+    write_table(folder / "model.gguf", "broken", table, seed=0, hollow=True)
+    return models.build(open_model(folder / "model.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("preset", "key", "value", "error", "cause"),
+    [
+        ("deepseek2-v3", "attention.temperature_scale", 0.1, UnsupportedError, "position"),
+        ("deepseek2-v3", "expert_gating_func", 4, UnsupportedError, "function 4"),
+        ("deepseek2-v3", "attention.head_count", 2, FileError, "head_count"),
+        ("deepseek2-v3", "rope.dimension_count", 96, FileError, "dimension_count"),
+        ("deepseek2-v2", "attention.value_length", 64, FileError, "attn_kv_b"),
+        ("gemma4-e", "attention.shared_kv_layers", 3, FileError, "no cache to share"),
+        ("gemma4-e", "attention.sliding_window_pattern", [True], FileError, "layer 1"),
+        ("gemma4-e", "embedding_length_per_layer_input", 32, FileError, "per_layer_model_proj"),
+        ("gpt-oss", "rope.scaling.type", "longrope", UnsupportedError, "longrope"),
+    ],
+)
+def test_metadata(tmp_path, preset, key, value, error, cause):
+    table = tables()[preset]
+    with pytest.raises(error, match=cause):
+        build(tmp_path, replace(table, metadata={**table.metadata, key: value}))
+
+
+def test_a_tensor_that_would_be_left_out(tmp_path):
+    table = replace(tables()["gpt-oss"], tensors={"blk.1.ffn_norm": Norm(128)})
+    with pytest.raises(UnsupportedError, match=r"blk\.1\.ffn_norm"):
+        build(tmp_path, table)
