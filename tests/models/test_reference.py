@@ -17,10 +17,13 @@ from synth_gguf.write import write_tiny
 QUANTISED_TOLERANCE = 0.06
 # With weights expanded to floats, as llama.cpp had them, only the KV cache is rounded.
 FLOAT_TOLERANCE = 0.005
+# The simulator takes seconds to build each model's kernels, so it runs the others only under -k.
+SIMULATED = ("deepseek2-v3", "gemma4-e", "qwen3-30b-a3b", "qwen3.5-27b")
 
 
 class Case:
     def __init__(self, preset, folder):
+        self.preset = preset
         self.path = folder / "model.gguf"
         write_tiny(self.path, preset)
         self.program = models.build(open_model(self.path))
@@ -46,6 +49,12 @@ class Case:
 @pytest.fixture(scope="module", params=sorted(path.stem for path in RECORDED.glob("*.npz")))
 def case(request, tmp_path_factory):
     return Case(request.param, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def spare_the_simulator(case, backend, pytestconfig):
+    if backend.simulated and case.preset not in SIMULATED and not pytestconfig.option.keyword:
+        pytest.skip("too slow to build for the simulator")
 
 
 def test_logits_match_llama_cpp(case, backend):
