@@ -179,7 +179,8 @@ impl Stage {
             .lower(shape, top)
     }
 
-    fn staged(&self, offset: u64) -> Addr {
+    /// The host address of a part of the staging memory.
+    pub fn staged(&self, offset: u64) -> Addr {
         self.staging.addr() + offset
     }
 

@@ -1,0 +1,83 @@
+"""Compile every CUDA kernel to cubins for every supported architecture. It needs no GPU.
+
+Kernels are specialised for each model, so there is no finite list. This takes what the tiny models
+and each weight type need, and keeps enough of it to cover every file with every kind of option.
+"""
+
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from harness import Sketch
+from models.record import RECORDED
+from orlop import _core, models
+from orlop.files import open_model
+from orlop.machine.compile import compile_units
+from orlop.models.program import Output
+from orlop.runtime import Cuda, DryRun, Settings, Stage, Unit
+from orlop.runtime.placement import to_json
+from synth_gguf.write import write_tiny
+
+ARCHITECTURES = (75, 86, 89, 90, 120)
+SETTINGS = Settings(context=4096, chunk=4096, sequences=2)
+SIZES_THAT_MATTER = ("K_DIM", "V_DIM", "TOKENS", "ROWS")
+
+
+def cases(folder):
+    for name in _core.weight_types():
+        sketch = Sketch(folder, np.zeros((1, 256)), 32)
+        sketch.random("w", (32, 256), name)
+        sketch.layer.linear(sketch.x, "w", into=Output(sketch.y))
+        yield sketch.program, SETTINGS
+    for index, preset in enumerate(sorted(path.stem for path in RECORDED.glob("*.npz"))):
+        write_tiny(folder / preset, preset)
+        program = models.build(open_model(folder / preset))
+        yield program, SETTINGS
+        if index == 0:
+            yield program, replace(SETTINGS, k_type="q8_0", v_type="q4_0")
+
+
+def traits(unit):
+    """What makes a unit worth compiling: its types, switches and tile sizes, each by itself."""
+    kept = [
+        (name, part)
+        for name, value in unit.defines
+        for part in value.split(",")
+        if not part.isdigit() or int(part) < 3 or name in SIZES_THAT_MATTER
+    ]
+    return {(unit.file, trait) for trait in [None, *kept]}
+
+
+def cover(programs, arch):
+    units = set()
+    for program, settings in programs:
+        layers = len(program.layers)
+        stage = Stage(Cuda(), (0, layers), cached_layers=tuple(range(1, layers)))
+        names = DryRun(program).core.units(to_json(settings), to_json(stage), arch)
+        units |= {Unit(file, tuple(defines)) for file, defines in names}
+    candidates = {unit: traits(unit) for unit in sorted(units)}
+    missing = set().union(*candidates.values())
+    while missing:
+        best = max(candidates, key=lambda unit: len(candidates[unit] & missing))
+        missing -= candidates[best]
+        yield best
+
+
+def main():
+    files = {name for name in _core.kernel_sources() if name.endswith(".cu")}
+    with tempfile.TemporaryDirectory() as folder:
+        programs = list(cases(Path(folder)))
+    for arch in ARCHITECTURES:
+        units = list(cover(programs, arch))
+        if unused := files - {unit.file for unit in units}:
+            sys.exit(f"no test model uses {', '.join(sorted(unused))}")
+        cubins = compile_units(units, arch)
+        assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+        print(f"sm_{arch}: {len(cubins)} cubins from {len(files)} files", flush=True)
+
+
+if __name__ == "__main__":
+    main()
