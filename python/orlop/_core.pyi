@@ -32,13 +32,17 @@ class Stats(TypedDict):
     decode_tokens: int
     expert_uses: int
     expert_hits: int
-    link_bytes: int  # host weights that crossed a link
-    cpu_bytes: int  # host weights that the CPU computed in place of a GPU
+    link_bytes: int  # host weights and KV that crossed a link
+    cpu_bytes: int  # host weights and KV that the CPU computed on in place of a GPU
     pinned_bytes: int
     arena_bytes: int
     pool_bytes: list[int]  # per stage
     expert_cache_bytes: list[int]  # per stage, now
     kv_bytes: list[int]  # per stage, now
+    held_weights_bytes: list[int]  # per stage, now: weights of host layers in idle slabs
+    host_kv_committed_bytes: int  # host memory that KV has taken so far
+    resident_kv_bytes: list[int]  # per layer, now: pages in the layer's own device
+    host_kv_bytes: list[int]  # per layer, now: pages that have moved to the host
 
 def driver_version() -> int | None:
     """For example 13000, or None with no NVIDIA driver."""

@@ -44,19 +44,29 @@ class Sizes:
     """The weights among those. A CPU stage has them in `mapped_bytes` instead."""
     slab_bytes: int
     kv_slabs: int
-    """What KV takes at full context."""
+    """The most that KV keeps between steps, given the stage's `kv_slabs` and `host_kv_layers`."""
     prompt_slabs: int
-    """What the largest chunk borrows while it runs."""
+    """What the largest chunk borrows while it runs, its ring included."""
     min_slabs: int
     """The least that works: KV, prompt buffers and the smallest expert cache."""
     all_experts_slabs: int
     """What it would take to cache every expert of `cached_layers`."""
     arena_bytes: int
-    """Host memory for those experts, pinned as far as the limit allows."""
+    """Host memory for those experts and for `host_layers`, pinned as far as the limit allows."""
     staging_bytes: int
     """Other pinned host memory."""
     mapped_bytes: int
     """Weights that the CPU reads in place at every step, which the page cache has to hold."""
+    all_kv_slabs: int = 0
+    """What KV would keep at full context with no limit but `host_kv_layers`."""
+    least_kv_slabs: int = 0
+    """The smallest limit that works: room for the pages that are being written."""
+    host_kv_bytes: int = 0
+    """The most host memory that KV takes. It is committed and pinned as pages move there."""
+    host_weights_bytes: int = 0
+    """The dense matrices of `host_layers`, which `arena_bytes` includes."""
+    ring_slabs: int = 0
+    """What a decode step with KV or dense weights on the host borrows. Zero if it has neither."""
 
 
 class DryRun:

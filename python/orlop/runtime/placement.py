@@ -44,7 +44,7 @@ class Settings:
     exact: bool = False
     threads: int = 1
     cpu_share: bool = True
-    """Whether the CPU computes some of the experts that miss the cache. Never under `exact`."""
+    """Whether the CPU computes on some of what is in host memory. Never under `exact`."""
     cpu_gbs: float = 30.0
     """A first guess at the CPU's rate on expert weights, which the runtime refines."""
     pin_limit_bytes: int | None = None
@@ -68,6 +68,21 @@ class Stage:
     """A cap on the slabs that hold experts."""
     hands_off: bool = False
     """Leaves the output layer to an empty stage after it, although it has the last layer."""
+    host_layers: tuple[int, ...] = ()
+    """Layers whose dense matrices live in the arena. Never the output layer.
+
+    Slabs that nothing else is using hold some of them from step to step. In a stage with
+    `cached_layers` the experts get those slabs instead.
+    """
+    kv_slabs: int | None = None
+    """The most slabs that KV keeps between steps, beyond which its oldest pages move to the host.
+
+    None is enough for all of it. Other values are brought into the range that `Sizes` gives.
+    """
+    host_kv_layers: tuple[int, ...] = ()
+    """Layers whose KV moves to the host as soon as a page is full."""
+    pageable_link_gbs: float = 6.0
+    """The link's rate from memory that could not be pinned."""
 
 
 def to_json(value: Settings | Stage) -> str:
