@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
@@ -17,9 +18,11 @@ from ..progress import Progress, silent
 from ..text import ChatTemplate, ReplyDecoder, Tokenizer
 from .job import Job, Model, make_job_plan
 from .reply import Completion, Reply
+from .request import Listener, Request, Ticket
 from .sampling import Sampling, make_sampler
 from .sequence import SharedSequence
 from .start import start
+from .status import Metrics, Serving, SlotFile, SlotView
 
 if TYPE_CHECKING:
     from .._core import Stats
@@ -42,12 +45,13 @@ class Engine:
     ) -> None:
         program, settings = model.dry_run.program, plan.layout.settings
         self.plan = plan
-        self._file = model.file
-        self._tokenizer = tokenizer
+        self.file = model.file
+        self.tokenizer = tokenizer
         self._progress = progress
         self._vocabulary = program.vocabulary
         self._trained_context = program.trained_context
-        self._context = min(settings.context, program.trained_context)
+        self.context = min(settings.context, program.trained_context)
+        """The most tokens that one request may use."""
         self._sequence = SharedSequence(runtime, settings.chunk, program.vocabulary)
 
     def __enter__(self) -> Self:
@@ -62,10 +66,10 @@ class Engine:
 
     def tokenize(self, text: str) -> list[int]:
         """Adds no start or end token."""
-        return self._tokenizer.encode(text)
+        return self.tokenizer.encode(text)
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode(self._ids(ids))
+        return self.tokenizer.decode(self._ids(ids))
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """An array of [len(ids), vocabulary], computed from an empty context."""
@@ -93,7 +97,7 @@ class Engine:
         **sampling: Unpack[Sampling],
     ) -> Completion:
         """Answer a conversation, through the model's chat template."""
-        return self._reply(self._template.encode(messages), max_tokens, stop, sampling).complete()
+        return self._reply(self.template.encode(messages), max_tokens, stop, sampling).complete()
 
     def stream(
         self,
@@ -111,18 +115,51 @@ class Engine:
         with self._sequence.turn() as runtime:
             return with_ratios(runtime.stats())
 
+    def submit(self, request: Request, listener: Listener) -> Ticket:
+        """Queue a request without waiting. Events may arrive before this returns.
+
+        Raises PromptTooLongError, QueueFullError, UsageError, or DeviceError when unhealthy.
+        """
+        raise NotImplementedError
+
+    def health(self) -> str | None:
+        """None, or why no request can be served: the engine is closed, broken or hung."""
+        raise NotImplementedError
+
+    def metrics(self) -> Metrics:
+        """Like `slots`, `stats` and `health`, it never waits for a step."""
+        raise NotImplementedError
+
+    def slots(self) -> list[SlotView]:
+        raise NotImplementedError
+
+    def save_slot(self, slot: int, path: Path) -> Future[SlotFile]:
+        """Write a slot's sequence atomically, once it is idle.
+
+        A bad slot number raises UsageError at once. The future may fail with FileError.
+        """
+        raise NotImplementedError
+
+    def restore_slot(self, slot: int, path: Path) -> Future[SlotFile]:
+        """A link, or a missing, damaged or foreign file, gives FileError and changes nothing."""
+        raise NotImplementedError
+
+    def erase_slot(self, slot: int) -> Future[int]:
+        """Forget a slot's sequence, and count its tokens."""
+        raise NotImplementedError
+
     @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate.from_file(self._file, self._tokenizer)
+    def template(self) -> ChatTemplate:
+        return ChatTemplate.from_file(self.file, self.tokenizer)
 
     def _prompt(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
-            ids, first = self.tokenize(prompt), self._tokenizer.bos_id
-            if self._tokenizer.add_bos and first is not None and ids[:1] != [first]:
+            ids, first = self.tokenize(prompt), self.tokenizer.bos_id
+            if self.tokenizer.add_bos and first is not None and ids[:1] != [first]:
                 ids.insert(0, first)
             return ids
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return self._template.encode(prompt)  # type: ignore[arg-type]
+            return self.template.encode(prompt)  # type: ignore[arg-type]
         return self._ids(prompt)
 
     def _ids(self, ids: Iterable[Any]) -> list[int]:
@@ -140,10 +177,10 @@ class Engine:
         return tokens
 
     def _check_length(self, tokens: list[int]) -> None:
-        if len(tokens) > self._context:
+        if len(tokens) > self.context:
             advice = " or raise the context (-c)" if len(tokens) <= self._trained_context else ""
             raise ContextError(
-                f"the prompt has {len(tokens)} tokens and the context holds {self._context}; "
+                f"the prompt has {len(tokens)} tokens and the context holds {self.context}; "
                 f"shorten it{advice}"
             )
 
@@ -155,7 +192,7 @@ class Engine:
             raise UsageError("the prompt is empty; give at least one token")
         self._check_length(prompt)
         # The last token is sampled and never fed back, so it needs no room.
-        limit = self._context - len(prompt) + 1
+        limit = self.context - len(prompt) + 1
         if max_tokens is not None:
             if not hasattr(max_tokens, "__index__") or max_tokens < 0:
                 raise UsageError(
@@ -165,8 +202,8 @@ class Engine:
         stops = [stop] if isinstance(stop, str) else stop or []
         if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
             raise UsageError(f"stop is {stop!r}; give a string or a list of strings")
-        sampler = make_sampler(sampling, self._file.metadata, self._context)
-        decoder, end_ids = ReplyDecoder(self._tokenizer, stops), self._tokenizer.end_ids
+        sampler = make_sampler(sampling, self.file.metadata, self.context)
+        decoder, end_ids = ReplyDecoder(self.tokenizer, stops), self.tokenizer.end_ids
         return Reply(self._sequence, prompt, limit, sampler, decoder, end_ids, self._progress)
 
 
@@ -192,8 +229,17 @@ def with_ratios(counts: "Stats") -> dict[str, Any]:
     }
 
 
-def load_engine(model: Model, job: Job, progress: Progress = silent, chat: bool = False) -> Engine:
-    """Plan and load. With `chat`, a missing or broken template fails before the weights load."""
+def load_engine(
+    model: Model,
+    job: Job,
+    progress: Progress = silent,
+    chat: bool = False,
+    serving: Serving | None = None,
+) -> Engine:
+    """Plan and load. With `chat`, a missing or broken template fails before the weights load.
+
+    The number of slots is the workload's `sequences`.
+    """
     with ThreadPoolExecutor(1) as pool:
         tokenizer = pool.submit(_tokenizer, model.file, chat)
         plan = make_job_plan(model, job)

@@ -1,0 +1,132 @@
+"""What is asked of the engine, and the events that it answers with."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ContextError, Error
+
+MOST_LOGPROBS = 100
+
+
+class Constraint(Protocol):
+    """A grammar's state for one reply. Only the scheduler's thread calls it."""
+
+    def mask(self) -> NDArray[np.int32] | None:
+        """The tokens that may come next, as bit `id % 32` of word `id // 32`. None allows all."""
+
+    def accept(self, token: int) -> None:
+        """Called with each sampled token but an end token."""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int | None = None
+    """Clamped to the room left. Zero only fills the cache."""
+    sampling: Mapping[str, object] = field(default_factory=dict)
+    """Keys of `sampling.Sampling`. What is missing or None comes from the model file."""
+    stop: Sequence[str] = ()
+    stop_ids: frozenset[int] = frozenset()
+    """Tokens that end the reply, besides the tokenizer's end tokens."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    """Added to logits. Minus infinity bans a token."""
+    ignore_eos: bool = False
+    """Bans the tokens that would end the reply."""
+    logprobs: int | None = None
+    """Report each token's log-probability, and this many of the likeliest tokens."""
+    grammar: Constraint | None = None
+    checkpoints: Sequence[int] = ()
+    """Lengths of the prompt's prefixes that a later prompt may branch from, such as the end of
+    the system prompt and of the last user message. The prompt's end needs no hint."""
+    reuse: bool = True
+    """False computes the whole prompt, whatever is cached."""
+    slot: int | None = None
+    """Waits for this slot. None takes the best one."""
+    reply_room: int = 0
+    """The prompt overflows unless it leaves this many tokens, or `max_tokens` if that is fewer."""
+
+
+@dataclass(frozen=True)
+class PromptProgress:
+    """Sent when the request leaves the queue, and after each chunk of its prompt."""
+
+    total: int
+    cached: int
+    processed: int
+    """Includes `cached`."""
+    seconds: float
+    slot: int
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Of the model's own distribution, before bias, penalties, grammar and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """Sent for each generated token but an end token."""
+
+    id: int
+    text: str
+    """What this token makes certain: whole characters, and no part of a stop string."""
+    logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    reason: Literal["end", "stop", "limit", "context", "cancelled"]
+    """An end token, a stop string, `max_tokens`, the end of the context, or `Ticket.cancel`."""
+    text: str
+    """What was still held back. The reply is the `Token` texts and then this."""
+    stop_text: str | None
+    end_token: int | None
+    prompt_tokens: int
+    cached_tokens: int
+    """Those of the prompt that were not computed again."""
+    generated_tokens: int
+    """The number of `Token` events."""
+    queued_s: float
+    prefill_s: float
+    decode_s: float
+    slot: int | None
+    """None if it never left the queue."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: Error
+
+
+Event = PromptProgress | Token | Finished | Failed
+Listener = Callable[[Event], None]
+"""Runs on the scheduler's thread between steps, so it must only hand the event on. The last
+event is always one `Finished` or one `Failed`. A listener that raises cancels its request."""
+
+
+class Ticket(Protocol):
+    @property
+    def id(self) -> int: ...
+
+    def cancel(self) -> None:
+        """From any thread, at any time. Work stops after the current step, and its KV is kept."""
+
+
+class PromptTooLongError(ContextError):
+    def __init__(self, message: str, prompt_tokens: int, most_tokens: int, context: int) -> None:
+        super().__init__(message)
+        self.prompt_tokens = prompt_tokens
+        self.most_tokens = most_tokens
+        """The longest prompt that the request could have had."""
+        self.context = context
+
+
+class QueueFullError(Error):
+    """Too many requests are waiting. The same request may succeed later."""

@@ -1,0 +1,69 @@
+"""The scheduler's options, and what it reports about itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Serving:
+    cache_ram_mib: int | None = None
+    """Host memory for idle sequences and checkpoints: 0 is off, and -1 has no cap. None takes
+    what the plan leaves free, up to 8192."""
+    checkpoints: int = 32
+    """The most that one sequence keeps (--ctx-checkpoints)."""
+    context_per_request: int | None = None
+    """A cap below the pool's size (--kv-unified-per-slot)."""
+    queue: int | None = None
+    """The most requests that may wait for a slot."""
+
+
+@dataclass(frozen=True)
+class SlotView:
+    id: int
+    state: str
+    """`empty`, `idle`, `prefill` or `decode`."""
+    tokens: int
+    """What its sequence holds."""
+    request: int | None = None
+    """The ticket's id. This and what follows describe the request in progress."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    max_tokens: int = 0
+    sampling: Mapping[str, object] | None = None
+
+
+@dataclass(frozen=True)
+class SlotFile:
+    tokens: int
+    file_bytes: int
+    seconds: float
+
+
+@dataclass
+class Metrics:
+    """Totals since loading, then the present state."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    """Computed, so without `cached_tokens`."""
+    cached_tokens: int = 0
+    prompt_s: float = 0.0
+    generated_tokens: int = 0
+    decode_s: float = 0.0
+    decode_steps: int = 0
+    parks: int = 0
+    restores: int = 0
+    pauses: int = 0
+
+    running: int = 0
+    waiting: int = 0
+    """Queued or paused."""
+    pool_tokens: int = 0
+    pool_used_tokens: int = 0
+    cache_budget_bytes: int = 0
+    cache_bytes: int = 0
+    cached_sequences: int = 0
+    decode_tps: float = 0.0
+    """Of all sequences together, over the latest steps."""
+    prefill_tps: float = 0.0
