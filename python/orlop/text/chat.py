@@ -45,7 +45,7 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, tool_source: str | None = None) -> None:
         self.source = source
         self._tool_source = tool_source
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._template = self._compile(source)
 
     def render(
@@ -70,7 +70,7 @@ class ChatTemplate:
         **variables: Any,
     ) -> list[int]:
         """Return the prompt as tokens. Nothing in `messages` or `tools` becomes a control token."""
-        tokenizer, data = self._tokenizer, _conversation(messages, tools)
+        tokenizer, data = self.tokenizer, _conversation(messages, tools)
         mask = Mask(self._controls, (data, variables, self.source, self._tool_source))
         text = self._render(variables | map_strings(data, mask.hide), add_generation_prompt)
         parts = tokenizer.control_pattern.split(text)
@@ -83,7 +83,7 @@ class ChatTemplate:
     def _render(self, variables: dict[str, Any], add_generation_prompt: bool) -> str:
         from orlop.text import sandbox
 
-        tokenizer = self._tokenizer
+        tokenizer = self.tokenizer
         ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         given = {name: tokenizer.decode([] if id is None else [id]) for name, id in ends.items()}
         template = self._tool_template if "tools" in variables else self._template
@@ -105,7 +105,7 @@ class ChatTemplate:
 
     @cached_property
     def _controls(self) -> ControlTexts:
-        return ControlTexts(self._tokenizer.controls, self._tokenizer.control_pattern)
+        return ControlTexts(self.tokenizer.controls, self.tokenizer.control_pattern)
 
 
 def _conversation(messages: Messages, tools: Tools) -> dict[str, Any]:

@@ -40,8 +40,8 @@ class SentencePiece:
         cut = f"(?<![{re.escape(''.join(sorted(joining)))}])(?={SPACE})"
         self._words = re.compile(cut + (r"|(?<!\n)(?=\n)|(?<=\n)(?!\n)" if split_lines else ""))
 
-    def encode(self, text: str) -> list[int]:
-        words = self._words.split(self._prefix + text.replace(" ", SPACE))
+    def encode(self, text: str, prefixed: bool = True) -> list[int]:
+        words = self._words.split(self._prefix * prefixed + text.replace(" ", SPACE))
         encoded = {word: self._encode_word(word) for word in set(words)}
         return [token for word in words for token in encoded[word]]
 

@@ -181,6 +181,18 @@ class Tokenizer:
                     ids += encoded[text]
         return ids
 
+    def encode_inside(self, text: str) -> list[int]:
+        """Tokenize plain text that follows other text, so that no space is put before it."""
+        ids: list[int] = []
+        for index, part in enumerate(self._literal_pattern.split(text)):
+            if index % 2:
+                ids.append(self._literals[part])
+            elif isinstance(self._model, SentencePiece):
+                ids += self._model.encode(part, prefixed=False)
+            elif part:
+                ids += self._model.encode(part)
+        return ids
+
     def token_bytes(self, token: int) -> bytes:
         """Return what one token spells, which may be a part of a character."""
         if not 0 <= token < len(self._pieces):
