@@ -31,6 +31,8 @@ class Cache:
     v_in_k: bool = False
     """Latent KV: the values are the start of the keys."""
     window: int = 0
+    block: int = 0
+    """Above zero, an indexer's: one key of halves for each block of so many tokens."""
 
 
 @dataclass(frozen=True)

@@ -298,13 +298,19 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
     const int row_position = uniform(loaded_position);
     const u32 sequence = uniform(loaded_sequence);
     const u32 last_query = min(tile.first + QUERIES, tile.count) - 1;
-    const int earliest = row_position + (DECODE ? 0 : tile.first / GROUP);
-    const int latest = row_position + (DECODE ? 0 : last_query / GROUP);
+    static_assert(DECODE || !SPARSE, "each token has its own picks");
+    const int place = SPARSE ? p.last_picked(row_position) : row_position;
+    const int earliest = place + (DECODE ? 0 : tile.first / GROUP);
+    const int latest = place + (DECODE ? 0 : last_query / GROUP);
     const Visible visible = {max(earliest - p.window + 1, 0), latest};
     const int stride = p.splits * TILE_TOKENS;
     int start = (latest / TILE_TOKENS - int(blockIdx.y)) * TILE_TOKENS;
     const auto remains = [&](int at) { return at + TILE_TOKENS > visible.first; };
-    const auto page_of = [&](int at) { return remains(at) ? p.page(sequence, at) : nullptr; };
+    const auto page_of = [&](int at) -> u8 * {
+        if constexpr (SPARSE)
+            return remains(at) ? p.picked_run(tile.row, sequence, at, latest) : nullptr;
+        return remains(at) ? p.page(sequence, at) : nullptr;
+    };
 
     if (!remains(start)) {
         const u32 number = tile.first + threadIdx.x;

@@ -127,16 +127,28 @@ template <class Part, int THREADS, int SPARE_REGISTERS> struct TileRing {
         return to + round * (THREADS / ROW_CHUNKS) + (threadIdx.x + token(0));
     }
 
+    // Where a thread reads in one round. In sparse attention, `page` is a lane's `picked_run`.
+    static DEVICE const uint4 *source(u8 *page, u32 kv_head, int start, int round) {
+        if constexpr (SPARSE) {
+            constexpr u32 RUN_CHUNKS = RUN_TOKENS * Part::ROW_BYTES / 16;
+            const u64 run = __shfl_sync(ALL_LANES, u64(page), chunk(round) / RUN_CHUNKS);
+            const u8 *first = Part::row((u8 *)(run - run % PAGE_TOKENS), kv_head, u32(run));
+            return (const uint4 *)first + chunk(round) % RUN_CHUNKS;
+        }
+        return (const uint4 *)Part::row(page, kv_head, start) + threadIdx.x + round * THREADS;
+    }
+
     template <bool WHOLE>
-    DEVICE void copy(int stage, const uint4 *from, int start, Visible visible) {
+    DEVICE void copy(int stage, u8 *page, u32 kv_head, int start, Visible visible) {
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
+            const uint4 *from = source(page, kv_head, start, round);
             const bool valid = copies(round) && (WHOLE || visible.has(start + token(round)));
             if constexpr (IN_REGISTERS) {
                 if (round >= HELD) *place(stage, round - HELD) = held[round % HELD];
-                held[round % HELD] = valid ? from[round * THREADS] : make_uint4(0, 0, 0, 0);
+                held[round % HELD] = valid ? *from : make_uint4(0, 0, 0, 0);
             } else if (copies(round)) {
-                copy_async(place(stage, round), from + round * THREADS, valid);
+                copy_async(place(stage, round), from, valid);
             }
         }
     }
@@ -145,12 +157,11 @@ template <class Part, int THREADS, int SPARE_REGISTERS> struct TileRing {
     // even once there are no more tiles.
     DEVICE void request(int stage, u8 *page, u32 kv_head, int start, Visible visible) {
         if (page) {
-            const uint4 *from = (const uint4 *)Part::row(page, kv_head, start) + threadIdx.x;
             if (Part::QUANTISED ||
                 (start >= visible.first && start + TILE_TOKENS <= visible.last + 1)) {
-                copy<true>(stage, from, start, visible);
+                copy<true>(stage, page, kv_head, start, visible);
             } else {
-                copy<false>(stage, from, start, visible);
+                copy<false>(stage, page, kv_head, start, visible);
             }
         } else if constexpr (IN_REGISTERS) {
             // Or the last tile's values would keep their registers all around the loop.

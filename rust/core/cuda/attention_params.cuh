@@ -7,6 +7,16 @@ constexpr int PAGE_TOKENS = 64;
 constexpr int HEADS = KV_HEADS * GROUP;
 constexpr int MAX_SPANS = 16;
 
+// Sparse attention takes a row's picked blocks, of this many tokens each, for its whole history.
+#ifdef PICKED_TOKENS
+constexpr bool SPARSE = true;
+#else
+constexpr bool SPARSE = false;
+#define PICKED_TOKENS PAGE_TOKENS
+#endif
+// Tokens that lie together in a page and in any tile.
+constexpr int RUN_TOKENS = PICKED_TOKENS < 16 ? PICKED_TOKENS : 16;
+
 // Consecutive tokens of one sequence, and the first of the query tiles that cover them.
 struct SpanTiles {
     u32 first_row, rows, first_tile;
@@ -31,9 +41,26 @@ struct AttentionParams {
     // For prefill. Unused spans start after the last tile.
     u32 query_tiles;
     SpanTiles spans[MAX_SPANS];
+    // As `index_pick` leaves them.
+    Rows picks;
 
     DEVICE u8 *page(u32 sequence, u32 position) const {
         return table[sequence * sequence_stride + position / PAGE_TOKENS * page_stride];
+    }
+
+    // The place of the newest token that a row sees, among those that it sees.
+    DEVICE int last_picked(int position) const {
+        const int whole = (picks.width - 1) * PICKED_TOKENS;
+        return min(position, whole + (position + 1) % PICKED_TOKENS - 1);
+    }
+
+    // For lane l, run l of the picked tokens from place `start` on, or the last run if there are
+    // fewer. Pages are aligned, which leaves room to add the run's slot to its page's address.
+    DEVICE u8 *picked_run(u32 row, u32 sequence, u32 start, u32 last) const {
+        const u32 place = min(start + threadIdx.x % 32 * RUN_TOKENS, last - last % RUN_TOKENS);
+        const u32 block = ((const u32 *)picks[row])[place / PICKED_TOKENS];
+        const u32 position = block * PICKED_TOKENS + place % PICKED_TOKENS;
+        return page(sequence, position) + position % PAGE_TOKENS;
     }
 
     DEVICE u32 partial(u32 row, u32 head, u32 split) const {

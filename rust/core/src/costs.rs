@@ -56,8 +56,8 @@ fn cost(program: &Program, settings: &Settings, ops: &[Op]) -> Result<LayerCost>
     }
     for cache in usage.read_caches.iter().map(|&id| &program.caches[id]) {
         cost.kv_read_bytes += cache.token_bytes(settings);
-        cost.window = cache.window;
     }
+    cost.window = usage.most_seen;
     cost.state_bytes = usage.states.iter().map(|&id| program.states[id] * 4).sum();
     let context = Context { scratch: NOWHERE, exact: settings.exact };
     for action in &step.actions {

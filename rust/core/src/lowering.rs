@@ -6,6 +6,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use orlop_cpu::KvType;
+
 use crate::error::ensure;
 use crate::experts::mailbox::Line;
 use crate::kernels::attention::KvCache;
@@ -68,6 +70,8 @@ pub struct Usage {
     pub experts: Option<ExpertUsage>,
     /// For each position that a token sees.
     pub attention_flops: usize,
+    /// The most positions that a token sees, or zero for all.
+    pub most_seen: usize,
 }
 
 #[derive(Clone)]
@@ -278,11 +282,24 @@ impl<'a> Lowering<'a> {
 
     /// A KV cache. The layer that `owns` it stores the step's keys and values.
     pub fn cache(&mut self, id: usize, owns: bool) -> Result<(Cache, KvCache)> {
-        let shape = self.program.caches.get(id);
-        let shape = *shape.ok_or_else(|| Error::Usage(format!("no cache {id}")))?;
+        let (shape, cache) = self.pages(id)?;
+        ensure!(shape.block == 0, Usage, "cache {id} is an indexer's");
         shape.check(self.settings)?;
         self.usage.read_caches.push(id);
         self.usage.owned_caches.extend(owns.then_some(id));
+        Ok((shape, cache))
+    }
+
+    /// The keys that an indexer keeps of its blocks.
+    pub fn index_cache(&mut self, id: usize) -> Result<(Cache, KvCache)> {
+        self.usage.owned_caches.push(id);
+        let (shape, cache) = self.pages(id)?;
+        Ok((shape, KvCache { k_type: KvType::F16, ..cache }))
+    }
+
+    fn pages(&self, id: usize) -> Result<(Cache, KvCache)> {
+        let shape = self.program.caches.get(id);
+        let shape = *shape.ok_or_else(|| Error::Usage(format!("no cache {id}")))?;
         let cache = KvCache {
             table: *self.addresses.caches.get(&id).unwrap_or(&NOWHERE),
             sequence_stride: self.addresses.sequence_stride,

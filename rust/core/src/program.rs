@@ -89,6 +89,8 @@ pub struct Cache {
     pub v_in_k: bool,
     /// Zero keeps every token.
     pub window: usize,
+    /// Above zero, an indexer's: one key of halves for each block of so many tokens.
+    pub block: usize,
 }
 
 impl Cache {
@@ -98,7 +100,10 @@ impl Cache {
     }
 
     pub fn page_bytes(&self, settings: &Settings) -> usize {
-        self.token_bytes(settings) * PAGE_TOKENS
+        match self.block {
+            0 => self.token_bytes(settings) * PAGE_TOKENS,
+            block => KvType::F16.row_bytes(self.k_dim) * PAGE_TOKENS.div_ceil(block),
+        }
     }
 
     /// The most pages that all sequences can hold at once.

@@ -2,11 +2,12 @@
 
 mod cpu;
 mod cuda;
+mod gather;
 mod tiling;
 
 use orlop_cpu::{KvType, Pool};
 
-use super::{Addr, Batch, Context, Gpu, Input, Kernel, Launch, Rows};
+use super::{Addr, Batch, Context, Gpu, Input, Kernel, Launch, Rows, slice};
 
 /// Rotary positions for `2 * pairs` values of each head, from value `start` on.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,6 +21,41 @@ pub struct Rope {
     pub halves: bool,
     /// Multiplies the rotated values.
     pub scale: f32,
+}
+
+impl Rope {
+    /// A scaled cosine and sine for each pair.
+    ///
+    /// # Safety
+    /// The frequencies must be in host memory.
+    pub unsafe fn turns(&self, position: usize, turns: &mut [[f32; 2]]) {
+        if self.pairs == 0 {
+            return;
+        }
+        // SAFETY: the caller's promise.
+        let frequencies = unsafe { slice::<f32>(self.frequencies, self.pairs) };
+        for (turn, &frequency) in turns.iter_mut().zip(frequencies) {
+            // In single precision the angle would be off by 0.03 at position 1e6.
+            let (sin, cos) = (position as f64 * f64::from(frequency)).sin_cos();
+            *turn = [cos as f32 * self.scale, sin as f32 * self.scale];
+        }
+    }
+
+    pub fn rotate(&self, turns: &[[f32; 2]], head: &mut [f32]) {
+        if turns.is_empty() {
+            return;
+        }
+        let turn = |a: &mut f32, b: &mut f32, &[cos, sin]: &[f32; 2]| {
+            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+        };
+        let values = &mut head[self.start..][..2 * turns.len()];
+        if self.halves {
+            let (low, high) = values.split_at_mut(turns.len());
+            low.iter_mut().zip(high).zip(turns).for_each(|((a, b), by)| turn(a, b, by));
+        } else {
+            values.as_chunks_mut().0.iter_mut().zip(turns).for_each(|([a, b], by)| turn(a, b, by));
+        }
+    }
 }
 
 /// A page holds `PAGE_TOKENS` tokens of one layer: K as `[kv_head][token][k row]`, then V the same.
@@ -40,6 +76,36 @@ pub struct KvCache {
     pub v_in_k: bool,
 }
 
+impl KvCache {
+    /// # Safety
+    /// The table must be in host memory and have this entry.
+    pub unsafe fn page(&self, sequence: usize, index: usize) -> Addr {
+        let entry = sequence * self.sequence_stride + index * self.page_stride;
+        // SAFETY: the caller's promise.
+        unsafe { slice::<Addr>(self.table + 8 * entry as u64, 1)[0] }
+    }
+}
+
+/// The blocks of tokens that each row sees, as [`super::indexer::Indexer`] lists them.
+#[derive(Clone, Copy, Debug)]
+pub struct Picks {
+    pub rows: Rows,
+    /// Tokens in a block.
+    pub block: usize,
+}
+
+impl Picks {
+    /// More tokens than any row sees. A sequence shorter than this is seen whole.
+    pub fn room(&self) -> usize {
+        self.rows.width as usize * self.block
+    }
+
+    /// How many tokens the row at `position` sees.
+    fn seen(&self, position: usize) -> usize {
+        (position + 1).min(self.room() - self.block + (position + 1) % self.block)
+    }
+}
+
 /// The norms of `q`, `k` and `v` apply to each head, before rotation. None of the three is changed,
 /// and `k` and `v` may be the same rows.
 pub struct Attention {
@@ -55,6 +121,8 @@ pub struct Attention {
     pub scale: f32,
     /// Position `p` sees positions above `p - window`. Zero for no window.
     pub window: usize,
+    /// With them, there is no window.
+    pub picks: Option<Picks>,
     /// Zero, or a float per head: a logit that joins the softmax and has no value.
     pub sinks: Addr,
     pub out: Rows,

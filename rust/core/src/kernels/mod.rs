@@ -2,13 +2,20 @@
 
 pub mod attention;
 pub mod combine;
+pub mod conv;
+pub mod delta_net;
 pub mod exchange;
 pub mod feed_forward;
+pub mod head_linear;
+pub mod history;
+pub mod indexer;
 mod launch;
 pub mod linear;
 pub mod map;
 mod operands;
 pub mod route;
+pub mod scan;
+pub mod streams;
 pub mod transfer;
 
 pub use launch::{Gpu, Launch, SOURCES, Unit};

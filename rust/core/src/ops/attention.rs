@@ -1,3 +1,4 @@
+use orlop_cpu::PAGE_TOKENS;
 use serde::Deserialize;
 
 use super::{Operand, View};
@@ -7,12 +8,23 @@ use crate::kernels::attention;
 use crate::lowering::Lowering;
 use crate::program::WeightId;
 
-#[derive(Debug, Deserialize)]
-struct Rope {
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Rope {
     frequencies: WeightId,
     start: usize,
     halves: bool,
     scale: f32,
+}
+
+impl Rope {
+    pub fn lower(rope: Option<Self>, step: &mut Lowering) -> Result<attention::Rope> {
+        let Some(Self { frequencies, start, halves, scale }) = rope else {
+            return Ok(attention::Rope::default());
+        };
+        let pairs = step.weight(frequencies)?.parameters();
+        let frequencies = step.floats(Some(frequencies), pairs)?;
+        Ok(attention::Rope { frequencies, pairs, start, halves, scale })
+    }
 }
 
 /// See [`attention::Attention`]. Without `k`, `cache` belongs to an earlier layer.
@@ -25,6 +37,8 @@ pub struct Attention {
     rope: Option<Rope>,
     scale: f32,
     sinks: Option<WeightId>,
+    /// An indexer's picks, and the tokens in each of its blocks.
+    picks: Option<(View, usize)>,
     out: View,
 }
 
@@ -33,12 +47,7 @@ impl Attention {
         let (shape, cache) = step.cache(self.cache, self.k.is_some())?;
         let (kv_heads, k_dim, v_dim) = (shape.kv_heads, shape.k_dim, shape.v_dim);
         let heads = self.q.view.width / k_dim;
-        let mut rope = attention::Rope::default();
-        if let Some(Rope { frequencies, start, halves, scale }) = self.rope {
-            let pairs = step.weight(frequencies)?.parameters();
-            let frequencies = step.floats(Some(frequencies), pairs)?;
-            rope = attention::Rope { frequencies, pairs, start, halves, scale };
-        }
+        let rope = Rope::lower(self.rope, step)?;
         let fits = |x: Option<Operand>, dim| x.is_none_or(|x| x.view.width == kv_heads * dim);
         ensure!(
             heads.checked_rem(kv_heads) == Some(0)
@@ -50,6 +59,21 @@ impl Attention {
             File,
             "the attention tensors disagree with the head counts; download the file again"
         );
+        let mut picks = None;
+        if let Some((view, block)) = self.picks {
+            let bytes = [cache.k_type.row_bytes(k_dim), cache.v_type.row_bytes(v_dim)];
+            ensure!(
+                block > 1 && PAGE_TOKENS.is_multiple_of(block) && shape.window == 0,
+                Usage,
+                "sparse attention takes blocks that divide a page, and no window"
+            );
+            ensure!(
+                bytes.iter().all(|bytes| (block * bytes).is_multiple_of(16)),
+                Unsupported,
+                "this model's sparse attention cannot read quantised KV; use -ctk f16 -ctv f16"
+            );
+            picks = Some(attention::Picks { rows: step.rows(view)?, block });
+        }
         let kernel = attention::Attention {
             batch: step.batch.clone(),
             heads,
@@ -60,10 +84,12 @@ impl Attention {
             cache,
             scale: self.scale,
             window: shape.window,
+            picks,
             sinks: step.floats(self.sinks, heads)?,
             out: step.rows(self.out)?,
         };
         step.usage().attention_flops += 2 * heads * (k_dim + v_dim);
+        step.usage().most_seen = picks.map_or(shape.window, |picks| picks.room());
         step.push(kernel);
         Ok(())
     }

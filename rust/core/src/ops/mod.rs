@@ -6,10 +6,12 @@ mod delta_net;
 mod experts;
 mod feed_forward;
 mod head_linear;
+mod indexer;
 mod linear;
 mod lookup;
 mod map;
 mod scan;
+mod streams;
 
 use orlop_cpu::Activation;
 use serde::Deserialize;
@@ -32,8 +34,12 @@ pub enum Op {
     Scan(scan::Scan),
     HeadLinear(head_linear::HeadLinear),
     Linear(linear::Linear),
+    Indexer(indexer::Indexer),
     Lookup(lookup::Lookup),
     Map(map::Map),
+    GateStreams(streams::GateStreams),
+    ReadStreams(streams::ReadStreams),
+    WriteStreams(streams::WriteStreams),
 }
 
 impl Op {
@@ -47,8 +53,12 @@ impl Op {
             Self::Scan(op) => op.lower(step),
             Self::HeadLinear(op) => op.lower(step),
             Self::Linear(op) => op.lower(step),
+            Self::Indexer(op) => op.lower(step),
             Self::Lookup(op) => op.lower(step),
             Self::Map(op) => op.lower(step),
+            Self::GateStreams(op) => op.lower(step),
+            Self::ReadStreams(op) => op.lower(step),
+            Self::WriteStreams(op) => op.lower(step),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use orlop_cpu::{self as cpu, PAGE_TOKENS, Pool};
 
-use super::{Attention, KvCache, Rope};
+use super::{Attention, KvCache, gather};
 use crate::kernels::{Addr, Input, Rows, slice, slice_mut};
 
 /// Rows whose queries are held at once. A row sees no later row, so a step can be cut anywhere.
@@ -14,8 +14,12 @@ fn scratch_floats(attention: &Attention) -> usize {
     (attention.heads * k_dim + k_dim.max(v_dim) + 2 * attention.rope.pairs).next_multiple_of(16)
 }
 
-pub fn scratch_bytes(attention: &Attention) -> usize {
+fn rows_bytes(attention: &Attention) -> usize {
     attention.batch.rows.min(BATCH_ROWS) * scratch_floats(attention) * 4
+}
+
+pub fn scratch_bytes(attention: &Attention) -> usize {
+    rows_bytes(attention) + gather::scratch_bytes(attention)
 }
 
 /// # Safety
@@ -23,6 +27,7 @@ pub fn scratch_bytes(attention: &Attention) -> usize {
 pub unsafe fn run(attention: &Attention, scratch: Addr, pool: &mut Pool) {
     let Attention { ref batch, heads, cache, scale, window, sinks, out, .. } = *attention;
     let KvCache { kv_heads, k_dim, v_dim, k_type, v_type, v_in_k, .. } = cache;
+    let gathered = scratch + rows_bytes(attention) as u64;
     let scratch = Rows::packed(scratch, scratch_floats(attention));
     let q = Rows { width: (heads * k_dim) as u32, ..scratch };
     // SAFETY: the caller's promise.
@@ -37,9 +42,9 @@ pub unsafe fn run(attention: &Attention, scratch: Addr, pool: &mut Pool) {
             let (sequence, position) = (sequences[i] as usize, positions[i] as usize);
             prepare(attention, first + i, sequence, position, scratch.row_mut(i));
         });
-        let attention = cpu::Attention {
-            q: q.on_cpu(),
-            out: out.skip(first).on_cpu(),
+        let from_row = |i: usize| cpu::Attention {
+            q: q.skip(i).on_cpu(),
+            out: out.skip(first + i).on_cpu(),
             heads,
             kv_heads,
             k_dim,
@@ -51,21 +56,22 @@ pub unsafe fn run(attention: &Attention, scratch: Addr, pool: &mut Pool) {
             sinks: sinks as *const f32,
             v_in_k,
         };
+        let prunes = |room| positions.iter().any(|&position| position as usize + 1 >= room);
+        if let Some(picks) = attention.picks.filter(|picks| prunes(picks.room())) {
+            for (i, (&sequence, &position)) in sequences.iter().zip(positions).enumerate() {
+                let token = gather::Token { row: first + i, sequence, position };
+                // SAFETY: the caller's promise, and every slot that this row sees has been stored.
+                unsafe { gather::attend(pool, &from_row(i), &cache, picks, token, gathered) };
+            }
+            continue;
+        }
         // SAFETY: the caller's promise, and every slot that these rows see has been stored.
         unsafe {
-            cpu::attention(pool, &attention, positions, sequences, &|sequence, index| {
-                page(&cache, sequence as usize, index) as *const u8
+            cpu::attention(pool, &from_row(0), positions, sequences, &|sequence, index| {
+                cache.page(sequence as usize, index) as *const u8
             });
         }
     }
-}
-
-/// # Safety
-/// The table must be in host memory and have this entry.
-unsafe fn page(cache: &KvCache, sequence: usize, index: usize) -> Addr {
-    let entry = sequence * cache.sequence_stride + index * cache.page_stride;
-    // SAFETY: the caller's promise.
-    unsafe { slice::<Addr>(cache.table + 8 * entry as u64, 1)[0] }
 }
 
 /// Stores the keys and values of one row, and leaves its queries at the start of `scratch`.
@@ -84,22 +90,15 @@ unsafe fn prepare(
     let (queries, rest) = scratch.split_at_mut(heads * k_dim);
     let (values, rest) = rest.split_at_mut(k_dim.max(v_dim));
     let turns = &mut rest.as_chunks_mut::<2>().0[..rope.pairs];
-    if rope.pairs > 0 {
-        // SAFETY: the caller's promise.
-        let frequencies = unsafe { slice::<f32>(rope.frequencies, rope.pairs) };
-        for (turn, &frequency) in turns.iter_mut().zip(frequencies) {
-            // In single precision the angle would be off by 0.03 at position 1e6.
-            let (sin, cos) = (position as f64 * f64::from(frequency)).sin_cos();
-            *turn = [cos as f32 * rope.scale, sin as f32 * rope.scale];
-        }
-    }
+    // SAFETY: the caller's promise.
+    unsafe { rope.turns(position, turns) };
     let load = |input: &Input, head: usize, turns: &[[f32; 2]], x: &mut [f32]| {
         // SAFETY: the caller's promise.
         unsafe {
             x.copy_from_slice(&input.rows.row(row)[head * x.len()..][..x.len()]);
             input.norm.apply(x);
         }
-        rotate(&rope, turns, x);
+        rope.rotate(turns, x);
     };
     for (head, query) in queries.chunks_exact_mut(k_dim).enumerate() {
         load(&attention.q, head, turns, query);
@@ -115,25 +114,9 @@ unsafe fn prepare(
             let offset = offset + (head * PAGE_TOKENS + position % PAGE_TOKENS) * row_bytes;
             // SAFETY: the caller's promise.
             let slot = unsafe {
-                slice_mut(page(&cache, sequence, position / PAGE_TOKENS) + offset as u64, row_bytes)
+                slice_mut(cache.page(sequence, position / PAGE_TOKENS) + offset as u64, row_bytes)
             };
             cpu::store_kv(kind, &values[..dim], slot);
         }
-    }
-}
-
-fn rotate(rope: &Rope, turns: &[[f32; 2]], head: &mut [f32]) {
-    if turns.is_empty() {
-        return;
-    }
-    let turn = |a: &mut f32, b: &mut f32, &[cos, sin]: &[f32; 2]| {
-        (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
-    };
-    let values = &mut head[rope.start..][..2 * turns.len()];
-    if rope.halves {
-        let (low, high) = values.split_at_mut(turns.len());
-        low.iter_mut().zip(high).zip(turns).for_each(|((a, b), by)| turn(a, b, by));
-    } else {
-        values.as_chunks_mut().0.iter_mut().zip(turns).for_each(|([a, b], by)| turn(a, b, by));
     }
 }

@@ -52,6 +52,7 @@ struct Params {
     stores: u32,
     query_tiles: u32,
     spans: [SpanTiles; MAX_SPANS],
+    picks: Rows,
 }
 
 #[repr(C)]
@@ -94,7 +95,10 @@ pub fn launches(attention: &Attention, context: Context, gpu: &Gpu) -> Vec<Launc
         step.decode(0..batch.rows, batch.context);
         return step.launches;
     }
-    let short = |span: &Span| span.rows <= SHORT_SPAN_ROWS;
+    // Rows that have picked different blocks can share no tile.
+    let room = attention.picks.map_or(usize::MAX, |picks| picks.room());
+    let short =
+        |span: &Span| span.rows <= SHORT_SPAN_ROWS || span.first_position + span.rows >= room;
     let alike = |a: &Span, b: &Span| short(a) == short(b) && a.first_row + a.rows == b.first_row;
     for spans in batch.spans.chunk_by(alike) {
         if short(&spans[0]) {
@@ -170,10 +174,14 @@ impl<'a> Step<'a> {
             },
             scale: attention.scale,
             rope_scale: rope.scale,
+            picks: attention.picks.map(|picks| picks.rows).unwrap_or_default(),
             ..Params::zeroed()
         };
         let decode_tiling = Tiling::decode(cache, heads / cache.kv_heads, gpu);
-        let decode_unit = unit("attention_decode.cu", attention, &decode_tiling);
+        let mut decode_unit = unit("attention_decode.cu", attention, &decode_tiling);
+        if let Some(picks) = attention.picks {
+            decode_unit = decode_unit.define("PICKED_TOKENS", picks.block);
+        }
         let (exact, launches) = (context.exact, Vec::new());
         Self { attention, gpu, exact, params, decode_tiling, decode_unit, launches }
     }
@@ -211,7 +219,8 @@ impl<'a> Step<'a> {
 
     /// Rows one by one, each of which sees at most `tokens`.
     fn decode(&mut self, rows: Range<usize>, tokens: usize) {
-        let Attention { heads, cache, .. } = self.attention;
+        let Attention { heads, cache, picks, .. } = self.attention;
+        let tokens = picks.map_or(tokens, |picks| tokens.min(picks.room()));
         let tiling = self.decode_tiling;
         let row_blocks = (heads / cache.kv_heads).div_ceil(tiling.queries()) * cache.kv_heads;
         let splits = if self.exact {

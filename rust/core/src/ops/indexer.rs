@@ -1,0 +1,62 @@
+use orlop_cpu::PAGE_TOKENS;
+use serde::Deserialize;
+
+use super::attention::Rope;
+use super::{Operand, View};
+use crate::Result;
+use crate::error::ensure;
+use crate::kernels::history::History;
+use crate::kernels::indexer::{self, MOST_QUERY_FLOATS};
+use crate::lowering::Lowering;
+
+/// See [`indexer::Indexer`].
+#[derive(Debug, Deserialize)]
+pub struct Indexer {
+    q: Operand,
+    k: Operand,
+    rope: Option<Rope>,
+    cache: usize,
+    /// The keys of the block that is not yet whole.
+    state: usize,
+    picks: View,
+}
+
+impl Indexer {
+    pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        let (shape, cache) = step.index_cache(self.cache)?;
+        let (dim, block) = (shape.k_dim, shape.block);
+        ensure!(
+            block > 1 && PAGE_TOKENS % block == 0,
+            Unsupported,
+            "sparse attention in blocks of {block} tokens is not supported; use another model"
+        );
+        ensure!(
+            dim % 32 == 0 && self.q.view.width <= MOST_QUERY_FLOATS,
+            Unsupported,
+            "an indexer of {} values in heads of {dim} is not supported; use another model",
+            self.q.view.width
+        );
+        let rope = Rope::lower(self.rope, step)?;
+        ensure!(
+            self.q.view.width.checked_rem(dim) == Some(0)
+                && self.k.view.width == dim
+                && self.picks.width > 1
+                && rope.start + 2 * rope.pairs <= dim,
+            File,
+            "the indexer's tensors disagree with its head size; download the file again"
+        );
+        let (k, state) = (step.input(self.k)?, step.state(self.state, (block - 1) * dim)?);
+        let kernel = indexer::Indexer {
+            batch: step.batch.clone(),
+            q: step.grouped_input(self.q, dim)?,
+            keys: History::new(&step.batch, k.rows, state),
+            key_norm: k.norm,
+            rope,
+            cache,
+            block,
+            picks: step.rows(self.picks)?,
+        };
+        step.push(kernel);
+        Ok(())
+    }
+}
