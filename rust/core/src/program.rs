@@ -155,7 +155,7 @@ impl Program {
         let table = program.weights.get(program.embedding.table);
         ensure!(
             program.logits < program.values.len()
-                && table.is_some_and(|table| program.width() % table.columns == 0),
+                && table.is_some_and(|table| program.width().is_multiple_of(table.columns)),
             Usage,
             "the program's embedding or logits do not fit its values"
         );

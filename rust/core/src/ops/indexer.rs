@@ -26,7 +26,7 @@ impl Indexer {
         let (shape, cache) = step.index_cache(self.cache)?;
         let (dim, block) = (shape.k_dim, shape.block);
         ensure!(
-            block > 1 && PAGE_TOKENS % block == 0,
+            block > 1 && PAGE_TOKENS.is_multiple_of(block),
             Unsupported,
             "sparse attention in blocks of {block} tokens is not supported; use another model"
         );
