@@ -1,0 +1,147 @@
+"""`orlop serve`: the HTTP server. Add it to the application with `register`."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import typer
+from typer.core import TyperCommand
+
+from ..errors import TemplateError, UsageError
+from ..progress import Progress
+from ..server.settings import Settings
+from .options import Planning, Source, with_groups
+from .run import SamplingOptions
+from .serve_line import Flag, translate
+from .serve_options import Caching, Network, Operation, Replies, items
+from .serve_overrides import Overrides
+from .terminal import Meter
+
+if TYPE_CHECKING:
+    from ..server.service import Service
+
+log = logging.getLogger("orlop")
+
+DEFAULT_SLOTS = 4
+
+
+class Command(TyperCommand):
+    """Reads llama-server's command lines, where `-fa` is one flag and not `-f -a`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        declared = [
+            Flag((*option.opts, *option.secondary_opts), not getattr(option, "is_flag", True), True)
+            for option in self.get_params(ctx)
+            if option.param_type_name == "option"
+        ]
+        translation = translate(args, os.environ, declared)
+        for notice in translation.notices:
+            log.warning(notice)
+        ctx.meta["refusals"] = translation.refusals
+        return super().parse_args(ctx, ["-np", "-1", *translation.arguments])
+
+
+def register(app: typer.Typer) -> None:
+    app.command(cls=Command)(with_groups(serve))
+
+
+def serve(
+    invocation: typer.Context,
+    source: Source,
+    planning: Planning,
+    network: Network,
+    operation: Operation,
+    caching: Caching,
+    sampling: SamplingOptions,
+    replies: Replies,
+    overrides: Overrides,
+) -> None:
+    """Serve the OpenAI and Anthropic APIs. llama-server's flags and variables work too."""
+    from ..engine import load_engine
+    from ..engine.sampling import check_sampling
+    from ..planner import explain
+    from ..server import run
+    from ..server.service import Service
+
+    job, access, folder, fields, changes, _ = _all_or_refuse(
+        invocation.meta["refusals"],
+        _with_slots(planning, caching).job,
+        network.access,
+        operation.slot_folder,
+        replies.fields,
+        overrides.metadata,
+        lambda: check_sampling(asdict(sampling)),
+    )
+    defaults = asdict(sampling) | fields
+    settings = Settings(
+        access,
+        items(operation.aliases),
+        operation.metrics,
+        operation.slots,
+        folder,
+        operation.timeout_s if operation.timeout_s > 0 else None,
+        operation.ping_s if operation.ping_s > 0 else None,
+        {name: value for name, value in defaults.items() if value is not None},
+    )
+
+    def load(progress: Progress) -> Service:
+        model = overrides.apply(source.open(progress), changes)
+        own_template = overrides.template is not None or overrides.template_file is not None
+        engine = load_engine(model, job, progress, own_template, caching.serving())
+        meter.clear()
+        layout = engine.plan.layout
+        log.info(
+            f"{' '.join(explain.placement(layout))} Context: {layout.settings.context} tokens, "
+            f"shared by {layout.settings.sequences} slots; up to {engine.context} in one request."
+        )
+        return _checked(Service(engine, settings, model.dry_run.program.trained_context))
+
+    with _logging(operation), Meter() as meter:
+        run.serve(settings, load, meter)
+
+
+def _with_slots(planning: Planning, caching: Caching) -> Planning:
+    ceilings = [tokens for tokens in (planning.chunk, caching.batch) if tokens is not None]
+    slots = DEFAULT_SLOTS if planning.sequences == -1 else planning.sequences
+    return replace(planning, sequences=slots, chunk=min(ceilings, default=None))
+
+
+def _all_or_refuse(refusals: list[str], *steps: Callable[[], Any]) -> list[Any]:
+    """Every refusal in one message, so that a command line is mended in one go."""
+    results, problems = [], list(refusals)
+    for step in steps:
+        try:
+            results.append(step())
+        except UsageError as error:
+            problems.append(str(error))
+    if problems:
+        raise UsageError(". ".join(problems))
+    return results
+
+
+def _checked(service: "Service") -> "Service":
+    try:
+        service.check_defaults()
+    except TemplateError as error:
+        log.warning(f"Chat routes will refuse requests: {error}")
+    except BaseException:
+        service.engine.close()
+        raise
+    return service
+
+
+@contextlib.contextmanager
+def _logging(operation: Operation) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if operation.verbose:
+            log.setLevel(logging.DEBUG)
+        if operation.log_file is not None:
+            handler = logging.FileHandler(operation.log_file, encoding="utf-8", errors="replace")
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+            log.addHandler(handler)
+            undo.callback(handler.close)
+            undo.callback(log.removeHandler, handler)
+        yield

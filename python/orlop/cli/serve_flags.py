@@ -1,0 +1,141 @@
+"""llama-server's flags that orlop has no option for, and what becomes of each.
+
+A flag that only affects speed gets a notice. One that affects output or safety is refused. In
+these tables `|` joins spellings, a final `=` means that a value follows, and `=A,B` lists the
+values that ask for what orlop does anyway. An option of `orlop serve` overrides its entry here.
+"""
+
+NO_EFFECT = {
+    "orlop picks its own attention kernels": "-fa|--flash-attn=",
+    "orlop always fits the model to the machine": "-fit|--fit=",
+    "the planner chooses the context; fix it with -c": "-fitc|--fit-ctx=",
+    "requests are always batched continuously": "-cb|--cont-batching -nocb|--no-cont-batching",
+    "kernels are always warmed while the model loads": "--warmup --no-warmup",
+    "history is never discarded": "--no-context-shift --keep=",
+    "orlop reuses the longest matching prefix that it holds anywhere": (
+        "--cache-reuse= --swa-full -sps|--slot-prompt-similarity= --cache-idle-slots "
+        "--no-cache-idle-slots -cms|--checkpoint-min-step= -cpent|--checkpoint-every-n-tokens="
+    ),
+    "KV is paged, so it does not fragment": "-dt|--defrag-thold=",
+    "the pool stays unified; cap one request with --kv-unified-per-slot": "-no-kvu|--no-kv-unified",
+    "the planner places every tensor; see `orlop plan`": (
+        "-ot|--override-tensor= -cmoe|--cpu-moe -ncmoe|--n-cpu-moe= -ncffn|--n-cpu-ffn= "
+        "--moe-cache-cpu-share= --op-offload --no-op-offload --repack -nr|--no-repack --no-host"
+    ),
+    "the planner shares layers among the GPUs of -dev": (
+        "-sm|--split-mode=layer -ts|--tensor-split= -mg|--main-gpu="
+    ),
+    "the planner decides how weights are held": (
+        "-lm|--load-mode= -lzm|--lazy-mode= --mlock --mmap --no-mmap -dio|--direct-io "
+        "-ndio|--no-direct-io --check-tensors --sleep-idle-seconds="
+    ),
+    "orlop arranges its own threads, up to -t": (
+        "-tb|--threads-batch= --numa= --prio= --prio-batch= --poll= --poll-batch= -C|--cpu-mask= "
+        "-Cb|--cpu-mask-batch= -Cr|--cpu-range= -Crb|--cpu-range-batch= --cpu-strict= "
+        "--cpu-strict-batch= --threads-http= -bs|--backend-sampling"
+    ),
+    "orlop lacks this way of drafting, and decodes without it": (
+        "-md|--model-draft|--spec-draft-model= -hfd|-hfrd|--hf-repo-draft|--spec-draft-hf= "
+        "-ngld|--gpu-layers-draft|--n-gpu-layers-draft|--spec-draft-ngl= --spec-type=none "
+        "--draft|--draft-n|--draft-max|--spec-draft-n-max= --draft-p-min|--spec-draft-p-min= "
+        "--draft-min|--draft-n-min|--spec-draft-n-min= --draft-p-split= -cd|--ctx-size-draft= "
+        "-devd|--device-draft= -td|--threads-draft= -tbd|--threads-batch-draft= "
+        "-ctkd|--cache-type-k-draft= -ctvd|--cache-type-v-draft= -otd|--override-tensor-draft= "
+        "-cmoed|--cpu-moe-draft|--spec-draft-cpu-moe -ncmoed|--n-cpu-moe-draft= --spec-default "
+        "--spec-draft-backend-sampling --no-spec-draft-backend-sampling --spec-*= "
+        "-lcs|--lookup-cache-static= -lcd|--lookup-cache-dynamic="
+    ),
+    "the page at / is always served, and has no settings": (
+        "--ui|--webui --no-ui|--no-webui --ui-config|--webui-config= "
+        "--ui-config-file|--webui-config-file= --tags="
+    ),
+    "orlop reads text only": (
+        "--mmproj-auto --no-mmproj|--no-mmproj-auto --mmproj-offload --no-mmproj-offload "
+        "--image-min-tokens= --image-max-tokens="
+    ),
+    "the log has one format": (
+        "--log-colors= --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps "
+        "--log-jsonl --no-log-jsonl -lv|--verbosity|--log-verbosity= --log-disable --perf --no-perf"
+    ),
+    "it tunes a sampler that is off": (
+        "--mirostat-lr= --mirostat-ent= --dynatemp-exp= --adaptive-decay="
+    ),
+}
+
+REFUSED = {
+    "it discards history silently; raise -c, and let the client compact": "--context-shift",
+    "templates are always Jinja; give one with --chat-template-file": "--no-jinja",
+    "orlop reads text only; leave it out": "-mm|--mmproj= -mmu|--mmproj-url=",
+    "adapters are not implemented; merge it into the model": "--lora-init-without-apply --lora*=",
+    "control vectors are not implemented; leave it out": "--control-vector*=",
+    "orlop only generates text; use another server for that": (
+        "--embedding|--embeddings --rerank|--reranking --pooling= --embd-normalize= --spm-infill"
+    ),
+    "this sampler is not implemented; use --top-k, --top-p, --min-p and the penalties": (
+        "--mirostat=0 --typical|--typical-p=1 --xtc-probability=0 --xtc-threshold=0.1 "
+        "--dry-multiplier=0 --dry-base=1.75 --dry-allowed-length=2 --dry-penalty-last-n=-1,64 "
+        "--dry-sequence-breaker= --top-nsigma|--top-n-sigma=-1 --dynatemp-range=0 "
+        "--adaptive-target=-1"
+    ),
+    "the order is fixed: penalties, top-k, top-p, min-p, temperature; leave it out": (
+        "--samplers=penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature,"
+        "penalties;top_k;top_p;min_p;temperature --sampler-seq|--sampling-seq=edskypmxt,ekpmt"
+    ),
+    "orlop derives it from the scaling factor; leave it out": (
+        "--yarn-ext-factor=-1 --yarn-attn-factor=-1,1"
+    ),
+    "orlop serves one model on one machine; name it with -m or -hf": (
+        "--rpc= --models-autoload --models-*= -mu|--model-url= -dr|--docker-repo="
+    ),
+    "orlop runs no tools and opens no tunnels; leave that to the client": (
+        "--tools*= -ag|--agent --mcp-servers-*= --connect --connect-code= "
+        "--ui-mcp-proxy|--webui-mcp-proxy --allow-unauthenticated-tools"
+    ),
+    "orlop serves no files and writes no prompts; leave it out": (
+        "--path= --media-path= --media-allow-private-urls --log-prompts-dir="
+    ),
+    "settings cannot change while it runs; restart with other flags": "--props",
+    "use a reverse proxy for that": (
+        "--ssl-*= --reuse-port --cors-methods= --cors-headers= --cors-credentials"
+    ),
+    "the template decides what reasoning stays; set its variable with --chat-template-kwargs": (
+        "--reasoning-preserve --no-reasoning-preserve"
+    ),
+    "it is not implemented; leave it out, or use /v1/completions for raw text": (
+        "--skip-chat-parsing --reasoning-budget-message= --no-prefill-assistant -sp|--special"
+    ),
+}
+
+ALREADY_SO = (
+    "--jinja -kvu|--kv-unified -kvo|--kv-offload --no-agent|-no-ag --no-skip-chat-parsing "
+    "--prefill-assistant --no-cors-credentials --no-ui-mcp-proxy|--no-webui-mcp-proxy "
+    "--no-models-autoload"
+)
+"""Accepted in silence."""
+
+SAME_AS = {
+    "-nkvo": ["--kv-gpu-layers", "0"],
+    "--no-kv-offload": ["--kv-gpu-layers", "0"],
+}
+
+VARIABLE_PREFIX = "LLAMA_ARG_"
+VARIABLES = {
+    "LLAMA_API_KEY": "--api-key",
+    "LLAMA_CHAT_TEMPLATE_KWARGS": "--chat-template-kwargs",
+    "LLAMA_LOG_FILE": "--log-file",
+    "LLAMA_OFFLINE": "--offline",
+    "LLAMA_ARG_BATCH": "--batch-size",
+    "LLAMA_ARG_UBATCH": "--ubatch-size",
+    "LLAMA_ARG_N_PARALLEL": "--parallel",
+    "LLAMA_ARG_ROPE_SCALING_TYPE": "--rope-scaling",
+    "LLAMA_ARG_STATIC_PATH": "--path",
+    "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
+    "LLAMA_ARG_ENDPOINT_PROPS": "--props",
+    "LLAMA_ARG_ENDPOINT_SLOTS": "--slots",
+    "LLAMA_ARG_THINK": "--reasoning-format",
+    "LLAMA_ARG_THINK_BUDGET": "--reasoning-budget",
+    "LLAMA_ARG_THINK_BUDGET_MESSAGE": "--reasoning-budget-message",
+    "LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT": "--checkpoint-min-step",
+    "LLAMA_ARG_CHECKPOINT_EVERY_NT": "--checkpoint-every-n-tokens",
+}
+"""Those not named after their flag. The rest follow LLAMA_ARG_CTX_SIZE for --ctx-size."""

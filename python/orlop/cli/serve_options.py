@@ -1,0 +1,242 @@
+"""The options that only `orlop serve` has, and what they mean to the server."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ..errors import UsageError
+from ..server.settings import MOST_QUEUED, REASONING_FORMATS, Access
+from .options import option
+from .serve_line import FALSE, TRUE
+
+if TYPE_CHECKING:
+    from ..engine.status import Serving
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+LARGEST_FILE_BYTES = 1 << 22
+
+
+def read_text(flag: str, path: str) -> str:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(LARGEST_FILE_BYTES + 1)
+        if len(data) <= LARGEST_FILE_BYTES:
+            return data.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; check {flag}") from None
+    except UnicodeDecodeError:
+        pass
+    raise UsageError(f"{path} is not a small UTF-8 file; check {flag}")
+
+
+def items(lists: Iterable[str] | None) -> tuple[str, ...]:
+    """A flag may be repeated, and each value may be a list with commas."""
+    found = (item.strip() for text in lists or () for item in text.split(","))
+    return tuple(filter(None, found))
+
+
+def one_of(flag: str, value: str | None, choices: tuple[str, ...]) -> str | None:
+    if value is not None and value not in choices:
+        raise UsageError(f"{flag} is {value!r}; give one of {', '.join(choices)}")
+    return value
+
+
+def _json_object(flag: str, text: str | None) -> dict[str, Any] | None:
+    try:
+        value = None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if text is not None and not isinstance(value, dict):
+        raise UsageError(f"{flag} is not a JSON object; check its quotes")
+    return value
+
+
+@dataclass(frozen=True)
+class Network:
+    host: Annotated[str, option("--host", metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1"
+    port: Annotated[int, option("--port", min=0, max=65535, help="0 takes a free one.")] = 8080
+    api_keys: Annotated[
+        list[str] | None, option("--api-key", metavar="LIST", help="Keys that clients must send.")
+    ] = None
+    api_key_file: Annotated[
+        str | None, option("--api-key-file", metavar="FILE", help="More keys, one on each line.")
+    ] = None
+    no_auth: Annotated[bool, Option("--no-auth", help="Let other machines in without a key.")] = (
+        False
+    )
+    host_names: Annotated[
+        list[str] | None,
+        option("--allow-host", metavar="LIST", help="Names that this machine is reached by."),
+    ] = None
+    origins: Annotated[
+        list[str] | None,
+        option("--cors-origins", metavar="LIST", help="Web pages that may call the server."),
+    ] = None
+    prefix: Annotated[
+        str, option("--api-prefix", metavar="PATH", help="Put every route under this path.")
+    ] = ""
+
+    def access(self) -> Access:
+        keys = items(self.api_keys)
+        if self.api_key_file is not None:
+            lines = map(str.strip, read_text("--api-key-file", self.api_key_file).splitlines())
+            keys += tuple(line for line in lines if line and not line.startswith("#"))
+        if not keys and (self.api_keys or self.api_key_file is not None):
+            raise UsageError("--api-key or --api-key-file gives no key; add one, or leave it out")
+        access = Access(
+            self.host.strip("[]"),
+            self.port,
+            keys,
+            self.no_auth,
+            items(self.host_names),
+            items(self.origins),
+            f"/{self.prefix.strip('/')}".rstrip("/"),
+        )
+        access.check()
+        return access
+
+
+@dataclass(frozen=True)
+class Operation:
+    aliases: Annotated[
+        list[str] | None, option("-a", "--alias", metavar="LIST", help="The model's name.")
+    ] = None
+    metrics: Annotated[bool, Option("--metrics", help="Serve /metrics for Prometheus.")] = False
+    slots: Annotated[bool, Option("--slots/--no-slots", help="Serve /slots.")] = True
+    slot_save_path: Annotated[
+        str | None, option("--slot-save-path", metavar="FOLDER", help="Where slots are saved.")
+    ] = None
+    timeout_s: Annotated[
+        float, option("-to", "--timeout", metavar="S", help="For a client that stalls.")
+    ] = 3600
+    ping_s: Annotated[
+        float, option("--sse-ping-interval", metavar="S", help="Between keep-alives; -1 is off.")
+    ] = 10
+    verbose: Annotated[bool, Option("-v", "--verbose", "--log-verbose", help="Log more.")] = False
+    log_file: Annotated[
+        str | None, option("--log-file", metavar="FILE", help="Also write the log here.")
+    ] = None
+
+    def slot_folder(self) -> Path | None:
+        if self.slot_save_path is None:
+            return None
+        folder = Path(self.slot_save_path).expanduser().absolute()
+        if not folder.is_dir():
+            raise UsageError(f"--slot-save-path {folder} is not a folder; make it first")
+        return folder
+
+
+@dataclass(frozen=True)
+class Caching:
+    cache_ram_mib: Annotated[
+        int | None,
+        option(
+            "-cram",
+            "--cache-ram",
+            metavar="MIB",
+            min=-1,
+            help="Host memory for idle sequences; 0 is off, and -1 has no cap.",
+        ),
+    ] = None
+    checkpoints: Annotated[
+        int,
+        option(
+            "-ctxcp",
+            "--ctx-checkpoints",
+            "--swa-checkpoints",
+            min=0,
+            help="The most checkpoints of recurrent or windowed state in a sequence.",
+        ),
+    ] = 32
+    context_per_request: Annotated[
+        int | None, option("--kv-unified-per-slot", min=0, help="The most tokens of one request.")
+    ] = None
+    batch: Annotated[
+        int | None, option("-b", "--batch-size", min=1, help="A second ceiling on -ub.")
+    ] = None
+
+    def serving(self) -> "Serving":
+        from ..engine.status import Serving
+
+        per_request = self.context_per_request or None
+        return Serving(self.cache_ram_mib, self.checkpoints, per_request, MOST_QUEUED)
+
+
+@dataclass(frozen=True)
+class Replies:
+    """Defaults that a request can override."""
+
+    n_predict: Annotated[
+        int | None,
+        option("-n", "--n-predict", "--predict", min=-1, help="The most tokens; -1 is no limit."),
+    ] = None
+    stop: Annotated[
+        list[str] | None,
+        option("-r", "--reverse-prompt", "--stop", metavar="TEXT", help="End a reply here."),
+    ] = None
+    logit_bias: Annotated[
+        list[str] | None,
+        option("-l", "--logit-bias", metavar="ID+BIAS", help="As in 15043+1 or 15043-inf."),
+    ] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Never end at an end token.")] = False
+    cache_prompt: Annotated[
+        bool, Option("--cache-prompt/--no-cache-prompt", help="Reuse what was computed before.")
+    ] = True
+    grammar: Annotated[
+        str | None, option("--grammar", metavar="GBNF", help="Replies follow this grammar.")
+    ] = None
+    grammar_file: Annotated[
+        str | None, option("--grammar-file", metavar="FILE", help="The same, from a file.")
+    ] = None
+    json_schema: Annotated[
+        str | None, option("-j", "--json-schema", metavar="JSON", help="Replies fit this schema.")
+    ] = None
+    json_schema_file: Annotated[
+        str | None,
+        option("-jf", "--json-schema-file", metavar="FILE", help="The same, from a file."),
+    ] = None
+    chat_template_kwargs: Annotated[
+        str | None, option("--chat-template-kwargs", metavar="JSON", help="Template variables.")
+    ] = None
+    reasoning: Annotated[
+        str, option("-rea", "--reasoning", metavar="MODE", help="on, off or auto.")
+    ] = "auto"
+    reasoning_format: Annotated[
+        str | None,
+        option("--reasoning-format", metavar="FORMAT", help="`none` leaves it in chat's content."),
+    ] = None
+    reasoning_effort: Annotated[
+        str | None, option("--reasoning-effort", metavar="LEVEL", help="From none to max.")
+    ] = None
+    reasoning_budget: Annotated[
+        int | None, option("--reasoning-budget", min=-1, help="The most tokens of reasoning.")
+    ] = None
+
+    def fields(self) -> dict[str, Any]:
+        """By the names that a request uses."""
+        given = dataclasses.asdict(self)
+        for name in ("grammar", "json_schema"):
+            if (path := given.pop(f"{name}_file")) is not None:
+                given[name] = read_text(f"--{name.replace('_', '-')}-file", path)
+        for name in ("json_schema", "chat_template_kwargs"):
+            given[name] = _json_object(f"--{name.replace('_', '-')}", given[name])
+        mode = one_of("--reasoning", given.pop("reasoning"), ("auto", *TRUE, *FALSE))
+        given["enable_thinking"] = None if mode == "auto" else mode in TRUE
+        one_of("--reasoning-format", self.reasoning_format, REASONING_FORMATS)
+        if one_of("--reasoning-effort", self.reasoning_effort, ("default", *EFFORTS)) == "default":
+            del given["reasoning_effort"]
+        given["logit_bias"] = list(map(_bias, items(self.logit_bias)))
+        return given
+
+
+def _bias(text: str) -> list[object]:
+    match = re.fullmatch(r"([0-9]{1,9})([+-][0-9]+\.?[0-9]*|-inf)", text)
+    if match is None:
+        raise UsageError(f"--logit-bias is {text!r}; write an id and a bias, as in 15043+1")
+    return [int(match[1]), False if match[2] == "-inf" else float(match[2])]

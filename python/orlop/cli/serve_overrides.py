@@ -1,0 +1,102 @@
+"""Options that change what the model file says about itself."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from ..errors import UsageError
+from .options import option
+from .serve_options import items, one_of, read_text
+
+if TYPE_CHECKING:
+    from ..engine import Model
+
+TEMPLATE_KEY = "tokenizer.chat_template"
+TYPES: dict[str, Any] = {
+    "int": int,
+    "float": float,
+    "str": str,
+    "bool": {"true": True, "false": False}.__getitem__,
+}
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """As in llama.cpp, a rope or YaRN number that is 0 or negative leaves the file's own."""
+
+    template: Annotated[
+        str | None, option("--chat-template", metavar="JINJA", help="Replaces the model's.")
+    ] = None
+    template_file: Annotated[
+        str | None, option("--chat-template-file", metavar="FILE", help="The same, from a file.")
+    ] = None
+    keys: Annotated[
+        list[str] | None,
+        option("--override-kv", metavar="KEY=TYPE:VALUE", help="Replace metadata. Repeatable."),
+    ] = None
+    scaling: Annotated[
+        str | None, option("--rope-scaling", metavar="KIND", help="none, linear or yarn.")
+    ] = None
+    scale: Annotated[float, option("--rope-scale", help="Stretch the context N times.")] = 0
+    frequency_scale: Annotated[float, option("--rope-freq-scale", help="1 / --rope-scale.")] = 0
+    base: Annotated[float, option("--rope-freq-base", help="The base of the frequencies.")] = 0
+    original: Annotated[int, option("--yarn-orig-ctx", help="The context before stretching.")] = 0
+    beta_fast: Annotated[float, option("--yarn-beta-fast", help="Where stretching starts.")] = 0
+    beta_slow: Annotated[float, option("--yarn-beta-slow", help="Where it is complete.")] = 0
+
+    def metadata(self) -> dict[str, Any]:
+        """Checks what can be checked without the model."""
+        one_of("--rope-scaling", self.scaling, ("none", "linear", "yarn"))
+        changes = dict(map(_pair, items(self.keys)))
+        template = self.template
+        if template is not None and "{{" not in template and "{%" not in template:
+            raise UsageError(
+                f"--chat-template {template:.40} is refused: orlop has no built-in templates; "
+                "leave it out to use the model's, or give one with --chat-template-file"
+            )
+        if self.template_file is not None:
+            template = read_text("--chat-template-file", self.template_file)
+        if template is not None:
+            changes |= {TEMPLATE_KEY: template, f"{TEMPLATE_KEY}.tool_use": None}
+        return changes
+
+    def apply(self, model: "Model", changes: dict[str, Any]) -> "Model":
+        from .. import models
+        from ..engine import Model
+        from ..runtime import DryRun
+
+        changes = self._rope(model) | changes
+        if not changes:
+            return model
+        file = replace(model.file, metadata=model.file.metadata | changes)
+        return Model(file, DryRun(models.build(file)))
+
+    def _rope(self, model: "Model") -> dict[str, Any]:
+        architecture, trained = model.file.architecture, model.dry_run.program.trained_context
+        factor = 1 / self.frequency_scale if self.frequency_scale > 0 else self.scale
+        numbers = {
+            "rope.freq_base": self.base,
+            "rope.scaling.factor": factor,
+            "rope.scaling.original_context_length": self.original,
+            "rope.scaling.yarn_beta_fast": self.beta_fast,
+            "rope.scaling.yarn_beta_slow": self.beta_slow,
+        }
+        changes: dict[str, Any] = {key: value for key, value in numbers.items() if value > 0}
+        if self.scaling is not None:
+            changes["rope.scaling.type"] = self.scaling
+        if 1 < factor < 1024 and self.scaling != "none":
+            # A request is capped at the trained context, which is what scaling is meant to raise.
+            key = "rope.scaling.original_context_length"
+            changes.setdefault(key, model.file.metadata.get(f"{architecture}.{key}", trained))
+            changes["context_length"] = max(trained, int(changes[key] * factor))
+        return {f"{architecture}.{key}": value for key, value in changes.items()}
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    try:
+        key, kind, value = re.split("[=:]", text, maxsplit=2)
+        return key, TYPES[kind](value)
+    except (ValueError, KeyError):
+        raise UsageError(
+            f"--override-kv is {text!r}; write KEY=TYPE:VALUE, with int, float, bool or str"
+        ) from None

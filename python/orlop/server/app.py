@@ -1,0 +1,149 @@
+"""The table of routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from . import body, metrics, slots, status, text_routes
+from .exchange import Exchange, Relay
+from .faults import HttpError, error_response, expected, json_response
+from .fields import Fields
+from .guard import Guard
+from .page import page_response
+from .protocols.adapter import Adapter
+from .protocols.chat import Chat
+from .protocols.completions import Completions, Native
+from .protocols.messages import Messages
+from .protocols.responses import Responses
+from .service import Service
+from .settings import Settings
+
+WORKERS = 8
+
+Handler = Callable[[Request], Awaitable[Any]]
+
+
+def _both(path: str) -> tuple[str, str]:
+    return f"/v1{path}", path
+
+
+GENERATION: dict[tuple[str, ...], type[Adapter]] = {
+    _both("/chat/completions"): Chat,
+    _both("/completions"): Completions,
+    _both("/responses"): Responses,
+    ("/v1/messages",): Messages,
+    ("/completion",): Native,
+}
+TEXT: dict[str, Callable[[Service, Fields], Any]] = {
+    "/v1/messages/count_tokens": text_routes.count_tokens,
+    "/tokenize": text_routes.tokenize,
+    "/detokenize": text_routes.detokenize,
+    "/apply-template": text_routes.apply_template,
+}
+VIEWS: dict[tuple[str, ...], Callable[[Service], Any]] = {
+    _both("/health"): status.health,
+    _both("/models"): status.models,
+    ("/props",): status.props,
+    ("/status",): status.overview,
+    ("/metrics",): metrics.report,
+}
+UNIMPLEMENTED = (
+    *_both("/embeddings"),
+    *_both("/rerank"),
+    *_both("/reranking"),
+    "/embedding",
+    "/infill",
+)
+
+
+class Site:
+    """It answers from the moment the port opens, with 503 until `service` is set."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.service: Service | None = None
+        self.relay = Relay()
+        self._workers = ThreadPoolExecutor(WORKERS, "orlop-prepare")
+
+    def app(self) -> ASGIApp:
+        api = FastAPI(
+            openapi_url=None,
+            redirect_slashes=False,
+            exception_handlers={404: _no_route, 405: _no_route},
+        )
+
+        def add(methods: str, paths: tuple[str, ...], handler: Handler) -> None:
+            for path in paths:
+                api.add_route(path, _endpoint(handler), methods.split())
+
+        for paths, adapter in GENERATION.items():
+            add("POST", paths, partial(self._generate, adapter))
+        for path, function in TEXT.items():
+            add("POST", (path,), partial(self._with_body, function))
+        for paths, view in VIEWS.items():
+            add("GET", paths, partial(self._view, view))
+        add("GET", ("/",), _page)
+        add("GET", ("/slots",), self._list_slots)
+        add("POST", ("/slots/{slot}",), self._change_slot)
+        add("GET POST", UNIMPLEMENTED, _unimplemented)
+        return Guard(api, self.settings.access)
+
+    def _ready(self) -> Service:
+        if self.service is None:
+            raise HttpError(503, "Loading model")
+        return self.service
+
+    async def _with_body(self, work: Callable[[Service, Fields], Any], request: Request) -> Any:
+        """Parsing, templates and grammars run off the loop, so that streams keep flowing."""
+        service = self._ready()
+        data = await body.read(request, self.settings.timeout_s)
+        return await asyncio.wrap_future(
+            self._workers.submit(lambda: work(service, body.parse(data)))
+        )
+
+    async def _generate(self, adapter: type[Adapter], request: Request) -> Response:
+        return Exchange(await self._with_body(adapter, request), self.relay)
+
+    async def _view(self, view: Callable[[Service], Any], request: Request) -> Any:
+        return view(self._ready())
+
+    async def _list_slots(self, request: Request) -> Any:
+        strict = request.query_params.get("fail_on_no_slot", "0") not in ("0", "false")
+        return slots.listing(self._ready(), strict)
+
+    async def _change_slot(self, request: Request) -> Any:
+        service = self._ready()
+        fields = body.parse(await body.read(request, self.settings.timeout_s) or b"{}")
+        action = request.query_params.get("action", "")
+        return await slots.change(service, request.path_params["slot"], action, fields)
+
+
+def _endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        try:
+            result = await handler(request)
+            return result if isinstance(result, Response) else json_response(result)
+        except Exception as error:
+            return error_response(request.scope["path"], expected(error))
+
+    return endpoint
+
+
+async def _page(request: Request) -> Response:
+    return page_response(200)
+
+
+async def _unimplemented(request: Request) -> Response:
+    raise HttpError(501, "orlop only generates text; use another server for this route")
+
+
+async def _no_route(request: Request, error: Any) -> Response:
+    path = request.scope["path"]
+    message = f"there is no route {request.method} {path:.100}; check the client's base URL"
+    return error_response(path, HttpError(error.status_code, message))

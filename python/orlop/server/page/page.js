@@ -1,0 +1,161 @@
+"use strict";
+// Whatever comes from the server enters the page as a text node, and never as HTML.
+
+const REFRESH_MS = 1000;
+const USES = {
+  weights: "Weights", experts: "Cached experts", kv: "KV", scratch: "State and scratch", free: "Free",
+};
+const base = location.pathname.replace(/\/+$/, "");
+const byId = (id) => document.getElementById(id);
+let conversation = [];
+let reply = null;
+
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children);
+  return node;
+}
+
+const row = (...cells) => element("tr", "", ...cells.map((cell) => element("td", "", cell)));
+const count = (value, digits = 0) => value.toLocaleString("en", { maximumFractionDigits: digits });
+const speed = (value) => (value ? count(value, value < 100 ? 1 : 0) : "–");
+const size = (bytes) =>
+  bytes >= 2 ** 30 ? `${count(bytes / 2 ** 30, 2)} GiB` : `${count(bytes / 2 ** 20, 1)} MiB`;
+
+async function call(path, options = {}) {
+  const key = sessionStorage.getItem("key");
+  const headers = key ? { authorization: `Bearer ${key}` } : {};
+  const response = await fetch(base + path, { ...options, headers });
+  byId("login").hidden = response.status !== 401;
+  if (response.status === 401) throw new Error("This server needs its API key");
+  if (!response.ok) throw new Error((await response.json()).error.message);
+  return response;
+}
+
+function pool({ device, bytes }) {
+  const uses = Object.entries(bytes).filter(([use, amount]) => amount || use === "kv");
+  const segments = uses.map(([use, amount]) => {
+    const segment = element("span", use);
+    segment.style.flexGrow = amount;
+    return segment;
+  });
+  const legend = uses.map(([use, amount]) =>
+    row(element("span", "", element("span", `swatch ${use}`), USES[use]), size(amount)));
+  return element("div", "", device, element("div", "bar", ...segments), element("table", "", ...legend));
+}
+
+function show(status) {
+  const { engine, predicted } = status;
+  const hits = status.expert_hit_rate;
+  const prompts = engine.cached_tokens + engine.prompt_tokens;
+  byId("model").textContent =
+    `${status.model}, ${count(status.context)} tokens of context${status.emulated ? ", emulated" : ""}`;
+  byId("state").textContent = `${engine.running} running, ${engine.waiting} waiting`;
+  byId("speed").replaceChildren(
+    row("Decode", speed(engine.decode_tps), speed(predicted.decode_tps)),
+    row("Prefill", speed(engine.prefill_tps), speed(predicted.prefill_tps)));
+  byId("memory").replaceChildren(...status.memory.map(pool));
+  byId("caches").replaceChildren(
+    row("Expert hits", hits === null ? "–" : `${count(100 * hits, 1)}%`),
+    row("From the host, per token", size(status.host_bytes_per_token)),
+    row("Prompt tokens reused", prompts ? `${count((100 * engine.cached_tokens) / prompts, 1)}%` : "–"),
+    row("KV pool, tokens", `${count(engine.pool_used_tokens)} of ${count(engine.pool_tokens)}`),
+    row("Host cache", `${size(engine.cache_bytes)} of ${size(engine.cache_budget_bytes)}`));
+  byId("slots").replaceChildren(...status.slots.map((slot) => {
+    const busy = (value) => (slot.request === null ? "–" : count(value));
+    return row(`${slot.id}: ${slot.state}`, count(slot.tokens), busy(slot.cached_tokens), busy(slot.generated_tokens));
+  }));
+}
+
+async function refresh() {
+  try {
+    if (!document.hidden) show(await (await call("/status")).json());
+  } catch (error) {
+    byId("state").textContent = error instanceof TypeError ? "The server does not answer" : error.message;
+  }
+  setTimeout(refresh, REFRESH_MS);
+}
+
+async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let held = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (held + read.value).split("\n");
+    held = lines.pop();
+    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
+  }
+}
+
+function summary({ prompt_n, cache_n, predicted_n, predicted_per_second }, reason) {
+  const cut = reason === "length" ? "; cut short by the limit on tokens" : "";
+  return `${count(prompt_n + cache_n)} tokens in, ${count(cache_n)} reused; ` +
+    `${count(predicted_n)} out at ${speed(predicted_per_second)} a second${cut}`;
+}
+
+async function answer(text) {
+  const log = byId("log");
+  const thought = element("div");
+  const thinking = element("details", "", element("summary", "", "Reasoning"), thought);
+  const content = element("div", "content");
+  const note = element("p", "note", "Waiting");
+  thinking.hidden = true;
+  log.append(element("div", "turn user", text), element("div", "turn", thinking, content, note));
+  log.scrollTop = log.scrollHeight;
+  const earlier = conversation;
+  const asked = { role: "user", content: text };
+  const body = JSON.stringify({ messages: [...earlier, asked], stream: true, return_progress: true });
+  try {
+    const response = await call("/v1/chat/completions", { method: "POST", body, signal: reply.signal });
+    for await (const chunk of chunks(response)) {
+      if (chunk.error) throw new Error(chunk.error.message);
+      const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+      const [{ delta, finish_reason }] = chunk.choices;
+      const progress = chunk.prompt_progress;
+      if (delta.reasoning_content) {
+        thought.append(delta.reasoning_content);
+        thinking.hidden = false;
+      }
+      if (delta.content) content.append(delta.content);
+      if (progress) note.textContent = `Reading: ${count(progress.processed)} of ${count(progress.total)} tokens`;
+      else if (chunk.timings) note.textContent = summary(chunk.timings, finish_reason);
+      else if (!delta.role) note.textContent = "";
+      if (following) log.scrollTop = log.scrollHeight;
+    }
+  } catch (error) {
+    const stopped = error.name === "AbortError";
+    note.textContent = stopped ? "Stopped" : error.message;
+    note.classList.toggle("failed", !stopped);
+  }
+  if (content.textContent) {
+    earlier.push(asked, { role: "assistant", content: content.textContent, reasoning_content: thought.textContent });
+  }
+}
+
+byId("ask").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const text = byId("text").value.trim();
+  if (reply) return reply.abort();
+  if (!text) return;
+  byId("text").value = "";
+  byId("send").textContent = "Stop";
+  reply = new AbortController();
+  await answer(text);
+  reply = null;
+  byId("send").textContent = "Send";
+});
+byId("text").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!reply) byId("ask").requestSubmit();
+});
+byId("clear").addEventListener("click", () => {
+  reply?.abort();
+  conversation = [];
+  byId("log").replaceChildren();
+});
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("key", byId("key").value);
+});
+refresh();

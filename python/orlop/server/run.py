@@ -1,0 +1,181 @@
+"""The server's life: open the port, load the model behind it, serve, and stop in time."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+import h11
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from ..errors import DeviceError, UsageError
+from ..progress import Progress
+from .advice import client_settings
+from .app import Site
+from .faults import HttpError
+from .guard import MOST_HEADER_BYTES
+from .service import Service
+from .settings import Access, Settings
+
+log = logging.getLogger("orlop")
+
+HEADERS_DUE_S = 10
+IDLE_CONNECTION_S = 120
+"""Longer than clients keep a connection, so that the server never closes one as it is reused."""
+DRAIN_S = 1
+EXIT_DUE_S = 4
+GIL_TURN_S = 0.0005
+"""How long a thread that renders a template may keep the scheduler from its next step."""
+
+
+class _Connection(H11Protocol):
+    """uvicorn would wait for ever for a request's headers."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch(True)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._watch(self.conn.their_state is h11.IDLE)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch(False)
+        super().connection_lost(exc)
+
+    def _watch(self, awaits_headers: bool) -> None:
+        if awaits_headers and self._deadline is None:
+            self._deadline = self.loop.call_later(HEADERS_DUE_S, self.transport.close)
+        elif self._deadline and not awaits_headers:
+            self._deadline.cancel()
+            self._deadline = None
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, site: Site) -> None:
+        config = uvicorn.Config(
+            site.app(),
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="critical",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            h11_max_incomplete_event_size=MOST_HEADER_BYTES,
+            timeout_keep_alive=IDLE_CONNECTION_S,
+            timeout_graceful_shutdown=DRAIN_S,
+        )
+        super().__init__(config)
+        self.site = site
+        self.failure: BaseException | None = None
+        self.interrupted = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.interrupted = sig == signal.SIGINT
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        service = self.site.service
+        if service and not self.should_exit and (problem := service.engine.health()):
+            self.failure, self.should_exit = DeviceError(problem), True
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # A step, a download or a load cannot be interrupted, and may last for minutes.
+        deadline = threading.Timer(EXIT_DUE_S, self._exit_now)
+        deadline.daemon = True
+        deadline.start()
+        cause = self.failure if isinstance(self.failure, DeviceError) else "the server is stopping"
+        self.site.relay.end_all(HttpError(503, str(cause)))
+        await super().shutdown(sockets)
+
+    def _exit_now(self) -> None:
+        if self.failure:
+            log.error(f"orlop: {self.failure}")
+        os._exit(1 if self.failure else 128 + signal.SIGINT if self.interrupted else 0)
+
+
+class _Abandoned(BaseException):
+    """Unwinds a load that nobody waits for any more."""
+
+
+def serve(settings: Settings, load: Callable[[Progress], Service], progress: Progress) -> None:
+    """Returns after SIGTERM. Whatever happens, the process then ends within `EXIT_DUE_S`."""
+    site = Site(settings)
+    server = _Server(site)
+    listener = _listen(settings.access)
+    url = _url(settings.access, listener)
+    log.info(f"Listening on {url}")
+
+    def report(activity: str, done: int, total: int) -> None:
+        if server.should_exit:
+            raise _Abandoned
+        progress(activity, done, total)
+
+    def load_behind() -> None:
+        try:
+            service = load(report)
+        except _Abandoned:
+            return
+        except BaseException as error:
+            server.failure, server.should_exit = error, True
+            return
+        # The vocabulary is a million objects, and each full collection would stall every stream.
+        gc.freeze()
+        sys.setswitchinterval(GIL_TURN_S)
+        context, has_key = service.engine.context, bool(settings.access.keys)
+        for line in client_settings(url, service.name, context, has_key):
+            log.info(line)
+        site.service = service
+        log.info(f"Ready: {url}/ has a chat box and a live view.")
+
+    loader = threading.Thread(target=load_behind, name="orlop-load", daemon=True)
+    with listener, server.capture_signals(), contextlib.ExitStack() as afterwards:
+        loader.start()
+        afterwards.callback(_close, site, loader)
+        server.run([listener])
+    if server.failure:
+        raise server.failure
+    if server.interrupted:
+        raise KeyboardInterrupt
+
+
+def _close(site: Site, loader: threading.Thread) -> None:
+    loader.join()
+    if site.service:
+        site.service.engine.close()
+
+
+def _listen(access: Access) -> socket.socket:
+    family = socket.AF_INET6 if ":" in access.host else socket.AF_INET
+    # asyncio turns off Nagle's delay only on sockets that name their protocol.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((access.host, access.port))
+        listener.listen()
+    except (OSError, TypeError) as error:
+        listener.close()
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(
+            f"cannot listen on {access.host}:{access.port}: {cause}; give another --host or --port"
+        ) from None
+    return listener
+
+
+def _url(access: Access, listener: socket.socket) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(access.host, access.host)
+    host = f"[{host}]" if ":" in host else host
+    return f"http://{host}:{listener.getsockname()[1]}{access.prefix}"

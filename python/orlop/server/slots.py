@@ -1,0 +1,64 @@
+"""Lists, saves, restores and erases slots."""
+
+import asyncio
+import re
+from typing import Any
+
+from ..errors import UsageError
+from .faults import HttpError
+from .fields import Fields
+from .service import Service
+
+_FILE_NAME = re.compile(r"(?!\.|.*\.\.)[A-Za-z0-9._-]{1,128}")
+
+
+def listing(service: Service, fail_when_busy: bool) -> list[dict[str, Any]]:
+    if not service.settings.slots:
+        raise HttpError(501, "slots are not shown; start orlop without --no-slots")
+    views = service.engine.slots()
+    if fail_when_busy and all(view.request is not None for view in views):
+        raise HttpError(503, "no slot is free; try again, or raise -np")
+    return [
+        {
+            "id": view.id,
+            "id_task": -1 if view.request is None else view.request,
+            "n_ctx": service.engine.context,
+            "n_past": view.tokens,
+            "is_processing": view.request is not None,
+            "params": {**(view.sampling or {}), "n_predict": view.max_tokens},
+            "next_token": {
+                "has_next_token": view.request is not None,
+                "n_remain": view.max_tokens - view.generated_tokens,
+                "n_decoded": view.generated_tokens,
+            },
+        }
+        for view in views
+    ]
+
+
+async def change(service: Service, slot_text: str, action: str, body: Fields) -> dict[str, Any]:
+    engine, folder = service.engine, service.settings.slot_folder
+    if not re.fullmatch("[0-9]{1,9}", slot_text):
+        raise UsageError(f"there is no slot {slot_text!r:.40}; GET /slots lists them")
+    slot = int(slot_text)
+    if action == "erase":
+        return {"id_slot": slot, "n_erased": await asyncio.wrap_future(engine.erase_slot(slot))}
+    if action not in ("save", "restore"):
+        raise UsageError("the action is unknown; add ?action=save, restore or erase")
+    if folder is None:
+        raise HttpError(501, "slot files are off; start orlop with --slot-save-path FOLDER")
+    name = body.need("filename", str)
+    if not _FILE_NAME.fullmatch(name):
+        raise body.refuse(
+            "filename", "is not allowed; use 1 to 128 of A-Z a-z 0-9 . _ -, no first dot and no .."
+        )
+    saving = action == "save"
+    work = engine.save_slot if saving else engine.restore_slot
+    file = await asyncio.wrap_future(work(slot, folder / name))
+    return {
+        "id_slot": slot,
+        "filename": name,
+        "n_saved" if saving else "n_restored": file.tokens,
+        "n_written" if saving else "n_read": file.file_bytes,
+        "timings": {f"{action}_ms": file.seconds * 1e3},
+    }

@@ -1,0 +1,96 @@
+"""Routes that describe the server. None of them waits for the engine."""
+
+from dataclasses import asdict
+from typing import Any
+
+from .. import __version__
+from ..engine.sampling import resolve_sampling
+from ..errors import TemplateError
+from . import generation
+from .faults import HttpError
+from .fields import Fields
+from .service import Service
+
+Json = dict[str, Any]
+
+
+def health(service: Service) -> Json:
+    if problem := service.engine.health():
+        raise HttpError(503, problem)
+    return {"status": "ok"}
+
+
+def models(service: Service) -> Json:
+    entry = {
+        "id": service.name,
+        "aliases": service.settings.aliases,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "orlop",
+        "meta": {"n_ctx": service.engine.context, "n_ctx_train": service.trained_context},
+    }
+    # Codex fails to refresh its list without the key `models`.
+    return {"object": "list", "data": [entry], "models": []}
+
+
+def props(service: Service) -> Json:
+    engine, defaults = service.engine, Fields(service.settings.defaults)
+    params = resolve_sampling(generation.sampling(defaults), engine.file.metadata, engine.context)
+    params |= {name: defaults.get(name, int, -1) for name in ("seed", "n_predict")}
+    try:
+        template = engine.template.source
+    except TemplateError:
+        template = ""
+    ends = {"bos_token": engine.tokenizer.bos_id, "eos_token": engine.tokenizer.eos_id}
+    return {
+        "default_generation_settings": {"n_ctx": engine.context, "params": params},
+        "total_slots": len(engine.slots()),
+        "model_alias": service.name,
+        "model_path": str(engine.file.paths[0]),
+        "chat_template": template,
+        # Conversations are fitted to the template, so these hold whatever it lacks itself.
+        "chat_template_caps": {
+            f"supports_{name}": bool(template)
+            for name in ("tools", "tool_calls", "parallel_tool_calls", "system_role")
+        },
+        "modalities": {"vision": False, "audio": False},
+        **{name: "" if id is None else engine.detokenize([id]) for name, id in ends.items()},
+        "build_info": f"orlop {__version__}",
+    }
+
+
+def memory(service: Service) -> list[Json]:
+    """Each pool by use. With no GPU it is the CPU's."""
+    layout, stats = service.engine.plan.layout, service.engine.stats()
+    pools = []
+    for stage, part in enumerate(layout.parts):
+        uses = {
+            "weights": part.sizes.weights_bytes,
+            "experts": stats["expert_cache_bytes"][stage],
+            "kv": stats["kv_bytes"][stage],
+            "scratch": part.sizes.fixed_bytes - part.sizes.weights_bytes,
+        }
+        uses["free"] = max(stats["pool_bytes"][stage] - sum(uses.values()), 0)
+        name = (
+            "CPU" if part.gpu is None else f"GPU {part.gpu}: {layout.machine.gpus[part.gpu].name}"
+        )
+        pools.append({"device": name, "bytes": uses})
+    return pools
+
+
+def overview(service: Service) -> Json:
+    """What the page shows."""
+    engine = service.engine
+    stats = engine.stats()
+    slots = [asdict(view) for view in engine.slots()] if service.settings.slots else []
+    return {
+        "model": service.name,
+        "context": engine.context,
+        "emulated": engine.plan.layout.machine.emulated,
+        "memory": memory(service),
+        "expert_hit_rate": stats["expert_hit_rate"] if stats["expert_uses"] else None,
+        "host_bytes_per_token": stats["host_bytes_per_token"],
+        "predicted": engine.plan.predicted.to_dict(),
+        "engine": asdict(engine.metrics()),
+        "slots": slots,
+    }
