@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -44,9 +45,11 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokenizer: Tokenizer, tool_source: str | None = None) -> None:
         self.source = source
-        self._tool_source = tool_source
+        self.tool_source = tool_source
         self.tokenizer = tokenizer
         self._template = self._compile(source)
+        # A date that moved would change the top of every prompt, and so lose the cache.
+        self._now = datetime.now()
 
     def render(
         self,
@@ -70,9 +73,18 @@ class ChatTemplate:
         **variables: Any,
     ) -> list[int]:
         """Return the prompt as tokens. Nothing in `messages` or `tools` becomes a control token."""
-        tokenizer, data = self.tokenizer, _conversation(messages, tools)
-        mask = Mask(self._controls, (data, variables, self.source, self._tool_source))
+        data = _conversation(messages, tools)
+        mask = self.mask((data, variables))
         text = self._render(variables | map_strings(data, mask.hide), add_generation_prompt)
+        return self.encode_masked(text, mask)
+
+    def mask(self, context: Any) -> Mask:
+        """Return the mask for one prompt. `context` is all the data that may reach it."""
+        return Mask(self._controls, (context, self.source, self.tool_source))
+
+    def encode_masked(self, text: str, mask: Mask) -> list[int]:
+        """Tokenize a prompt whose data went through `mask.hide`."""
+        tokenizer = self.tokenizer
         parts = tokenizer.control_pattern.split(text)
         parts[::2] = map(mask.reveal, parts[::2])
         ids = tokenizer.encode_parts(parts)
@@ -86,6 +98,7 @@ class ChatTemplate:
         tokenizer = self.tokenizer
         ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         given = {name: tokenizer.decode([] if id is None else [id]) for name, id in ends.items()}
+        variables = {"strftime_now": lambda layout: self._now.strftime(layout), **variables}
         template = self._tool_template if "tools" in variables else self._template
         with _plain_errors("failed", "check the messages, or use --raw"):
             return sandbox.render(
@@ -101,11 +114,12 @@ class ChatTemplate:
 
     @cached_property
     def _tool_template(self) -> "Template":
-        return self._compile(self._tool_source) if self._tool_source else self._template
+        return self._compile(self.tool_source) if self.tool_source else self._template
 
     @cached_property
     def _controls(self) -> ControlTexts:
-        return ControlTexts(self.tokenizer.controls, self.tokenizer.control_pattern)
+        switches = "'/think'" in self.source or '"/think"' in self.source
+        return ControlTexts(self.tokenizer.controls, self.tokenizer.control_pattern, switches)
 
 
 def _conversation(messages: Messages, tools: Tools) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from orlop.errors import UsageError
 
 _STAND_INS = range(0x20000, 0x2A6D0)  # rare ideographs, which are printable and have no case
+_SWITCH_IN_PATH = re.compile(r"/(?:(?<=\S/)(?:no_)?think|(?:no_)?think(?:[\w/-]|\.\w))")
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -28,14 +29,20 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 class ControlTexts:
     """Finds where control tokens start."""
 
-    def __init__(self, texts: Iterable[str], pattern: re.Pattern[str]) -> None:
-        self._whole = re.compile(f"(?={pattern.pattern})")
+    def __init__(self, texts: Iterable[str], pattern: re.Pattern[str], switches: bool) -> None:
+        """With `switches`, also finds the paths that a template would take for `/think`."""
+        self._patterns = [pattern, _SWITCH_IN_PATH] if switches else [pattern]
         markers = [text for text in texts if text[:1].strip() and not text[0].isalnum()]
         self._prefixes = {text[:end] for text in markers for end in range(1, min(len(text), 64))}
 
     def starts(self, text: str) -> list[int]:
         """Includes a token begun at the very end, which the next part of a message may finish."""
-        found = {match.start() for match in self._whole.finditer(text)}
+        found = set()
+        for pattern in self._patterns:
+            at = 0
+            while match := pattern.search(text, at):
+                found.add(match.start())
+                at = match.start() + 1
         end = len(text.rstrip())
         found.update(at for at in range(max(end - 64, 0), end) if text[at:end] in self._prefixes)
         return sorted(found)
@@ -48,6 +55,7 @@ class Mask:
         self._controls = controls
         self._context = context
         self._stand_ins: dict[str, str] = {}
+        self._swaps: list[tuple[str, str]] = []
 
     def hide(self, text: str) -> str:
         pieces: list[str] = []
@@ -58,9 +66,8 @@ class Mask:
         return "".join(pieces) + text[done:]
 
     def reveal(self, text: str) -> str:
-        for character, stand_in in self._stand_ins.items():
-            escaped, escaped_stand_in = json.dumps(character)[1:-1], json.dumps(stand_in)[1:-1]
-            text = text.replace(stand_in, character).replace(escaped_stand_in, escaped)
+        for hidden, shown in self._swaps:
+            text = text.replace(hidden, shown)
         return text
 
     def _stand_in(self, character: str) -> str:
@@ -73,4 +80,6 @@ class Mask:
             if (stand_in := next(free, None)) is None:
                 raise UsageError("the messages use too many different characters; shorten them")
             self._stand_ins[character] = stand_in
+            escaped = json.dumps(stand_in)[1:-1], json.dumps(character)[1:-1]
+            self._swaps += (stand_in, character), escaped
         return self._stand_ins[character]

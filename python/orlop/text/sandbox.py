@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
-from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import Template, Undefined, nodes
@@ -150,7 +149,6 @@ class _Environment(SandboxedEnvironment):
         )
         del self.globals["lipsum"]
         self.globals["raise_exception"] = _refuse
-        self.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
         self.filters.update(tojson=_to_json, from_json=json.loads, fromjson=json.loads)
         self.filters = {name: _guarded(name, function) for name, function in self.filters.items()}
         self.filters.update(_paced=_paced, _checked=_checked)

@@ -41,6 +41,10 @@ class Scanner:
         self._text = self._text[self._at :] + text
         self._at = self._recorded_from = 0
 
+    @property
+    def exhausted(self) -> bool:
+        return self.ended and self._at == len(self._text)
+
     def record(self) -> None:
         self._recorded, self._recorded_from = [], self._at
 
@@ -74,10 +78,12 @@ class Scanner:
         return marker
 
     def expect(self, words: str) -> Step[bool]:
-        """Read `words`, with any white space, or none, before each."""
+        """Read `words`, with any white space, or none, before each. A cut word is read too."""
         for word in words.split():
             yield from self.span(SPACES)
             if not (yield from self.take(word)):
+                if self.ended and word.startswith(self._text[self._at : self._at + len(word)]):
+                    self._at = len(self._text)
                 return False
         return True
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 from orlop.errors import FileError, UnsupportedError, UsageError
 from orlop.files import ModelFile, open_model
 from orlop.text.byte_level import ByteLevel
+from orlop.text.piece_cache import PieceCache
 from orlop.text.pretokenizers import PRE_TOKENIZERS
 from orlop.text.sentencepiece import SentencePiece
 from orlop.text.special import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED, any_of, mark_endings
@@ -90,6 +91,7 @@ class Tokenizer:
         self._literals = {self._pieces[t]: t for t, kind in marked if kind == USER_DEFINED}
         self.control_pattern = any_of(self.controls)
         self._literal_pattern = any_of(self._literals)
+        self._cache = PieceCache()
         # Phi-3's markers swallow the white space after them, which GGUF has no key for.
         phi3 = re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE)
         self._swallowing = {*self.controls, *self._literals} if phi3 else set()
@@ -163,7 +165,6 @@ class Tokenizer:
     def encode_parts(self, parts: list[str]) -> list[int]:
         """Tokenize plain text (at even indices) and the control tokens between (at odd ones)."""
         ids: list[int] = []
-        encoded: dict[str, list[int]] = {}
         marker = ""
         for outer, part in enumerate(parts):
             if outer % 2:
@@ -176,22 +177,30 @@ class Tokenizer:
                 if marker in self._swallowing:
                     text = text.lstrip(_ASCII_SPACES)
                 if text:
-                    if text not in encoded:
-                        encoded[text] = self._model.encode(_SURROGATE.sub("\ufffd", text))
-                    ids += encoded[text]
+                    ids += self._cache.get(text, self._encode_piece)
         return ids
 
-    def encode_inside(self, text: str) -> list[int]:
-        """Tokenize plain text that follows other text, so that no space is put before it."""
+    def encode_inside(self, text: str, *, special: bool = False) -> list[int]:
+        """Tokenize text that follows other text, so that no space is put before it."""
         ids: list[int] = []
-        for index, part in enumerate(self._literal_pattern.split(text)):
-            if index % 2:
-                ids.append(self._literals[part])
-            elif isinstance(self._model, SentencePiece):
-                ids += self._model.encode(part, prefixed=False)
-            elif part:
-                ids += self._model.encode(part)
+        for outer, part in enumerate(self.control_pattern.split(text) if special else [text]):
+            for inner, piece in enumerate(
+                [part] if outer % 2 else self._literal_pattern.split(part)
+            ):
+                if outer % 2 or inner % 2:
+                    ids.append((self.controls if outer % 2 else self._literals)[piece])
+                elif isinstance(self._model, SentencePiece):
+                    ids += self._model.encode(piece, prefixed=False)
+                elif piece:
+                    ids += self._model.encode(piece)
         return ids
+
+    def is_marker(self, token: int) -> bool:
+        """Whether the token is matched as a whole string, and so never merges with a neighbour."""
+        return self._types[token] in (CONTROL, USER_DEFINED)
+
+    def _encode_piece(self, text: str) -> list[int]:
+        return self._model.encode(_SURROGATE.sub("\ufffd", text))
 
     def token_bytes(self, token: int) -> bytes:
         """Return what one token spells, which may be a part of a character."""

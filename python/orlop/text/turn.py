@@ -1,18 +1,32 @@
 """Prepares one turn of a conversation: the prompt, the constraint and the reader of the reply."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from orlop.errors import TemplateError, UsageError
+from orlop.text.call_grammar import prefixed, reply_grammars
 from orlop.text.chat import ChatTemplate, Messages, Tools
+from orlop.text.dialect import EFFORTS, Dialect, Message, dialect_of
 from orlop.text.events import Reply, collect
-from orlop.text.grammar import Grammar
+from orlop.text.formats import ReasoningFormat
+from orlop.text.grammar import Grammar, check_schema, gbnf_rules
+from orlop.text.history import describe_tools, fit_history
+from orlop.text.masking import map_strings
+from orlop.text.matcher import Thinking
+from orlop.text.messages import plain_messages, plain_tools
 from orlop.text.parser import ReplyParser
+from orlop.text.schemas import Schema, check_data
+
+_RESERVED = ("self", "messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """What is None is left to the template."""
+    """What is None is left to the template's variables. Reasoning is on unless turned off."""
 
     enabled: bool | None = None
     effort: str | None = None
@@ -31,13 +45,14 @@ class Turn:
     end_ids: frozenset[int]
     """The tokens that end the reply: the tokenizer's, and those of the format."""
     grammar: Grammar | None
-    """Set if there is a schema, a grammar, a forced call or a reasoning budget."""
+    """Set if there is a schema, a grammar, a forced or forbidden call, or a reasoning budget."""
     in_reasoning: bool
     """Whether the prompt leaves the reasoning block open."""
+    _parser: Callable[..., ReplyParser] = field(repr=False, compare=False)
 
     def parser(self, *, hold_calls: bool = False) -> ReplyParser:
         """With `hold_calls`, a call's events wait for its end, and a malformed call is content."""
-        return ReplyParser()
+        return self._parser(hold_calls=hold_calls)
 
     def parse(self, text: str) -> Reply:
         """Read a whole reply."""
@@ -62,16 +77,143 @@ def prepare_turn(
     Pass messages as the client sent them: content parts, images, `developer` and late `system`
     messages, `reasoning_content`, and arguments as a string (even a cut one) or an object.
     `tool_choice` is "auto", "none", "required" or {"function": {"name": ...}}. `schema={}` asks for
-    any JSON. `variables` reach the template. Bad input raises UsageError or TemplateError.
+    any JSON. `variables` reach the template. A last message from the assistant is continued.
+    Bad input raises UsageError or TemplateError.
     """
-    tokenizer, given = template.tokenizer, dict(variables or {})
-    grammar = None
+    tokenizer, dialect, reasoning = (
+        template.tokenizer,
+        dialect_of(template),
+        reasoning or Reasoning(),
+    )
+    history, offered = plain_messages(messages), plain_tools(tools)
+    callable_, forced = _choose(offered, tool_choice)
+    settings = _variables(dialect, reasoning, variables or {})
+    thinks, format = bool(settings["enable_thinking"]), dialect.reasoning
+
+    mask = template.mask((history, offered, settings))
+    history, hidden_tools = map_strings((history, offered), mask.hide)
+    last = history[-1]
+    continued = last["role"] == "assistant" and "tool_calls" not in last
+    begun = history.pop()["content"] if continued else ""
+    text = _render(template, dialect, history, hidden_tools, settings)
+    state = _reasoning_state(text, format)
+    if format and state == "open" and (begun or not thinks):
+        text, state = text.rstrip() + format.close, "closed"
+    answer_prefix = format.answer if format and not begun else ""
+    if begun:
+        text, state = text + (format.answer if format else "") + begun, "closed"
+    ids = template.encode_masked(text, mask)
+
+    budget = reasoning.budget if (reasoning.budget or 0) > 0 else None
+    if not thinks and not dialect.thinking_switch:
+        budget = 0
+    thinking = None
+    if format and state != "closed":
+        exit = dialect.calls.trigger if callable_ and dialect.calls.interrupts else ""
+        thinking = Thinking(format, state == "open", budget, exit)
+
+    larks: Iterable[str] = ()
+    if schema is not None and gbnf:
+        raise UsageError("there is both a JSON schema and a grammar; pass only one")
     if schema is not None:
-        grammar = Grammar.from_schema(tokenizer, schema)
+        check_schema(schema)
+    if forced or schema is not None:
+        larks = reply_grammars(
+            tokenizer,
+            dialect.calls,
+            callable_,
+            parallel=parallel_tool_calls and not isinstance(tool_choice, Mapping),
+            schema=None if forced else schema,
+            prefix=answer_prefix,
+        )
     elif gbnf:
-        grammar = Grammar.from_gbnf(tokenizer, gbnf)
-    ids = template.encode(messages, tools=tools, **given)
-    text = template.render(messages, tools=tools, **given)
-    history = template.encode(messages, tools=tools, add_generation_prompt=False, **given)
-    checkpoints = [len(history)] if len(history) < len(ids) else []
-    return Turn(ids, text, checkpoints, tokenizer.end_ids, grammar, False)
+        larks = [prefixed(tokenizer, answer_prefix, gbnf_rules(gbnf))]
+        callable_ = {}
+    # The tools stay in the prompt when calls are forbidden, or the cache would be lost.
+    trigger = tokenizer.encode_inside(dialect.calls.trigger, special=True)
+    banned = frozenset(trigger if offered and not callable_ and len(trigger) == 1 else ())
+    stops = (tokenizer.controls.get(stop) for stop in dialect.calls.stops)
+    end_ids = tokenizer.end_ids | {id for id in stops if id is not None}
+    grammar = None
+    if larks or banned or (thinking and budget is not None):
+        grammar = Grammar(tokenizer, larks, thinking, end_ids=end_ids, banned=banned)
+
+    parser = partial(
+        ReplyParser,
+        dialect.calls,
+        callable_,
+        format,
+        in_reasoning=state == "open",
+        continued=bool(begun),
+        one_call=not parallel_tool_calls,
+    )
+    checkpoints = _message_starts(ids, dialect)
+    return Turn(ids, mask.reveal(text), checkpoints, end_ids, grammar, state == "open", parser)
+
+
+def _choose(tools: list[dict[str, Any]], choice: Any) -> tuple[dict[str, Schema], bool]:
+    """Return the schemas of the tools that may be called, and whether one must be."""
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    if isinstance(choice, Mapping):
+        function = choice.get("function", choice)
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if not isinstance(name, str) or name not in schemas:
+            raise UsageError(f"tool_choice names {name!r}, which is not a tool; add it to tools")
+        return {name: schemas[name]}, True
+    if choice not in (None, "auto", "none", "required", "any"):
+        raise UsageError(f"tool_choice is {choice!r}; use auto, none, required or name a function")
+    forced = choice in ("required", "any")
+    if forced and not schemas:
+        raise UsageError("tool_choice requires a call, but there are no tools; pass some")
+    return {} if choice == "none" else schemas, forced
+
+
+def _variables(dialect: Dialect, reasoning: Reasoning, given: Mapping[str, Any]) -> dict[str, Any]:
+    check_data(dict(given), "a template variable")
+    variables = {key: value for key, value in given.items() if key not in _RESERVED}
+    effort = reasoning.effort or variables.get("reasoning_effort")
+    enabled = False if effort == "none" or reasoning.budget == 0 else reasoning.enabled
+    if enabled is not None:
+        variables["enable_thinking"] = variables["thinking"] = enabled
+    variables.setdefault("enable_thinking", variables.get("thinking", True))
+    if not variables["enable_thinking"] and not dialect.thinking_switch:
+        effort = EFFORTS[0]
+    if effort in EFFORTS and dialect.efforts:
+        wanted = EFFORTS.index(effort)
+        nearest = min(dialect.efforts, key=lambda level: abs(EFFORTS.index(level) - wanted))
+        variables["reasoning_effort"] = nearest
+    return variables
+
+
+def _render(
+    template: ChatTemplate,
+    dialect: Dialect,
+    history: list[Message],
+    tools: list[dict[str, Any]],
+    variables: dict[str, Any],
+) -> str:
+    if not tools or dialect.lists_tools:
+        try:
+            return template.render(fit_history(history, dialect), tools=tools, **variables)
+        except TemplateError:
+            # Templates that walk a schema fail on shapes that they did not expect.
+            if not tools:
+                raise
+    described = fit_history(history, dialect, describe_tools(tools, dialect.calls))
+    return template.render(described, **variables)
+
+
+def _reasoning_state(prompt: str, format: ReasoningFormat | None) -> str:
+    """Return "open", "closed", or "" if the model is left to decide."""
+    end = prompt.rstrip()
+    if format and end.endswith(format.open):
+        return "open"
+    return "closed" if format and end.endswith(format.close) else ""
+
+
+def _message_starts(ids: list[int], dialect: Dialect) -> list[int]:
+    tokens, starts = np.array(ids), set()
+    for opener in dialect.openers:
+        candidates = np.flatnonzero(tokens == opener[0]).tolist()
+        starts.update(at for at in candidates if tuple(ids[at : at + len(opener)]) == opener)
+    return sorted(starts - {0, 1})

@@ -1,0 +1,196 @@
+"""Learns what a template can express, by rendering short conversations and looking at the text."""
+
+import os.path
+import re
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from orlop.errors import TemplateError
+from orlop.text import formats
+from orlop.text.chat import ChatTemplate
+from orlop.text.formats import CallFormat, ReasoningFormat
+
+Message = dict[str, Any]
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    calls: CallFormat
+    reasoning: ReasoningFormat | None
+    lists_tools: bool
+    renders_calls: bool
+    renders_results: bool
+    parallel_calls: bool
+    """Whether one message can hold several calls."""
+    text_before_calls: bool
+    string_arguments: bool
+    """Whether the template wants arguments as a string of JSON."""
+    short_ids: bool
+    system: bool
+    late_system: bool
+    """Whether a system message after the start stays in place and disturbs nothing."""
+    alternates: bool
+    """Whether two user messages in a row are refused."""
+    user_after_results: bool
+    thinking_parts: bool
+    """Whether reasoning must come back as a part of the content."""
+    thinking_switch: bool
+    efforts: tuple[str, ...]
+    openers: tuple[tuple[int, ...], ...]
+    """The tokens that start a message."""
+
+
+_dialects: "weakref.WeakKeyDictionary[ChatTemplate, Dialect]" = weakref.WeakKeyDictionary()
+
+
+def dialect_of(template: ChatTemplate) -> Dialect:
+    if template not in _dialects:
+        _dialects[template] = _Probe(template).dialect()
+    return _dialects[template]
+
+
+_ID, _LONG_ID, _NAME, _ARGUMENTS = "probeid01", "call_probe_long_id", "probe_tool", {"key": "value"}
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_FUNCTION = {"name": _NAME, "description": "ProbeTool", "parameters": _SCHEMA}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_USER: Message = {"role": "user", "content": "ProbeUser"}
+_NEXT: Message = {"role": "user", "content": "ProbeNext"}
+_ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
+_SYSTEM: Message = {"role": "system", "content": "ProbeSystem"}
+_THOUGHT = {"reasoning_content": "ProbeThought", "thinking": "ProbeThought"}
+
+
+def _exchange(arguments: Any, *ids: str, **keys: Any) -> list[Message]:
+    """A question, calls, and their results."""
+    function = {"name": _NAME, "arguments": arguments}
+    calls = [{"id": id, "type": "function", "function": function} for id in ids]
+    result = {"role": "tool", "name": _NAME, "content": "ProbeResult"}
+    calling = {"role": "assistant", "content": "", "tool_calls": calls, **keys}
+    return [_USER, calling, *({**result, "tool_call_id": id} for id in ids)]
+
+
+def _in_order(text: str, *words: str) -> bool:
+    return re.search(".*".join(map(re.escape, words)), text, re.DOTALL) is not None
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _call_format(text: str) -> CallFormat | None:
+    """Return the format in which `text` shows the probe's call. White space decides only ties."""
+    for view in (str, _squeezed):
+        for format in formats.CALL_FORMATS:
+            call = format.begin + format.head(_NAME, _ID) + format.arguments(_ARGUMENTS)
+            if view(call) in view(text):
+                return format
+    return None
+
+
+def _announced_format(text: str) -> CallFormat:
+    """Return the format that the instructions in `text` ask for."""
+    asked = (f for f in formats.CALL_FORMATS if f.arguments_key and f.trigger and f.trigger in text)
+    return max(
+        asked,
+        key=lambda format: _squeezed(format.begin + format.open) + "{" in _squeezed(text),
+        default=formats.HERMES,
+    )
+
+
+class _Probe:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+
+    def text(self, messages: list[Message], **options: Any) -> str:
+        """Return the prompt, or "" if the template refuses the messages."""
+        try:
+            return self._template.render(messages, **{"enable_thinking": True, **options})
+        except TemplateError:
+            return ""
+
+    def with_tools(self, messages: list[Message], **options: Any) -> str:
+        return self.text(messages, tools=_TOOLS, **options)
+
+    def dialect(self) -> Dialect:
+        source = self._template.source
+        reasoning = next((f for f in formats.REASONING_FORMATS if f.sign in source), None)
+        if reasoning is None and len(self._template.tokenizer.encode_inside("<think>")) == 1:
+            reasoning = formats.THINK
+        harmony = reasoning is formats.ANALYSIS
+
+        arguments: Any = _ARGUMENTS
+        shown = formats.HARMONY if harmony else None
+        shown = shown or _call_format(self.with_tools(_exchange(arguments, _ID)))
+        if not shown:
+            arguments = formats.to_json(_ARGUMENTS)
+            shown = _call_format(self.with_tools(_exchange(arguments, _ID)))
+        listing = self.with_tools([_USER])
+        calls = shown or _announced_format(listing)
+        # Tools listed for calls that cannot be read are better described afresh.
+        lists = "ProbeTool" in listing and bool(shown or calls.trigger in listing)
+
+        loop = _exchange(arguments, _ID, **_THOUGHT)
+        once, twice = self.with_tools(loop), self.with_tools(_exchange(arguments, _ID, _ID[::-1]))
+        spoken = self.with_tools(_exchange(arguments, _ID, content="ProbeAnswer", **_THOUGHT))
+        parts = [{"type": "thinking", "thinking": "ProbeThought"}, {"type": "text", "text": "A"}]
+        in_parts = self.text([_USER, {**_ANSWER, "content": parts}, _NEXT])
+        alternates = not self.text([_USER, _NEXT])
+        return Dialect(
+            calls=calls,
+            reasoning=reasoning,
+            lists_tools=lists,
+            renders_calls=shown is not None,
+            renders_results="ProbeResult" in once and bool(shown or lists),
+            parallel_calls=not shown or twice.count("value") > once.count("value"),
+            text_before_calls=_in_order(spoken, "ProbeAnswer", "value", "ProbeResult"),
+            string_arguments=bool(shown) and isinstance(arguments, str),
+            short_ids=bool(once) and not self.with_tools(_exchange(arguments, _LONG_ID)),
+            system="ProbeSystem" in self.text([_SYSTEM, _USER]),
+            late_system=not alternates
+            and self._keeps_system([_USER, _ANSWER, _NEXT])
+            and (not shown or self._keeps_system(loop)),
+            alternates=alternates,
+            user_after_results="ProbeNext" in self.with_tools([*loop, _NEXT]),
+            thinking_parts=bool(reasoning and reasoning.open + "ProbeThought" in in_parts),
+            thinking_switch=self.text([_USER]) != self.text([_USER], enable_thinking=False),
+            efforts=("low", "medium", "high") if harmony else _efforts(source),
+            openers=self._openers(),
+        )
+
+    def _keeps_system(self, messages: list[Message]) -> bool:
+        before = self.with_tools(messages, add_generation_prompt=False)
+        prompt = self.with_tools(messages).removeprefix(before)
+        after = self.with_tools([*messages, _SYSTEM], add_generation_prompt=False)
+        kept = after.startswith(before) and "ProbeSystem" in after[len(before) :]
+        return bool(before) and kept and self.with_tools([*messages, _SYSTEM]) == after + prompt
+
+    def _openers(self) -> tuple[tuple[int, ...], ...]:
+        tokenizer = self._template.tokenizer
+        gaps = [
+            (self.text([_USER], add_generation_prompt=False), self.text([_USER]), "ProbeUser"),
+            (
+                self.text([_USER, _ANSWER], add_generation_prompt=False),
+                self.text([_USER, _ANSWER, _NEXT]).partition("ProbeNext")[0],
+                "ProbeAnswer",
+            ),
+        ]
+        openers = set()
+        for ended, continued, word in gaps:
+            closing, gap = (
+                tuple(tokenizer.encode_inside(text.partition(word)[2].rstrip(), special=True))
+                for text in (ended, continued)
+            )
+            # The last message may close with another token than the others do.
+            opener = gap[len(os.path.commonprefix([closing, gap])) or bool(closing) :]  # noqa: RUF071
+            if opener:
+                openers.add(next(((id,) for id in opener if tokenizer.is_marker(id)), opener))
+        return tuple(sorted(openers))
+
+
+def _efforts(source: str) -> tuple[str, ...]:
+    """Return the levels that the template names. With fewer than two, it may take any."""
+    named = tuple(level for level in EFFORTS if re.search(f"""["']{level}["']""", source))
+    return () if "reasoning_effort" not in source else named if named[1:] else EFFORTS

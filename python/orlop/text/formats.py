@@ -1,0 +1,247 @@
+"""How each family spells tool calls and reasoning. One entry serves to read, write and constrain.
+
+White space in a marker is what the model was trained on. Reading accepts any amount, or none.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument outside JSON: `open` KEY `middle` VALUE `close`. A string is written as it is."""
+
+    open: str
+    middle: str
+    close: str
+    json_middle: str = ""
+    """Replaces `middle` before a value that is not a string. Without it, the schema tells."""
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A reply's calls are `begin`, each call with `between` in between, and `end`.
+
+    A call is `open` NAME `named` ARGUMENTS `close`. With `arguments_key`, it is instead `open`, a
+    JSON object that holds the name and the arguments, and `close`.
+    """
+
+    name: str
+    open: str = ""
+    named: str = ""
+    close: str = ""
+    begin: str = ""
+    between: str = ""
+    end: str = ""
+    arguments_key: str = ""
+    parameter: Parameter | None = None
+    quote: str = ""
+    """Encloses unescaped strings, in arguments that otherwise are JSON with bare keys."""
+    id_open: str = ""
+    """Comes after the name, before an id of nine letters and digits."""
+    short_open: str = ""
+    """Another start of a call, which counts only before the name of an offered tool."""
+    interrupts: bool = False
+    """Whether a call may begin inside reasoning, and so end it."""
+    parallel: bool = True
+    stops: tuple[str, ...] = ()
+    """Control tokens that end a reply, though a file may not say so."""
+
+    @property
+    def trigger(self) -> str:
+        """The marker that starts the calls. It is "" if they start with bare JSON."""
+        return first_word(self.begin or self.open).removesuffix("[")
+
+    def head(self, name: str, id: str = "") -> str:
+        """Return one call's text up to its arguments."""
+        if self.arguments_key:
+            return f'{self.open}{{"name": {to_json(name)}, "{self.arguments_key}": '
+        return self.open + name + (self.id_open and self.id_open + id) + self.named
+
+    @property
+    def tail(self) -> str:
+        """One call's text after its arguments."""
+        return "}" + self.close if self.arguments_key else self.close
+
+    def arguments(self, values: Mapping[str, Any]) -> str:
+        if self.quote:
+            pairs = (f"{key}:{self._quoted(values[key])}" for key in sorted(values))
+            return "{" + ",".join(pairs) + "}"
+        if not (tags := self.parameter):
+            return to_json(values)
+        return "".join(
+            f"{tags.open}{key}{tags.middle}{value}{tags.close}"
+            if isinstance(value, str)
+            else f"{tags.open}{key}{tags.json_middle or tags.middle}{to_json(value)}{tags.close}"
+            for key, value in values.items()
+        )
+
+    def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
+        """Return the text of calls, each a name and its arguments."""
+        texts = (self.head(name, "a" * 9) + self.arguments(v) + self.tail for name, v in calls)
+        return self.begin + self.between.join(texts) + self.end
+
+    def _quoted(self, value: Any) -> str:
+        return self.quote + value + self.quote if isinstance(value, str) else to_json(value)
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    sign: str
+    """What shows in a template's source that its model reasons this way."""
+    open: str
+    close: str
+    noise: tuple[str, ...] = ()
+    """Markers that are left out of the content."""
+    reopens: bool = False
+    """Whether reasoning may also start after the content has."""
+    resume: str = ""
+    """What must follow `close`."""
+    answer: str = ""
+    """What must come before the content."""
+
+
+def first_word(marker: str) -> str:
+    return next(iter(marker.split()), "")
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _deepseek(word: str) -> str:
+    return "<\uff5c" + word.replace(" ", "\u2581") + "\uff5c>"
+
+
+def _dsml(name: str, section: str) -> CallFormat:
+    tag = "\uff5cDSML\uff5c"
+    return CallFormat(
+        name,
+        begin=f"<{tag}{section}>\n",
+        open=f'<{tag}invoke name="',
+        named='">\n',
+        parameter=Parameter(
+            f'<{tag}parameter name="',
+            '" string="true">',
+            f"</{tag}parameter>\n",
+            json_middle='" string="false">',
+        ),
+        close=f"</{tag}invoke>\n",
+        end=f"</{tag}{section}>",
+    )
+
+
+def _glm(name: str, gap: str) -> CallFormat:
+    return CallFormat(
+        name,
+        open="<tool_call>",
+        named=gap,
+        parameter=Parameter("<arg_key>", f"</arg_key>{gap}<arg_value>", f"</arg_value>{gap}"),
+        close="</tool_call>",
+        between=gap,
+        stops=("<|observation|>", "<|user|>"),
+    )
+
+
+def _listed(name: str, begin: str, end: str = "", stops: tuple[str, ...] = ()) -> CallFormat:
+    return CallFormat(
+        name, begin=begin + "[", between=", ", end="]" + end, arguments_key="arguments", stops=stops
+    )
+
+
+HERMES = CallFormat(
+    "hermes", open="<tool_call>\n", close="\n</tool_call>", between="\n", arguments_key="arguments"
+)
+HARMONY = CallFormat(
+    "harmony",
+    open="<|channel|>commentary to=functions.",
+    named=" <|constrain|>json<|message|>",
+    parallel=False,
+    stops=("<|call|>", "<|return|>"),
+)
+_MISTRAL = CallFormat("mistral", open="[TOOL_CALLS]", named="[ARGS]")
+_DEEPSEEK = CallFormat(
+    "deepseek-v3.1",
+    begin=_deepseek("tool calls begin"),
+    open=_deepseek("tool call begin"),
+    named=_deepseek("tool sep"),
+    close=_deepseek("tool call end"),
+    end=_deepseek("tool calls end"),
+)
+
+CALL_FORMATS = (
+    HERMES,
+    CallFormat(
+        "qwen-xml",
+        open="<tool_call>\n<function=",
+        named=">\n",
+        parameter=Parameter("<parameter=", ">\n", "\n</parameter>\n"),
+        close="</function>\n</tool_call>",
+        between="\n",
+        short_open="<function=",
+        interrupts=True,
+    ),
+    CallFormat(
+        "gemma4",
+        open="<|tool_call>call:",
+        quote='<|"|>',
+        close="<tool_call|>",
+        interrupts=True,
+        stops=("<|tool_response>", "<turn|>"),
+    ),
+    _glm("glm-4.6", "\n"),
+    _glm("glm-4.7", ""),
+    _MISTRAL,
+    replace(_MISTRAL, name="mistral-3.2", id_open="[CALL_ID]"),
+    _listed("mistral-nemo", "[TOOL_CALLS]"),
+    _listed("nemotron-v2", "<TOOLCALL>", "</TOOLCALL>", stops=("<SPECIAL_12>",)),
+    _listed("granite-3", "<|tool_call|>"),
+    _listed("hermes-list", "<tool_call>\n", "\n</tool_call>"),
+    _DEEPSEEK,
+    replace(
+        _DEEPSEEK,
+        name="deepseek-r1",
+        open=f"{_DEEPSEEK.open}function{_DEEPSEEK.named}",
+        named="\n```json\n",
+        close="\n```" + _DEEPSEEK.close,
+        between="\n",
+    ),
+    _dsml("deepseek-v3.2", "function_calls"),
+    _dsml("deepseek-v4", "tool_calls"),
+    CallFormat(
+        "minimax-m2",
+        begin="<minimax:tool_call>\n",
+        open='<invoke name="',
+        named='">\n',
+        parameter=Parameter('<parameter name="', '">', "</parameter>\n"),
+        close="</invoke>\n",
+        end="</minimax:tool_call>",
+    ),
+    CallFormat(
+        "llama3",
+        arguments_key="parameters",
+        between="; ",
+        short_open="<|python_tag|>",
+        parallel=False,
+        stops=("<|eom_id|>", "<|eot_id|>"),
+    ),
+)
+
+THINK = ReasoningFormat("</think>", "<think>", "</think>")
+ANALYSIS = ReasoningFormat(
+    "<|channel|>",
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    resume="<|start|>assistant",
+    answer="<|channel|>final<|message|>",
+)
+REASONING_FORMATS = (
+    ANALYSIS,
+    ReasoningFormat("<|channel>", "<|channel>thought", "<channel|>", ("<channel|>",), reopens=True),
+    ReasoningFormat("[THINK]", "[THINK]", "[/THINK]"),
+    replace(THINK, sign="<response></response>", noise=("<response>", "</response>")),
+    THINK,
+    replace(THINK, sign="<think>"),
+)

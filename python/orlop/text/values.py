@@ -1,0 +1,120 @@
+"""Reads the values in a tool call, and passes them on as strict JSON."""
+
+import ast
+import json
+import re
+from collections.abc import Set
+from typing import Any
+
+from orlop.text.formats import to_json
+from orlop.text.scanner import SPACES, Scanner, Sink, Step
+from orlop.text.schemas import MAX_DEPTH, type_of
+
+_PLAIN = re.compile(r'[^"\\]*')
+_WORD = re.compile(r"[\w.+-]*")
+_BARE_KEY = re.compile(r'[^:,{}\[\]<"\n]*')
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_CLOSERS = {"{": "}", "[": "]"}
+
+
+def escaping(sink: Sink) -> Sink:
+    """Return a sink for raw text that goes inside a JSON string."""
+    return lambda text: sink(to_json(text)[1:-1])
+
+
+def copy_value(scanner: Scanner, sink: Sink, quote: str = "") -> Step[bool]:
+    """Copy one value, and return whether it was whole. Reading stops at the first fault.
+
+    Slips with one meaning are mended: bare keys, a last comma, Python's constants, and a line break
+    or a lone backslash in a string.
+    """
+    closers: list[str] = []
+    while True:
+        yield from scanner.span(SPACES)
+        if opener := (yield from scanner.take("{", "[")):
+            if len(closers) == MAX_DEPTH:
+                return False
+            closers.append(_CLOSERS[opener])
+            sink(opener)
+        elif not (yield from _copy_scalar(scanner, sink, quote)):
+            return False
+        first = bool(opener)
+        while closers:
+            separated = first or (yield from scanner.expect(","))
+            if not (yield from scanner.expect(closers[-1])):
+                if not separated:
+                    return False
+                break
+            sink(closers.pop())
+            first = False
+        else:
+            return True
+        if (key := "" if closers[-1] == "]" else (yield from read_key(scanner, quote))) is None:
+            return False
+        sink(("" if first else ", ") + (key and key + ": "))
+
+
+def read_key(scanner: Scanner, quote: str = "") -> Step[str | None]:
+    """Read a key and its colon, and return the key as JSON."""
+    yield from scanner.span(SPACES)
+    parts: list[str] = []
+    if (yield from scanner.ahead('"', quote)):
+        whole = yield from _copy_scalar(scanner, parts.append, quote)
+    else:
+        bare = (yield from scanner.span(_BARE_KEY)).strip()
+        whole, parts = bool(bare), [to_json(bare)]
+    return "".join(parts) if whole and (yield from scanner.expect(":")) else None
+
+
+def _copy_scalar(scanner: Scanner, sink: Sink, quote: str) -> Step[bool]:
+    opener = yield from scanner.take('"', quote)
+    if not opener:
+        word = yield from scanner.span(_WORD)
+        if text := (word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word.lower(), "")):
+            sink(text)
+        return bool(text)
+    sink('"')
+    if opener == quote:
+        whole = bool((yield from scanner.until((quote,), escaping(sink))))
+    else:
+        whole = yield from _copy_escaped(scanner, sink)
+    if whole:
+        sink('"')
+    return whole
+
+
+def _copy_escaped(scanner: Scanner, sink: Sink) -> Step[bool]:
+    raw = escaping(sink)
+    while True:
+        yield from scanner.span(_PLAIN, raw)
+        if (character := (yield from scanner.character())) != "\\":
+            return character == '"'
+        escape = yield from scanner.character()
+        while escape[:1] == "u" and len(escape) < 5:
+            if not (digit := (yield from scanner.take(*"0123456789abcdefABCDEF"))):
+                break
+            escape += digit
+        valid = len(escape) == 5 or escape in ('"', "\\", "/", "b", "f", "n", "r", "t")
+        (sink if valid else raw)("\\" + escape)
+
+
+def typed(text: str, types: Set[str]) -> str:
+    """Return as JSON an unquoted value whose schema allows `types`. No types means any."""
+    try:
+        value = _literal(text.strip())
+        kind, encoded = type_of(value), json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return to_json(text)
+    allowed = kind in types or (kind == "integer" and "number" in types)
+    return encoded if kind != "string" and (allowed or "string" not in types) else to_json(text)
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(_CONSTANTS.get(text.lower(), text), strict=False)
+    except ValueError:
+        # Some templates show lists and objects as Python prints them, and their models follow.
+        if text[:1] not in _CLOSERS:
+            raise
+        return ast.literal_eval(text)
