@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from ..errors import Error
-from . import bench, plan, probe, run
+from . import bench, plan, probe, run, serve
 from .options import with_groups
 from .terminal import printable, show_notices
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 for command in (run.run, plan.plan, probe.probe, bench.bench):
     app.command()(with_groups(command))
+serve.register(app)
 
 
 @app.callback(invoke_without_command=True)
