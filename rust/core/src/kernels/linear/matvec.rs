@@ -16,7 +16,7 @@ const BUSY_THREADS: usize = 384;
 const PIECE_REGISTERS: usize = 32;
 /// A smaller launch takes one block per multiprocessor, which leaves room for the next kernel to
 /// start early and send for its weights.
-const LARGE_BYTES: usize = 16 << 20;
+const LARGE_BYTES: usize = 8 << 20;
 /// What all blocks together ask of the L2 cache at their start, per multiprocessor.
 const PREFETCH_BYTES: usize = 64 << 10;
 /// Each block quantises the whole input, which is not worth it for fewer weight rows.
