@@ -148,7 +148,7 @@ class _Probe:
             text_before_calls=_in_order(spoken, "ProbeAnswer", "value", "ProbeResult"),
             string_arguments=bool(shown) and isinstance(arguments, str),
             short_ids=bool(once) and not self.with_tools(_exchange(arguments, _LONG_ID)),
-            system="ProbeSystem" in self.text([_SYSTEM, _USER]),
+            system="ProbeSystem" in self.text([_SYSTEM, *(loop if shown else [_USER])]),
             late_system=not alternates
             and self._keeps_system([_USER, _ANSWER, _NEXT])
             and (not shown or self._keeps_system(loop)),

@@ -197,7 +197,7 @@ CALL_FORMATS = (
     replace(_MISTRAL, name="mistral-3.2", id_open="[CALL_ID]"),
     _listed("mistral-nemo", "[TOOL_CALLS]"),
     _listed("nemotron-v2", "<TOOLCALL>", "</TOOLCALL>", stops=("<SPECIAL_12>",)),
-    _listed("granite-3", "<|tool_call|>"),
+    replace(_listed("granite-3", "<|tool_call|>"), short_open="<tool_call>"),
     _listed("hermes-list", "<tool_call>\n", "\n</tool_call>"),
     _DEEPSEEK,
     replace(

@@ -1,13 +1,14 @@
 """Limits which tokens may come next: grammars through llguidance, and the reasoning budget."""
 
 import json
-import re
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from orlop.errors import UsageError
+from orlop.text.gbnf import gbnf_rules
+from orlop.text.grammar_trial import MAX_CPU_SECONDS, compiles_safely
 from orlop.text.matcher import Bitmask, Matcher, Thinking
 from orlop.text.schemas import Schema, check_data, closed, loosened
 from orlop.text.tokenizer import Tokenizer
@@ -15,12 +16,14 @@ from orlop.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-__all__ = ["Bitmask", "Grammar", "Matcher", "check_schema", "gbnf_rules", "json_rule"]
+__all__ = ["Bitmask", "Grammar", "Matcher", "check_schema", "json_rule"]
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
-MAX_GBNF_CHARACTERS = 1 << 15
-# Work is capped in llguidance's own units, so the same grammar passes on every machine.
+_TRIAL_CHARACTERS = 4096
+"""Longer grammars are tried in another process first. The others are left to `_LIMITS`."""
 _LIMITS: dict[str, Any] = {"max_grammar_size": 100_000, "max_lexer_states": 50_000}
+# Otherwise all text that a grammar leaves no choice about is built at once, however long it is.
+_HEADER = '%llguidance {"no_forcing": true}\n'
 # Bounded white space keeps a model from padding a document for ever.
 _JSON_OPTIONS = {"lenient": True, "coerce_one_of": True, "whitespace_pattern": r"[ \t\r\n]{1,40}"}
 
@@ -60,8 +63,10 @@ def _vocabulary(tokenizer: Tokenizer, end_ids: frozenset[int]) -> "LLTokenizer":
 def _compile(vocabulary: "LLTokenizer", lark: str) -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
-    _check_size(lark, MAX_GRAMMAR_CHARACTERS)
-    lark = lark.encode(errors="replace").decode()  # Rust takes no lone surrogate.
+    _check_size(lark)
+    lark = _HEADER + lark.encode(errors="replace").decode()  # Rust takes no lone surrogate.
+    if len(lark) > _TRIAL_CHARACTERS and not compiles_safely(lark):
+        raise _unusable(f"it is too deep, or takes over {MAX_CPU_SECONDS} s to compile")
     limits = LLParserLimits(verbose_errors=False, **_LIMITS)
     matcher = LLMatcher(vocabulary, lark, log_level=0, limits=limits)
     if not matcher.is_error():
@@ -72,9 +77,9 @@ def _compile(vocabulary: "LLTokenizer", lark: str) -> "LLMatcher":
     return matcher
 
 
-def _check_size(text: str, limit: int) -> None:
-    if len(text) > limit:
-        raise UsageError(f"the grammar has over {limit:,} characters; shorten it")
+def _check_size(text: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise UsageError(f"the grammar has over {MAX_GRAMMAR_CHARACTERS:,} characters; shorten it")
 
 
 def _unusable(cause: object) -> UsageError:
@@ -86,25 +91,12 @@ def check_schema(schema: Any) -> None:
     if not isinstance(schema, Mapping):
         raise UsageError("a JSON schema must be an object; pass {} to allow any JSON")
     check_data(schema, "the JSON schema")
-    _check_size(json.dumps(schema), MAX_GRAMMAR_CHARACTERS)
+    _check_size(json.dumps(schema))
 
 
 def json_rule(schema: Schema) -> str:
     """Return the body of a Lark rule for JSON that fits `schema`."""
     return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
-
-
-def gbnf_rules(source: str) -> str:
-    """Return Lark rules for llama.cpp's grammar notation, with `root` renamed to `start`."""
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    if not isinstance(source, str):
-        raise UsageError("a grammar must be text; pass it as a string of GBNF")
-    _check_size(source, MAX_GBNF_CHARACTERS)
-    try:
-        return re.sub(r"\A%llguidance \{\}", "", gbnf_to_lark(source))
-    except Exception as error:  # The converter raises bare exceptions too.
-        raise _unusable(error) from error
 
 
 class Grammar:

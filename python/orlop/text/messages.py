@@ -54,7 +54,7 @@ def plain_messages(messages: Messages) -> list[Message]:
                 f"message {number} has the role {given.get('role')!r}; "
                 "use system, developer, user, assistant or tool"
             )
-        message = {"role": role, "content": _text(given.get("content"), role)}
+        message: Message = {"role": role, "content": _text(given.get("content"), role)}
         if role == "tool":
             _add_result(message, given.get("tool_call_id"), waiting, groups)
             continue

@@ -13,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from orlop.errors import TemplateError
@@ -56,8 +57,10 @@ def _checked(value: Any) -> Any:
 
 
 def _paced(items: Iterable[Any]) -> Iterator[Any]:
+    deadline = _deadline.get()
     for item in items:
-        _check()
+        if time.monotonic() > deadline:
+            _check()
         yield item
 
 
@@ -152,6 +155,15 @@ class _Environment(SandboxedEnvironment):
         self.filters.update(tojson=_to_json, from_json=json.loads, fromjson=json.loads)
         self.filters = {name: _guarded(name, function) for name, function in self.filters.items()}
         self.filters.update(_paced=_paced, _checked=_checked)
+
+    def getattr(self, subject: Any, name: str) -> Any:
+        """Templates read these in loops over all pairs of messages, and neither can be unsafe."""
+        if type(subject) is Namespace and not name.startswith("_"):
+            if (value := getattr(subject, name, None)) is not None:
+                return value
+        elif type(subject) is dict and name in subject and not hasattr(dict, name):
+            return subject[name]
+        return super().getattr(subject, name)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)

@@ -13,7 +13,8 @@ from orlop.text.chat import ChatTemplate, Messages, Tools
 from orlop.text.dialect import EFFORTS, Dialect, Message, dialect_of
 from orlop.text.events import Reply, collect
 from orlop.text.formats import ReasoningFormat
-from orlop.text.grammar import Grammar, check_schema, gbnf_rules
+from orlop.text.gbnf import gbnf_rules
+from orlop.text.grammar import Grammar, check_schema
 from orlop.text.history import describe_tools, fit_history
 from orlop.text.masking import map_strings
 from orlop.text.matcher import Thinking
@@ -212,7 +213,8 @@ def _reasoning_state(prompt: str, format: ReasoningFormat | None) -> str:
 
 
 def _message_starts(ids: list[int], dialect: Dialect) -> list[int]:
-    tokens, starts = np.array(ids), set()
+    tokens = np.array(ids)
+    starts: set[int] = set()
     for opener in dialect.openers:
         candidates = np.flatnonzero(tokens == opener[0]).tolist()
         starts.update(at for at in candidates if tuple(ids[at : at + len(opener)]) == opener)

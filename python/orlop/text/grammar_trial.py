@@ -1,0 +1,49 @@
+"""Compiles a grammar once in a process of its own, to learn whether that is safe.
+
+llguidance's limits miss some large grammars, which run for minutes or overflow the stack. Neither
+can be stopped from inside a process. This file is also that process's program, so it imports
+nothing of orlop.
+"""
+
+import functools
+import re
+import resource
+import subprocess
+import sys
+import threading
+
+MAX_CPU_SECONDS = 2
+_MAX_WAIT_SECONDS = 30
+_MAX_DATA_BYTES = 1 << 30
+_STACK_BYTES = 1 << 20
+"""Less than any thread of the caller has."""
+
+
+@functools.lru_cache(16)
+def compiles_safely(lark: str) -> bool:
+    """A grammar that llguidance refuses in an orderly way is safe too."""
+    command = [sys.executable, "-P", __file__]
+    try:
+        done = subprocess.run(
+            command, input=lark.encode(), capture_output=True, timeout=_MAX_WAIT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return done.returncode == 0
+
+
+def _main() -> None:
+    from llguidance import LLMatcher, LLTokenizer
+
+    resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_DATA_BYTES, _MAX_DATA_BYTES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # An id outside this small vocabulary would end the trial before its costly part.
+    lark = re.sub(r"<\[\d+\]>", "<[256]>", sys.stdin.buffer.read().decode())
+    vocabulary = LLTokenizer("byte")
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=lambda: LLMatcher(vocabulary, lark).compute_bitmask()).start()
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,180 @@
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orlop.text import formats
+from orlop.text.events import ArgumentsDelta, CallStart, ContentDelta, Reply, ToolCall
+from orlop.text.formats import ANALYSIS, HARMONY, THINK
+from orlop.text.parser import ReplyParser
+from text.conversations import ARGUMENTS, SCHEMAS, calls_of, read
+
+FORMATS = {format.name: format for format in (*formats.CALL_FORMATS, HARMONY)}
+REASONING = {"harmony": ANALYSIS, "gemma4": formats.REASONING_FORMATS[1]}
+every_format = pytest.mark.parametrize("name", FORMATS)
+
+
+def parser(name, tools=SCHEMAS, **options):
+    return ReplyParser(FORMATS[name], tools, REASONING.get(name, THINK), **options)
+
+
+def parse(name, text, **options):
+    whole = read(parser(name, **options), [text])
+    assert read(parser(name, **options), text) == whole
+    return whole
+
+
+def fragments(name):
+    """The words of a format's calls and reasoning, from which near misses can be built."""
+    reasoning = REASONING.get(name, THINK)
+    call = FORMATS[name].write([("edit", ARGUMENTS)])
+    extra = [reasoning.open, reasoning.close, FORMATS[name].short_open, "\\u00", "\\", "\n", "<"]
+    return [*re.split(r"(<[^<>]*>|\[[A-Z_]+\]|[{}\[\],:\s])", call), *extra]
+
+
+@every_format
+@settings(max_examples=40, deadline=None)
+@given(data=st.data(), hold=st.booleans())
+def test_damaged_text_reads_the_same_however_it_is_divided(name, data, hold):
+    words = fragments(name)
+    edits = st.tuples(st.integers(0, len(words) - 1), st.sampled_from(words) | st.text(max_size=2))
+    for at, word in data.draw(st.lists(edits, max_size=4)):
+        words[at] = word
+    text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=5)) + words)
+    reply = parse(name, text[: data.draw(st.integers(0, 2 * len(text)))], hold_calls=hold)
+    assert all(isinstance(arguments, dict) for _, arguments in calls_of(reply))
+
+
+TEXT = st.text(st.sampled_from(' \n\t"\\<>/{}[],:=0aé\x00\U0001f600'), max_size=12)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@every_format
+@settings(max_examples=20, deadline=None)
+@given(path=TEXT, lines=st.lists(VALUES, max_size=3), count=st.integers())
+def test_a_written_call_reads_back(name, path, lines, count):
+    calls = [("edit", {"lines": lines, "path": path, "count": count}), ("ping", {})]
+    calls = calls[: 1 + FORMATS[name].parallel]
+    reply = parse(name, FORMATS[name].write(calls))
+    assert (calls_of(reply), reply.content) == (calls, "")
+
+
+@every_format
+def test_a_cut_call_is_never_reported_as_whole(name):
+    text = FORMATS[name].write([("edit", ARGUMENTS)])
+    for end in range(len(text)):
+        reply = read(parser(name, hold_calls=True), [text[:end]])
+        assert calls_of(reply) in ([], [("edit", ARGUMENTS)])
+        if text.index("007") <= end <= text.index("中"):
+            assert [(call.name, call.complete) for call in reply.calls] == [("edit", False)]
+
+
+@every_format
+def test_a_string_argument_streams(name):
+    text = FORMATS[name].write([("edit", {"path": "abcdef"})])
+    events = parser(name).push(text[: text.index("def")])
+    assert events[0] == CallStart(0, "edit")
+    assert "".join(e.text for e in events if isinstance(e, ArgumentsDelta)) == '{"path": "abc'
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4", "harmony"])
+def test_little_is_kept_for_reading_again(name):
+    reader, text = parser(name), FORMATS[name].write([("edit", {"path": " \n<" * 2000})])
+    for character in text:
+        reader.push(character)
+        assert len(reader._scanner._text) < 40
+
+
+CALL = '<tool_call>{"name": "ping", "arguments": {}}</tool_call>'
+PING = [ToolCall("ping", "{}")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reply"),
+    [
+        ("hermes", "\n<think>\nA\n</think>\n\nB \n", Reply("A", "B \n")),
+        ("hermes", "B <think>A</think>", Reply("", "B <think>A</think>")),
+        ("hermes", f"<think>{CALL}</think>B\n{CALL}\n", Reply(CALL, "B", PING)),
+        ("hermes", "Use <tool_call> tags.", Reply("", "Use <tool_call> tags.")),
+        ("hermes", '<tool_call>[{"name":"ping"}]</tool_call>B', Reply("", "B", PING)),
+        ("hermes", '<tool_call>{"arguments":"{}","name":"ping"}</tool_', Reply("", "", PING)),
+        ("qwen-xml", "B\n<function=ping>\n</function>\n</tool_call>", Reply("", "B", PING)),
+        ("qwen-xml", "<function=f></function>", Reply("", "<function=f></function>")),
+        ("qwen-xml", "<think>A<tool_call><function=ping></function></think>", Reply("A", "", PING)),
+        ("qwen-xml", "<think>A <tool_call> B</think>", Reply("A <tool_call> B")),
+        ("gemma4", "<|channel>thought\nA<|tool_call>call:ping{}<tool_call|>", Reply("A", "", PING)),
+        ("gemma4", "B<channel|>C<|tool_response>", Reply("", "BC")),
+        ("glm-4.7", "<tool_call>ping</tool_call><|observation|>", Reply("", "", PING)),
+        ("llama3", '<|python_tag|>{"name": "ping", "parameters": {}}', Reply("", "", PING)),
+        ("llama3", '{"name": "Ann", "age": 3}', Reply("", '{"name": "Ann", "age": 3}')),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>B",
+            Reply("A", "B"),
+        ),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>B<|end|><|start|>assistant to=functions.ping"
+            "<|channel|>analysis json<|message|>{}",
+            Reply("", "B", PING),
+        ),
+        ("harmony", "No header.", Reply("", "No header.")),
+    ],
+)
+def test_what_models_really_write(name, text, reply):
+    assert parse(name, text) == reply
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('{"a": "</tool_call>"}', {"a": "</tool_call>"}),
+        ('{a: True, "b": [None,],}', {"a": True, "b": [None]}),
+        ('{"a": "x\ny \\d \\u00e9 \\user"}', {"a": "x\ny \\d é \\user"}),
+    ],
+)
+def test_slips_in_json_are_mended(written, meant):
+    reply = parse("hermes", f'<tool_call>{{"name": "edit", "arguments": {written}}}</tool_call>')
+    assert calls_of(reply) == [("edit", meant)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "meant"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, "\n  true\n", "\n  true\n"),
+        ({"type": "string"}, "a</parameter>\n</parameter> b", "a</parameter>\n</parameter> b"),
+        ({"type": "string"}, "a</parameter>", "a</parameter>"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"$ref": "#/$defs/word"}, "1", "1"),
+        ({}, "1.5", 1.5),
+        ({}, "NaN", "NaN"),
+    ],
+)
+def test_the_schema_types_an_unquoted_value(schema, written, meant):
+    tools = {"f": {"properties": {"k": schema}, "$defs": {"word": {"enum": ["1"]}}}}
+    reply = parse("qwen-xml", FORMATS["qwen-xml"].write([("f", {"k": written})]), tools=tools)
+    assert reply.calls == [ToolCall("f", json.dumps({"k": meant}))]
+
+
+def test_a_malformed_call_is_text_if_none_of_it_was_sent():
+    text = '<tool_call>{"name": "edit", "arguments": {"a": 1 2}}</tool_call>'
+    assert parse("hermes", text, hold_calls=True) == Reply("", text)
+    assert parse("hermes", text).calls == [ToolCall("edit", '{"a": 1', complete=False)]
+
+
+def test_options():
+    assert parse("hermes", "A</think>B", in_reasoning=True) == Reply("A", "B")
+    assert parse("hermes", CALL, tools={}) == Reply("", CALL)
+    assert parse("hermes", CALL * 2, one_call=True).calls == PING
+    assert parser("hermes").push("Hello") == [ContentDelta("Hello")]
