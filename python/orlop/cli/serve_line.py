@@ -1,6 +1,7 @@
 """Turns a llama-server command line, and its variables, into one that `orlop serve` declares."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -94,7 +95,11 @@ def translate(
 
     for given in _with_one_gpu(line, flags):
         flag, label = given.flag, given.variable or given.name
-        if flag.declared:
+        if "-fitt" in flag.spellings and given.value:
+            # llama-server takes a margin for each GPU, and the largest is safe for all.
+            margins = re.split("[,/]", given.value)
+            result.arguments += [given.name, max(margins, key=lambda mib: (len(mib), mib))]
+        elif flag.declared:
             result.arguments += [given.name] if given.value is None else [given.name, given.value]
         elif given.name in tables.SAME_AS:
             result.arguments += tables.SAME_AS[given.name]

@@ -61,8 +61,8 @@ class _Connection(H11Protocol):
             self._deadline = None
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, site: Site) -> None:
+class Server(uvicorn.Server):
+    def __init__(self, site: Site, on_stop: Callable[["Server"], None] = lambda _: None) -> None:
         config = uvicorn.Config(
             site.app(),
             http=_Connection,
@@ -79,6 +79,7 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self.site = site
+        self._on_stop = on_stop
         self.failure: BaseException | None = None
         self.interrupted = False
 
@@ -93,18 +94,23 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # A step, a download or a load cannot be interrupted, and may last for minutes.
-        deadline = threading.Timer(EXIT_DUE_S, self._exit_now)
-        deadline.daemon = True
-        deadline.start()
+        self._on_stop(self)
         cause = self.failure if isinstance(self.failure, DeviceError) else "the server is stopping"
         self.site.relay.end_all(HttpError(503, str(cause)))
         await super().shutdown(sockets)
 
-    def _exit_now(self) -> None:
-        if self.failure:
-            log.error(f"orlop: {self.failure}")
-        os._exit(1 if self.failure else 128 + signal.SIGINT if self.interrupted else 0)
+
+def _exit_soon(server: Server) -> None:
+    """A step, a download or a load cannot be interrupted, and may last for minutes."""
+
+    def exit_now() -> None:
+        if server.failure:
+            log.error(f"orlop: {server.failure}")
+        os._exit(1 if server.failure else 128 + signal.SIGINT if server.interrupted else 0)
+
+    deadline = threading.Timer(EXIT_DUE_S, exit_now)
+    deadline.daemon = True
+    deadline.start()
 
 
 class _Abandoned(BaseException):
@@ -114,7 +120,7 @@ class _Abandoned(BaseException):
 def serve(settings: Settings, load: Callable[[Progress], Service], progress: Progress) -> None:
     """Returns after SIGTERM. Whatever happens, the process then ends within `EXIT_DUE_S`."""
     site = Site(settings)
-    server = _Server(site)
+    server = Server(site, _exit_soon)
     listener = _listen(settings.access)
     url = _url(settings.access, listener)
     log.info(f"Listening on {url}")

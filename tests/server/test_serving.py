@@ -1,0 +1,183 @@
+"""`orlop serve` as a process, with small synthetic models."""
+
+import socket
+import subprocess
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import agent
+import soak
+from planner.samples import DENSE, rig_file, tiny
+from served import CHAT, LOOPBACK, Server, orlop
+from server.scripted import HELLO, wait_until
+
+HYBRID = "qwen3.5-27b"
+CONTEXT = 1024
+GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 12}
+
+
+def serve(preset, *arguments):
+    return Server(tiny(preset), "--emulate", rig_file(), "-t", 1, *arguments)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("slots")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    options = ("--exact", "--metrics", "--slot-save-path", folder, "-a", "toy")
+    with serve(HYBRID, "-c", CONTEXT, "-np", 2, *options) as server:
+        yield server
+
+
+def test_it_describes_itself(server):
+    assert server.call("/health") == {"status": "ok"}
+    listing, props = server.call("/v1/models"), server.call("/props")
+    assert (listing["models"], listing["data"][0]["id"]) == ([], "toy")
+    assert listing["data"][0]["meta"] == {"n_ctx": CONTEXT, "n_ctx_train": 4096}
+    assert (props["total_slots"], props["eos_token"]) == (2, "<|im_end|>")
+    assert f"CLAUDE_CODE_MAX_CONTEXT_TOKENS={CONTEXT}" in "".join(server.log)
+
+
+def test_streamed_equals_unstreamed_and_the_prompt_is_read_once(server):
+    body = {"prompt": list(range(300, 500)), "n_probs": 2, **GREEDY}
+    whole = server.call("/completion", body)
+    chunks = list(server.send("/completion", body | {"stream": True}).events())
+    assert "".join(chunk["content"] for chunk in chunks) == whole["content"]
+    assert (whole["stop_type"], whole["timings"]["cache_n"]) == ("limit", 0)
+    assert chunks[-1]["timings"]["prompt_n"] <= 64
+    likeliest = [entry["top_logprobs"][0]["id"] for entry in whole["completion_probabilities"]]
+    assert likeliest == whole["tokens"]
+
+
+def test_each_protocol_overflows_in_its_own_words(server):
+    messages = [{"role": "user", "content": "#" * 800}]
+    body = {"messages": messages, "input": messages, "stream": True}
+    n, m = server.call("/v1/messages/count_tokens", body)["input_tokens"], CONTEXT - 256
+    chat, claude = server.send(CHAT, body), server.send("/v1/messages", body)
+    assert (chat.status, claude.status) == (400, 400)
+    assert chat.json()["error"] == {
+        "type": "exceed_context_size_error",
+        "code": "context_length_exceeded",
+        "message": f"request ({n} tokens) exceeds the available context size ({m} tokens)",
+        "n_prompt_tokens": n,
+        "n_ctx": CONTEXT,
+    }
+    error = {
+        "type": "invalid_request_error",
+        "message": f"prompt is too long: {n} tokens > {m} maximum",
+    }
+    assert claude.json() == {"type": "error", "error": error}
+    codex = server.send("/v1/responses", body)
+    created, failed = codex.events()
+    assert (codex.status, created["type"], failed["type"]) == (
+        200,
+        "response.created",
+        "response.failed",
+    )
+    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+    unstreamed = server.send("/v1/responses", body | {"stream": False})
+    assert (unstreamed.status, unstreamed.json()["error"]["code"]) == (
+        400,
+        "context_length_exceeded",
+    )
+    assert server.call(CHAT, {"messages": messages, **GREEDY})["usage"]["prompt_tokens"] == n
+
+
+def test_a_limit_beyond_the_context_is_clamped(server):
+    body = {"prompt": [7] * (CONTEXT - 256), **GREEDY, "max_tokens": 10**30}
+    reply = server.call("/v1/completions", body)
+    assert reply["choices"][0]["finish_reason"] == "length"
+    assert reply["usage"]["completion_tokens"] in (256, 257)
+
+
+def test_a_request_sent_again_after_a_disconnect_resumes(server):
+    body = {"prompt": list(range(600, 900)), **GREEDY}
+    answer = server.send("/completion", body | {"max_tokens": 700, "stream": True})
+    first = next(answer.events())
+    answer.close()
+    wait_until(lambda: not any(slot["is_processing"] for slot in server.call("/slots")))
+    again = server.call("/completion", body)
+    assert again["tokens"][:1] == first["tokens"]
+    assert again["timings"]["prompt_n"] <= 64
+
+
+def test_a_slot_is_saved_erased_and_restored(server, folder):
+    body = {"prompt": list(range(100, 250)), "id_slot": 1, **GREEDY}
+    first = server.call("/completion", body)
+    saved = server.call("/slots/1?action=save", {"filename": "one.bin"})
+    file = folder / "one.bin"
+    assert (saved["n_written"], file.stat().st_mode & 0o777) == (file.stat().st_size, 0o600)
+    assert server.call("/slots/1?action=erase", b"")["n_erased"] == saved["n_saved"] > 150
+
+    (folder / "cut.bin").write_bytes(file.read_bytes()[:-1])
+    (folder / "link.bin").symlink_to(file)
+    for name in (
+        "cut.bin",
+        "link.bin",
+        "absent",
+        "../one.bin",
+        ".hidden",
+        "a..b",
+        "x" * 129,
+        "a\n",
+    ):
+        assert (
+            server.send("/slots/1?action=restore", {"filename": name}).json()["error"]["code"]
+            == 400
+        )
+    assert server.send("/slots/2?action=erase", {}).json()["error"]["code"] == 400
+
+    restored = server.call("/slots/1?action=restore", {"filename": "one.bin"})
+    assert (restored["n_restored"], restored["n_read"]) == (saved["n_saved"], saved["n_written"])
+    longer = body | {"prompt": body["prompt"] + first["tokens"] + [9]}
+    warm = server.call("/completion", longer)
+    cold = server.call("/completion", longer | {"cache_prompt": False})
+    assert (warm["tokens_cached"], cold["tokens_cached"]) == (saved["n_saved"], 0)
+    assert warm["tokens"] == cold["tokens"]
+
+
+def test_metrics_count_tokens_and_nothing_shows_a_prompt(server):
+    def generated():
+        families = text_string_to_metric_families(server.send("/metrics").text())
+        values = {sample.name: sample.value for family in families for sample in family.samples}
+        return values["llamacpp:tokens_predicted_total"]
+
+    before = generated()
+    server.call(CHAT, {"messages": [{"role": "user", "content": "Confidential"}], **GREEDY})
+    wait_until(lambda: generated() == before + GREEDY["max_tokens"])
+    shown = [server.send(path).text() for path in ("/slots", "/metrics", "/status")]
+    assert "Confidential" not in "".join(shown + server.log)
+
+
+def test_an_agents_turns_are_not_read_twice(server):
+    _, *turns = agent.replay(server, history_tokens=300, turns=3, turn_tokens=60)
+    assert all(turn["computed_tokens"] <= turn["new_tokens"] + agent.SLACK_TOKENS for turn in turns)
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server((LOOPBACK, 0)) as taken:
+        command = orlop("serve", tiny(DENSE), "--port", taken.getsockname()[1])
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert "another --host or --port" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_crowd_on_a_small_pool_and_then_sigterm():
+    clients = 16
+    with serve(DENSE, *soak.server_arguments(clients)) as server:
+        result = soak.Soak(server, seed=1).run(clients, seconds=120, requests=3)
+        assert result["finished"] and result["left_in_the_stream"] and result["left_early"]
+        assert result["parks"] + result["pauses"]
+
+        body = {"messages": HELLO, "stream": True, "ignore_eos": True}
+        answers = [server.send("/v1/messages", body) for _ in range(clients)]
+        assert server.stop() == 0
+        *_, last = answers[-1].events()
+        assert last["error"]["message"] == "the server is stopping"
+        for answer in answers:
+            answer.close()
+    assert "Traceback" not in "".join(server.log)
