@@ -55,7 +55,7 @@ def cover(programs, arch):
     units = set()
     for program, settings in programs:
         layers = len(program.layers)
-        stage = Stage(Cuda(), (0, layers), cached_layers=tuple(range(1, layers)))
+        stage = Stage(Cuda(), (0, layers), cached_layers=tuple(range(1, layers)), host_layers=(0,))
         names = DryRun(program).core.units(to_json(settings), to_json(stage), arch)
         units |= {Unit(file, tuple(defines)) for file, defines in names}
     candidates = {unit: traits(unit) for unit in sorted(units)}

@@ -23,7 +23,7 @@ def settings_for(backend, **changes):
 
 
 def cached(backend, program, settings, share, **changes):
-    """A stage with about this share of the experts cached. Zero is the least that can be planned."""
+    """A stage with about this share of the experts cached. Zero is the least that is planned."""
     stage = Stage(backend.card, LAYERS, cached_layers=tuple(range(*LAYERS)), **changes)
     sizes = DryRun(program).sizes(settings, stage)
     limit = max(round(share * sizes.all_experts_slabs), 2 * 3)

@@ -57,15 +57,15 @@ class Sizes:
     """Other pinned host memory."""
     mapped_bytes: int
     """Weights that the CPU reads in place at every step, which the page cache has to hold."""
-    all_kv_slabs: int = 0
+    all_kv_slabs: int
     """What KV would keep at full context with no limit but `host_kv_layers`."""
-    least_kv_slabs: int = 0
+    least_kv_slabs: int
     """The smallest limit that works: room for the pages that are being written."""
-    host_kv_bytes: int = 0
+    host_kv_bytes: int
     """The most host memory that KV takes. It is committed and pinned as pages move there."""
-    host_weights_bytes: int = 0
+    host_weights_bytes: int
     """The dense matrices of `host_layers`, which `arena_bytes` includes."""
-    ring_slabs: int = 0
+    ring_slabs: int
     """What a decode step with KV or dense weights on the host borrows. Zero if it has neither."""
 
 

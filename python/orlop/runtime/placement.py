@@ -65,14 +65,14 @@ class Stage:
     """The size of the elastic pool. None is the least that works."""
     link_gbs: float = 12.0
     cache_limit_slabs: int | None = None
-    """A cap on the slabs that hold experts."""
+    """A cap on the slabs that hold experts, or the weights of `host_layers`."""
     hands_off: bool = False
     """Leaves the output layer to an empty stage after it, although it has the last layer."""
     host_layers: tuple[int, ...] = ()
     """Layers whose dense matrices live in the arena. Never the output layer.
 
     Slabs that nothing else is using hold some of them from step to step. In a stage with
-    `cached_layers` the experts get those slabs instead.
+    `cached_layers` the experts get those slabs instead, and the CPU helps only with experts.
     """
     kv_slabs: int | None = None
     """The most slabs that KV keeps between steps, beyond which its oldest pages move to the host.

@@ -302,7 +302,8 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
     const int place = SPARSE ? p.last_picked(row_position) : row_position;
     const int earliest = place + (DECODE ? 0 : tile.first / GROUP);
     const int latest = place + (DECODE ? 0 : last_query / GROUP);
-    const Visible visible = {max(earliest - p.window + 1, 0), latest};
+    const int first_position = DECODE && !SPARSE ? p.first_positions[tile.row % MOST_DECODE_ROWS] : 0;
+    const Visible visible = {max(earliest - p.window + 1, first_position), latest};
     const int stride = p.splits * TILE_TOKENS;
     int start = (latest / TILE_TOKENS - int(blockIdx.y)) * TILE_TOKENS;
     const auto remains = [&](int at) { return at + TILE_TOKENS > visible.first; };

@@ -80,6 +80,7 @@ KERNEL(32 * MERGE_WARPS, 1) attention_merge(PARAMS(AttentionParams) p) {
         total = fmaf(warp_totals[other], weight, total);
         sum = add_scaled(sum, warp_sums[other][lane], weight);
     }
+    if (p.log_totals && column == 0) p.log_totals[row * HEADS + head] = top + __log2f(total);
     if (column < V_DIM) {
         *(float4 *)(p.out[row] + head * V_DIM + column) =
             add_scaled(zero, sum, __fdividef(1.f, total));

@@ -5,7 +5,7 @@
 
 constexpr int PAGE_TOKENS = 64;
 constexpr int HEADS = KV_HEADS * GROUP;
-constexpr int MAX_SPANS = 16;
+constexpr int MAX_SPANS = 16, MOST_DECODE_ROWS = 16;
 
 // Sparse attention takes a row's picked blocks, of this many tokens each, for its whole history.
 #ifdef PICKED_TOKENS
@@ -43,6 +43,10 @@ struct AttentionParams {
     SpanTiles spans[MAX_SPANS];
     // As `index_pick` leaves them.
     Rows picks;
+    // When the CPU takes each row's oldest pages, the merge also leaves the log2 of each head's sum
+    // of weights, and a row sees nothing before its first position. Otherwise all are zero.
+    float *log_totals;
+    int first_positions[MOST_DECODE_ROWS];
 
     DEVICE u8 *page(u32 sequence, u32 position) const {
         return table[sequence * sequence_stride + position / PAGE_TOKENS * page_stride];

@@ -1,26 +1,30 @@
 //! Where everything of one stage lies. The loader allocates by it, and the planner reads its sizes.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod elastic;
+
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::Result;
 use crate::error::ensure;
+use crate::experts::REMEMBERED_ROWS;
 use crate::experts::mailbox::Line;
-use crate::experts::stream::REMEMBERED_ROWS;
-use crate::lowering::{ALIGNMENT, Addresses, ExpertUsage, Lowering, NOWHERE, Supply, Usage};
-use crate::memory::pages::{PageKind, Pages};
-use crate::memory::slabs::best_slab_bytes;
+use crate::host::errands::Tray;
+use crate::host::kv::{PageTable, Rack};
+use crate::kernels::Addr;
+use crate::lowering::{
+    ALIGNMENT, Addresses, ExpertUsage, Lowering, NOWHERE, OpUsage, Reads, Route, Supply, Usage,
+};
+use crate::memory::pages::PageKind;
 use crate::ops::{Op, TableRows};
 use crate::placement::{Settings, StageSpec};
 use crate::program::{Program, WeightId};
 use crate::step::{HEAD_ROWS, Shape, Site};
 use crate::sys::PAGE_BYTES;
+use crate::{Error, Result};
 
-/// Small enough that the last, partly used slab matters little; large enough to cut up evenly.
-const MOST_SLAB_BYTES: usize = 48 << 20;
-const LEAST_SLABS_PER_MODEL: usize = 128;
+pub use elastic::RingSizes;
 
 /// Kernels may read this far past a matrix.
 const OVERREAD_BYTES: usize = 16;
@@ -41,6 +45,11 @@ pub struct Sizes {
     pub arena_bytes: usize,
     pub staging_bytes: usize,
     pub mapped_bytes: usize,
+    pub all_kv_slabs: usize,
+    pub least_kv_slabs: usize,
+    pub host_kv_bytes: usize,
+    pub host_weights_bytes: usize,
+    pub ring_slabs: usize,
 }
 
 /// A layer whose experts live in the arena. Each expert is one *blob* of all its weights, so that
@@ -59,6 +68,50 @@ impl CachedLayer {
     pub fn bytes(&self) -> usize {
         self.usage.experts * self.blob_bytes
     }
+
+    /// Layers are pinned one by one, so each has pages of its own.
+    pub fn arena_bytes(&self) -> usize {
+        (self.bytes() + OVERREAD_BYTES).next_multiple_of(PAGE_BYTES)
+    }
+}
+
+/// An operation whose weights live in the arena, as one blob.
+pub struct HostOp {
+    /// Each weight's offset in the blob, and the stride of its experts.
+    pub parts: Vec<(WeightId, (u64, u64))>,
+    pub bytes: usize,
+    pub arena_offset: usize,
+    pub cpu_can_help: bool,
+}
+
+impl HostOp {
+    /// For the blob at `addr`.
+    pub fn route(&self, addr: Addr) -> Route {
+        let parts = self.parts.iter().map(|&(id, (offset, stride))| (id, (addr + offset, stride)));
+        Route { weights: parts.collect(), ..Route::default() }
+    }
+}
+
+/// A cache of KV, or of an indexer's keys.
+pub struct StageCache {
+    pub id: usize,
+    /// The one that owns it.
+    pub layer: usize,
+    pub kind: PageKind,
+    pub rack: Rack,
+    /// The operations that read it.
+    pub readers: usize,
+    /// Whether all of those read only the blocks that they pick.
+    pub sparse: bool,
+    pub cpu_can_help: bool,
+}
+
+/// What an operation may have to fetch: an index into `host_ops`, `cached` or `caches`.
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Dense(usize),
+    Experts(usize),
+    Pages(usize),
 }
 
 /// Offsets into the pinned memory that steps pass their inputs and outputs through.
@@ -70,6 +123,7 @@ pub struct Staging {
     pub logits: u64,
     pub page_table: u64,
     pub mailbox: u64,
+    pub tray: u64,
     pub expert_tables: u64,
     /// For each cached layer, the last choices of a streamed step.
     pub choices: u64,
@@ -97,12 +151,20 @@ pub struct Layout {
     /// Weights that a CPU stage reads in the file's mapping.
     pub mapped: Vec<WeightId>,
     pub cached: Vec<CachedLayer>,
-    pub caches: Vec<usize>,
+    pub host_ops: Vec<HostOp>,
+    pub caches: Vec<StageCache>,
+    /// With the number of the first operation that reads each, in rising order.
+    pub streams: Vec<(usize, Stream)>,
+    /// The most that a row of any errand takes in the tray.
+    errand_floats: usize,
     states: Vec<(usize, u64)>,
     /// What the host looks up for each token, with its offset in the staging memory.
     pub lookups: Vec<(TableRows, u64)>,
     pub page_table: u64,
-    /// The word in which an emulated link keeps its time.
+    /// For each cached layer, the address of each expert in a streamed step.
+    pub expert_tables: u64,
+    pub expert_table_entries: usize,
+    /// The words in which an emulated link keeps each lane's time.
     pub clock: u64,
     /// Its `desk` is an offset into the pool, and its `mailbox` one into the staging memory.
     pub line: Line,
@@ -154,10 +216,15 @@ impl Layout {
             resident: Vec::new(),
             mapped: Vec::new(),
             cached: Vec::new(),
+            host_ops: Vec::new(),
             caches: Vec::new(),
+            streams: Vec::new(),
+            errand_floats: 0,
             states: Vec::new(),
             lookups: Vec::new(),
             page_table: 0,
+            expert_tables: 0,
+            expert_table_entries: 0,
             clock: 0,
             line: Line::default(),
             decode_top: 0,
@@ -185,28 +252,26 @@ impl Layout {
         !self.states.is_empty()
     }
 
+    /// With cached experts, the host's threads are their clerk's for the whole step.
+    pub fn cpu_runs_errands(&self) -> bool {
+        let on_host = self.sizes.host_kv_bytes + self.sizes.host_weights_bytes > 0;
+        on_host && self.settings.cpu_takes_misses() && self.cached.is_empty()
+    }
+
     fn place_layers(&mut self, pool: &mut Counter) -> Result<()> {
         let (program, nowhere) = (self.program.clone(), Addresses::default());
         let layers = self.spec.layers().map(|index| (index, &program.layers[index]));
         let head = self.has_head().then_some((program.layers.len(), &program.head));
-        let mut weights = BTreeSet::new();
+        let (mut weights, mut ops_before) = (BTreeSet::new(), 0);
         for (index, ops) in layers.chain(head) {
-            let (mut usage, _) = survey(&program, &self.settings, &nowhere, ops)?;
-            if usage.experts.is_some()
-                && self.spec.cached_layers.contains(&index)
-                && !self.spec.on_cpu()
-            {
-                let layer = self.cache_layer(index, &usage)?;
-                usage.weights.retain(|&id| layer.parts.iter().all(|&(part, _)| part != id));
-                self.cached.push(layer);
+            let (usage, _) = survey(&program, &self.settings, &nowhere, ops)?;
+            for &id in &usage.owned_caches {
+                self.add_cache(id, index);
             }
-            weights.extend(usage.weights);
-            self.caches.extend(usage.owned_caches);
-            ensure!(
-                usage.read_caches.iter().all(|cache| self.caches.contains(cache)),
-                Usage,
-                "layer {index} must be on the same device as the layer whose KV it shares"
-            );
+            for (op, number) in usage.ops.iter().zip(ops_before..) {
+                weights.extend(self.place_op(index, &usage, op, number)?);
+            }
+            ops_before += usage.ops.len();
             for rows in usage.lookups {
                 ensure!(index < program.layers.len(), Usage, "the output layer has a lookup");
                 if self.lookups.iter().all(|(known, _)| *known != rows) {
@@ -232,6 +297,84 @@ impl Layout {
         Ok(())
     }
 
+    fn names(&self, layers: &[usize], index: usize) -> bool {
+        layers.contains(&index) && index < self.program.layers.len() && !self.spec.on_cpu()
+    }
+
+    /// Its quota and rack are left for when the slabs have a size.
+    fn add_cache(&mut self, id: usize, layer: usize) {
+        let shape = &self.program.caches[id];
+        let (page_bytes, leaves) =
+            (shape.page_bytes(&self.settings), self.names(&self.spec.host_kv_layers, layer));
+        self.caches.push(StageCache {
+            id,
+            layer,
+            kind: PageKind { page_bytes, window: shape.window, quota: 0, leaves },
+            rack: Rack { offset: 0, page_bytes, slots: 0 },
+            readers: 0,
+            sparse: true,
+            cpu_can_help: false,
+        });
+    }
+
+    /// Notes what an operation of layer `index` may fetch, and returns the weights that stay.
+    fn place_op(
+        &mut self,
+        index: usize,
+        layer: &Usage,
+        op: &OpUsage,
+        number: usize,
+    ) -> Result<Vec<WeightId>> {
+        let mut staying = op.weights.clone();
+        self.errand_floats = self.errand_floats.max(op.errand_floats);
+        match op.reads {
+            Reads::Matrices if self.names(&self.spec.host_layers, index) => {
+                self.streams.push((number, Stream::Dense(self.host_ops.len())));
+                self.add_host_op(op);
+                staying.clear();
+            }
+            Reads::Experts if self.names(&self.spec.cached_layers, index) => {
+                self.streams.push((number, Stream::Experts(self.cached.len())));
+                let layer = self.cache_layer(index, layer)?;
+                staying.retain(|&id| layer.parts.iter().all(|&(part, _)| part != id));
+                self.cached.push(layer);
+            }
+            Reads::Pages { cache: id, sparse } => {
+                let column = self.caches.iter().position(|cache| cache.id == id).ok_or_else(|| {
+                    Error::Usage(format!("layer {index} must be on the same device as the layer whose KV it shares"))
+                })?;
+                let cache = &mut self.caches[column];
+                let first = cache.readers == 0;
+                self.streams.extend(first.then_some((number, Stream::Pages(column))));
+                // The link brings shared pages once, where the CPU would read them for each layer.
+                cache.cpu_can_help = first && op.errand_floats > 0;
+                cache.sparse &= sparse;
+                cache.readers += 1;
+            }
+            _ => {}
+        }
+        Ok(staying)
+    }
+
+    fn add_host_op(&mut self, op: &OpUsage) {
+        let (mut blob, mut parts) = (Counter::default(), Vec::new());
+        for &id in BTreeSet::from_iter(&op.weights) {
+            let weight = &self.program.weights[id];
+            let stride = expert_stride(weight.loaded_bytes());
+            parts.push((id, (blob.take(weight.experts * stride + OVERREAD_BYTES), stride as u64)));
+        }
+        let (bytes, arena_offset) = (blob.0, self.sizes.arena_bytes);
+        self.host_ops.push(HostOp {
+            parts,
+            bytes,
+            arena_offset,
+            cpu_can_help: op.errand_floats > 0,
+        });
+        self.sizes.host_weights_bytes += bytes;
+        // Blobs are pinned one by one, so each has pages of its own.
+        self.sizes.arena_bytes += bytes.next_multiple_of(PAGE_BYTES);
+    }
+
     fn cache_layer(&mut self, index: usize, usage: &Usage) -> Result<CachedLayer> {
         let mut blob = Counter::default();
         let ids = usage.experts.iter().flat_map(|experts| experts.block.weights());
@@ -245,8 +388,7 @@ impl Layout {
         let usage = usage.experts.expect("the layer has experts");
         let arena_offset = self.sizes.arena_bytes;
         let layer = CachedLayer { index, usage, parts, blob_bytes: blob.0, arena_offset };
-        // Layers are pinned one by one, so each has pages of its own.
-        self.sizes.arena_bytes += (layer.bytes() + OVERREAD_BYTES).next_multiple_of(PAGE_BYTES);
+        self.sizes.arena_bytes += layer.arena_bytes();
         Ok(layer)
     }
 
@@ -265,8 +407,10 @@ impl Layout {
         self.line = Line::new(experts, used, self.rows_on_demand, width);
         self.line.cpu_share = self.settings.cpu_takes_misses().into();
         self.line.desk = pool.take(self.line.desk_bytes());
-        self.clock = pool.take(8);
-        let table_bytes = 8 * Pages::table_entries(self.caches.len(), sequences, context);
+        self.clock = pool.take(16);
+        self.expert_table_entries = experts;
+        self.expert_tables = pool.take(self.cached.len() * experts * 8);
+        let table_bytes = 8 * PageTable::entries(self.caches.len(), sequences, context);
         self.page_table = pool.take(table_bytes);
 
         let mut staging = Counter::default();
@@ -278,6 +422,7 @@ impl Layout {
                 .take(self.has_head() as usize * HEAD_ROWS * self.program.vocabulary() * 4),
             page_table: staging.take(table_bytes),
             mailbox: staging.take(self.line.mailbox_bytes()),
+            tray: staging.take(Tray::bytes(self.settings.decode_rows(), self.errand_floats)),
             expert_tables: staging.take(self.cached.len() * experts * 8),
             choices: staging.take(self.cached.len() * choices_stride as usize),
             choices_stride,
@@ -287,64 +432,6 @@ impl Layout {
         }
         self.line.mailbox = self.staging.mailbox;
         self.sizes.staging_bytes = staging.0.next_multiple_of(PAGE_BYTES);
-    }
-
-    fn size_slabs(&mut self) -> Result<()> {
-        let (mut pages, mut slots) =
-            (BTreeMap::<usize, usize>::new(), BTreeMap::<usize, usize>::new());
-        for cache in self.caches.iter().map(|&id| &self.program.caches[id]) {
-            *pages.entry(cache.page_bytes(&self.settings)).or_default() +=
-                cache.most_pages(&self.settings);
-        }
-        let mut least_slots = BTreeMap::new();
-        for layer in &self.cached {
-            *slots.entry(layer.blob_bytes).or_default() += layer.usage.experts;
-            least_slots.insert(layer.blob_bytes, layer.usage.used);
-        }
-        // The context has no say in the slab size, so that sizes grow steadily with it.
-        let demands = pages
-            .keys()
-            .map(|&bytes| (bytes, 1))
-            .chain(slots.iter().map(|(&bytes, &n)| (bytes, bytes * n)));
-        let model_bytes =
-            self.sizes.weights_bytes + self.sizes.mapped_bytes + self.sizes.arena_bytes;
-        let most_bytes = (model_bytes / LEAST_SLABS_PER_MODEL).min(MOST_SLAB_BYTES);
-        let slab_bytes = best_slab_bytes(&demands.collect::<Vec<_>>(), most_bytes, ALIGNMENT);
-        let slabs = |items: &BTreeMap<usize, usize>| -> usize {
-            items.iter().map(|(bytes, count)| count.div_ceil(slab_bytes / bytes)).sum()
-        };
-
-        let unpinned =
-            self.settings.pin_limit_bytes.is_some_and(|limit| limit < self.sizes.arena_bytes);
-        self.can_stream =
-            !self.cached.is_empty() && (self.settings.chunk > self.rows_on_demand || unpinned);
-        let site = Site::nowhere(self);
-        let frame_bytes = |rows, streamed| -> Result<usize> {
-            Ok(site.lower(&Shape::prompt(rows, &self.settings, streamed), NOWHERE)?.frame_bytes)
-        };
-        let on_demand =
-            if self.cached.is_empty() { 0 } else { frame_bytes(self.rows_on_demand, false)? };
-        let prompt_bytes = frame_bytes(self.settings.chunk, self.can_stream)?.max(on_demand);
-
-        let (kv_slabs, prompt_slabs) = (slabs(&pages), prompt_bytes.div_ceil(slab_bytes));
-        self.sizes = Sizes {
-            slab_bytes,
-            kv_slabs,
-            prompt_slabs,
-            min_slabs: kv_slabs + prompt_slabs.max(slabs(&least_slots)),
-            all_experts_slabs: slabs(&slots),
-            // The last slot may be read a little past its end.
-            fixed_bytes: self.sizes.fixed_bytes + ALIGNMENT,
-            ..self.sizes
-        };
-        Ok(())
-    }
-
-    pub fn page_kinds(&self) -> Vec<PageKind> {
-        let caches = self.caches.iter().map(|&id| &self.program.caches[id]);
-        caches
-            .map(|c| PageKind { page_bytes: c.page_bytes(&self.settings), window: c.window })
-            .collect()
     }
 
     /// The addresses for a pool at `base`, with mapped weights left out.
@@ -357,9 +444,9 @@ impl Layout {
         Addresses {
             weights: resident.chain(parts.map(|&(id, offset)| (id, (offset as u64, 0)))).collect(),
             caches: columns
-                .map(|(&id, column)| (id, base + self.page_table + column * 8))
+                .map(|(cache, column)| (cache.id, base + self.page_table + column * 8))
                 .collect(),
-            sequence_stride: Pages::table_entries(self.caches.len(), 1, self.settings.context),
+            sequence_stride: PageTable::entries(self.caches.len(), 1, self.settings.context),
             page_stride: self.caches.len(),
             states: self.states.iter().map(|&(id, offset)| (id, base + offset)).collect(),
         }

@@ -4,6 +4,7 @@ pub mod costs;
 pub mod device;
 mod error;
 mod experts;
+mod host;
 pub mod kernels;
 pub mod layout;
 mod load;

@@ -1,11 +1,14 @@
-//! Fills a stage's memory: resident weights into the pool, and cached experts into the arena.
+//! Fills a stage's memory: resident weights into the pool, and the others into the arena.
 
 use orlop_cpu::Pool;
 
 use crate::device::{Device, Lane};
 use crate::experts::clerk::HostLayer;
+use crate::host::{PinBudget, Stored};
+use crate::kernels::Addr;
 use crate::layout::{Layout, expert_stride};
-use crate::sys::HostMemory;
+use crate::program::WeightId;
+use crate::sys::{HostMemory, PAGE_BYTES};
 use crate::weights::{Read, Weights};
 use crate::{Error, Result};
 
@@ -21,8 +24,21 @@ pub struct Loader<'a> {
     /// Told the bytes loaded so far; returns false to stop.
     pub progress: &'a mut dyn FnMut(usize) -> bool,
     pub loaded_bytes: usize,
-    /// What the pin limit still allows.
-    pub pinnable_bytes: usize,
+    pub pin_budget: PinBudget,
+}
+
+/// The reads that put a whole weight at `to`, in rising order.
+fn reads_of(layout: &Layout, id: WeightId, to: Addr) -> impl Iterator<Item = Read> {
+    let weight = &layout.program.weights[id];
+    let bytes = weight.loaded_bytes();
+    (0..weight.experts).flat_map(move |expert| {
+        (0..bytes).step_by(READ_BYTES).map(move |start| Read {
+            weight: id,
+            expert,
+            bytes: start..bytes.min(start + READ_BYTES),
+            to: to + (expert * expert_stride(bytes) + start) as u64,
+        })
+    })
 }
 
 impl Loader<'_> {
@@ -37,19 +53,9 @@ impl Loader<'_> {
 
     pub fn fill_pool(&mut self, layout: &Layout, device: &mut dyn Device) -> Result<()> {
         // Until they are batched, reads go to offsets in the pool. They come in rising order.
-        let mut reads = Vec::new();
-        for &(id, offset) in &layout.resident {
-            let weight = &layout.program.weights[id];
-            let bytes = weight.loaded_bytes();
-            for expert in 0..weight.experts {
-                reads.extend((0..bytes).step_by(READ_BYTES).map(|start| Read {
-                    weight: id,
-                    expert,
-                    bytes: start..bytes.min(start + READ_BYTES),
-                    to: offset + (expert * expert_stride(bytes) + start) as u64,
-                }));
-            }
-        }
+        let resident = layout.resident.iter();
+        let mut reads: Vec<_> =
+            resident.flat_map(|&(id, offset)| reads_of(layout, id, offset)).collect();
         let bounce = HostMemory::new(BOUNCE_BYTES.min(layout.sizes.fixed_bytes))?;
         device.pin(bounce.addr(), bounce.bytes());
         let outcome = self.upload(layout, &mut reads, &bounce, device);
@@ -80,20 +86,31 @@ impl Loader<'_> {
     }
 
     /// Reading touches the arena from many threads, after which pinning it is quick.
-    pub fn fill_arena(
+    pub fn fill_host_ops(
+        &mut self,
+        layout: &Layout,
+        arena: &HostMemory,
+        device: &mut dyn Device,
+    ) -> Result<Vec<Stored>> {
+        let mut blobs = Vec::new();
+        for op in &layout.host_ops {
+            let (host, parts) = (arena.addr() + op.arena_offset as u64, op.parts.iter());
+            let reads = parts.flat_map(|&(id, (offset, _))| reads_of(layout, id, host + offset));
+            // SAFETY: the layout gives each part of each blob its own bytes of the arena.
+            unsafe { self.read(layout, &reads.collect::<Vec<_>>())? };
+            blobs.push(self.pin_budget.pin(device, host, op.bytes.next_multiple_of(PAGE_BYTES)));
+        }
+        Ok(blobs)
+    }
+
+    pub fn fill_experts(
         &mut self,
         layout: &Layout,
         arena: &HostMemory,
         device: &mut dyn Device,
     ) -> Result<Vec<HostLayer>> {
-        let ends = layout
-            .cached
-            .iter()
-            .skip(1)
-            .map(|next| next.arena_offset)
-            .chain([layout.sizes.arena_bytes]);
         let mut layers = Vec::new();
-        for (spec, end) in layout.cached.iter().zip(ends) {
+        for spec in &layout.cached {
             let mut layer = HostLayer {
                 spec: spec.clone(),
                 host: arena.addr() + spec.arena_offset as u64,
@@ -111,12 +128,7 @@ impl Loader<'_> {
             }
             // SAFETY: the layout gives each part of each blob its own bytes of the arena.
             unsafe { self.read(layout, &reads)? };
-            let bytes = end - spec.arena_offset;
-            if bytes <= self.pinnable_bytes {
-                layer.mapped = device.pin(layer.host, bytes);
-                // After a refusal the system is short of pinnable memory, so ask for no more.
-                self.pinnable_bytes = layer.mapped.map_or(0, |_| self.pinnable_bytes - bytes);
-            }
+            layer.mapped = self.pin_budget.pin(device, layer.host, spec.arena_bytes()).mapped;
             layers.push(layer);
         }
         Ok(layers)

@@ -3,6 +3,8 @@
 //! This is the only code that allocates activations, and the only code that knows which weights a
 //! layer reads. The dry run is the same code, given addresses that lead nowhere.
 
+mod reads;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -10,6 +12,7 @@ use orlop_cpu::KvType;
 
 use crate::error::ensure;
 use crate::experts::mailbox::Line;
+use crate::host::errands::{Errand, Tray};
 use crate::kernels::attention::KvCache;
 use crate::kernels::feed_forward::FeedForward;
 use crate::kernels::{Addr, Batch, Input, Kernel, Matrix, Norm, Rows, Target};
@@ -17,6 +20,8 @@ use crate::ops::{Block, Op, Operand, Output, Projection, TableRows, View};
 use crate::placement::Settings;
 use crate::program::{Cache, Program, RESIDUAL, Weight, WeightId};
 use crate::{Error, Result};
+
+pub use reads::{OpUsage, Reads, Route, Routes};
 
 /// Of every allocation on a device.
 pub const ALIGNMENT: usize = 256;
@@ -26,13 +31,13 @@ pub const NOWHERE: Addr = 1 << 46;
 
 pub enum Action {
     Run(Arc<dyn Kernel>),
-    /// The kernels after this read the streamed experts of this cached layer.
-    AwaitExperts {
-        layer: usize,
+    /// The kernels after this read this item of the feed.
+    Await {
+        item: usize,
     },
-    /// The kernels before this were the last to.
-    ReleaseExperts {
-        layer: usize,
+    /// Its memory may be used for a later item of its ring.
+    Release {
+        item: usize,
     },
     /// The staging memory holds this many rows of logits, and is needed for more.
     CollectLogits {
@@ -50,10 +55,8 @@ pub enum Supply {
         blob_bytes: usize,
         pace_ns_per_byte: f32,
     },
-    /// All of them are brought in ahead. `layer` counts the stage's cached layers, and
-    /// the last tokens' `choices` are reported there.
+    /// All of them are brought in ahead. The last tokens' `choices` are reported there.
     Streamed {
-        layer: usize,
         table: Addr,
         choices: Addr,
     },
@@ -63,6 +66,8 @@ pub enum Supply {
 #[derive(Default)]
 pub struct Usage {
     pub weights: Vec<WeightId>,
+    /// In the order in which they were lowered.
+    pub ops: Vec<OpUsage>,
     pub owned_caches: Vec<usize>,
     pub read_caches: Vec<usize>,
     pub states: Vec<usize>,
@@ -103,6 +108,13 @@ pub struct Lowering<'a> {
     pub actions: Vec<Action>,
     /// Where in the staging memory the host leaves what it looks up.
     pub lookups: Vec<(&'a TableRows, Addr)>,
+    pub routes: Option<&'a Routes>,
+    pub tray: Tray,
+    /// In the order of their tickets.
+    pub errands: Vec<Box<dyn Errand>>,
+    /// Operations so far, and the route of the latest.
+    ops: usize,
+    route: Option<&'a Route>,
     supply: Supply,
     usage: Usage,
     values: HashMap<usize, Addr>,
@@ -131,6 +143,11 @@ impl<'a> Lowering<'a> {
             residual: Rows::default(),
             actions: Vec::new(),
             lookups: Vec::new(),
+            routes: None,
+            tray: Tray::default(),
+            errands: Vec::new(),
+            ops: 0,
+            route: None,
             supply: Supply::Resident,
             usage: Usage::default(),
             values: HashMap::new(),
@@ -227,7 +244,10 @@ impl<'a> Lowering<'a> {
 
     fn place(&mut self, id: WeightId) -> (Addr, u64) {
         self.usage.weights.push(id);
-        *self.addresses.weights.get(&id).unwrap_or(&(NOWHERE, 0))
+        self.op_usage().weights.push(id);
+        let routed = self.route.and_then(|route| route.weights.iter().find(|(w, _)| *w == id));
+        let place = routed.map(|(_, place)| place).or_else(|| self.addresses.weights.get(&id));
+        *place.unwrap_or(&(NOWHERE, 0))
     }
 
     /// The address of `count` floats for each expert, and its stride.

@@ -5,6 +5,8 @@ use std::ops::Range;
 use orlop_cpu::{KvType, Pool};
 use serde::{Deserialize, Deserializer, de};
 
+pub const MOST_DECODE_ROWS: usize = 16;
+
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum DeviceSpec {
@@ -52,9 +54,9 @@ impl Settings {
         self.cpu_share && !self.exact
     }
 
-    /// Steps of up to this many sequences, with one token each, are recorded.
+    /// Steps of up to this many sequences, with one token each, are decode steps.
     pub fn decode_rows(&self) -> usize {
-        self.sequences.min(self.chunk).min(16)
+        self.sequences.min(self.chunk).min(MOST_DECODE_ROWS)
     }
 }
 
@@ -76,6 +78,10 @@ pub struct StageSpec {
     pub link_gbs: f64,
     pub cache_limit_slabs: Option<usize>,
     pub hands_off: bool,
+    pub host_layers: Vec<usize>,
+    pub kv_slabs: Option<usize>,
+    pub host_kv_layers: Vec<usize>,
+    pub pageable_link_gbs: f64,
 }
 
 impl StageSpec {

@@ -10,12 +10,13 @@ use crate::device::{SharedPool, Timings};
 use crate::error::ensure;
 use crate::experts::clerk::Traffic;
 use crate::experts::lock;
+use crate::host::PinBudget;
 use crate::kernels::{Rows, Span, slice, slice_mut};
 use crate::layout::Layout;
 use crate::load::Loader;
 use crate::placement::{Settings, StageSpec};
 use crate::program::Program;
-use crate::stage::{Stage, Step};
+use crate::stage::{Stage, Step, Usage};
 use crate::step::Shape;
 use crate::weights::Weights;
 
@@ -42,6 +43,10 @@ pub struct Stats {
     pool_bytes: Vec<usize>,
     expert_cache_bytes: Vec<usize>,
     kv_bytes: Vec<usize>,
+    held_weights_bytes: Vec<usize>,
+    host_kv_committed_bytes: usize,
+    resident_kv_bytes: Vec<usize>,
+    host_kv_bytes: Vec<usize>,
 }
 
 pub struct Runtime {
@@ -51,6 +56,7 @@ pub struct Runtime {
     program: Arc<Program>,
     settings: Settings,
     threads: SharedPool,
+    pin_budget: PinBudget,
     /// Of each sequence.
     tokens: Vec<Vec<u32>>,
     decode_tokens: usize,
@@ -89,12 +95,12 @@ impl Runtime {
             threads: Pool::new(cores.min(MOST_LOADING_THREADS)),
             progress: &mut |done| progress(done, total),
             loaded_bytes: 0,
-            pinnable_bytes: settings.pin_limit_bytes.unwrap_or(usize::MAX),
+            pin_budget: PinBudget(settings.pin_limit_bytes.unwrap_or(usize::MAX)),
         };
         let threads = Arc::new(Mutex::new(settings.thread_pool()));
         let load = |(layout, cubins)| Stage::load(layout, cubins, &threads, &mut loader);
         let stages = layouts.into_iter().map(load).collect::<Result<_>>()?;
-        drop(loader);
+        let Loader { pin_budget, .. } = loader;
         ensure!(progress(total, total), Usage, "loading was stopped");
         let tokens = vec![Vec::new(); settings.sequences];
         Ok(Self {
@@ -103,6 +109,7 @@ impl Runtime {
             program,
             settings,
             threads,
+            pin_budget,
             tokens,
             decode_tokens: 0,
             traffic: Traffic::default(),
@@ -184,7 +191,7 @@ impl Runtime {
                 // SAFETY: as above.
                 unsafe { slice_mut::<f32>(to, floats).copy_from_slice(slice(from, floats)) };
             }
-            match self.stages[index].run(step) {
+            match self.stages[index].run(step, &mut self.pin_budget) {
                 Ok(more) => traffic += more,
                 Err(error) => {
                     self.recover(step);
@@ -250,22 +257,29 @@ impl Runtime {
     }
 
     pub fn stats(&self) -> Stats {
-        let each = |value: fn(&Stage) -> usize| self.stages.iter().map(value).collect::<Vec<_>>();
-        let pinned =
-            |stage: &Stage| if stage.layout.spec.on_cpu() { 0 } else { stage.pinned_bytes };
+        let usages: Vec<_> = self.stages.iter().map(Stage::usage).collect();
+        let each = |value: fn(&Usage) -> usize| usages.iter().map(value).collect::<Vec<_>>();
+        let [mut resident_kv_bytes, mut host_kv_bytes] =
+            [(); 2].map(|()| vec![0; self.program.layers.len()]);
+        for &(layer, resident_bytes, host_bytes) in usages.iter().flat_map(|usage| &usage.caches) {
+            resident_kv_bytes[layer] += resident_bytes;
+            host_kv_bytes[layer] += host_bytes;
+        }
         Stats {
             decode_tokens: self.decode_tokens,
             expert_uses: self.traffic.uses,
             expert_hits: self.traffic.hits,
             link_bytes: self.traffic.link_bytes,
             cpu_bytes: self.traffic.cpu_bytes,
-            pinned_bytes: each(pinned).iter().sum(),
-            arena_bytes: each(|stage| stage.layout.cached.iter().map(|layer| layer.bytes()).sum())
-                .iter()
-                .sum(),
-            pool_bytes: each(|stage| stage.pool_bytes),
-            expert_cache_bytes: each(|stage| stage.usage().1),
-            kv_bytes: each(|stage| stage.usage().0),
+            pinned_bytes: each(|usage| usage.pinned_bytes).iter().sum(),
+            arena_bytes: each(|usage| usage.arena_bytes).iter().sum(),
+            pool_bytes: each(|usage| usage.pool_bytes),
+            expert_cache_bytes: each(|usage| usage.expert_cache_bytes),
+            kv_bytes: each(|usage| usage.kv_bytes),
+            held_weights_bytes: each(|usage| usage.held_weights_bytes),
+            host_kv_committed_bytes: each(|usage| usage.host_kv_committed_bytes).iter().sum(),
+            resident_kv_bytes,
+            host_kv_bytes,
         }
     }
 

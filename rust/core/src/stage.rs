@@ -1,26 +1,27 @@
-//! Consecutive layers on one device: their memory, and running a step through them.
+//! Consecutive layers on one device: their memory, and how it is filled.
 
-use std::time::Instant;
+mod run;
 
 use crate::device::driver::Card;
 use crate::device::{Cpu, Cuda, Device, Lane, Module, SharedPool, Virtual};
 use crate::error::ensure;
-use crate::experts::clerk::{Clerk, Traffic};
-use crate::experts::stream::{REMEMBERED_ROWS, Ring};
-use crate::experts::{Office, stalled};
-use crate::kernels::{Addr, Rows, Span, slice, slice_mut};
-use crate::layout::Layout;
+use crate::experts::Office;
+use crate::experts::clerk::Clerk;
+use crate::host::Stored;
+use crate::host::balance::Balance;
+use crate::host::errands::Tray;
+use crate::host::kv::{HostKv, PageTable};
+use crate::kernels::{Addr, Rows, Span, slice};
+use crate::layout::{Layout, Stream};
 use crate::load::Loader;
-use crate::lowering::{Action, Addresses};
+use crate::lowering::{Addresses, Routes};
 use crate::memory::pages::Pages;
+use crate::memory::perches::Perches;
 use crate::memory::slabs::Slabs;
 use crate::placement::DeviceSpec;
 use crate::step::{Lowered, Shape, Site, kernels_needed};
 use crate::sys::HostMemory;
 use crate::{Error, Result};
-
-/// The share of the link's idle time that background copies may take.
-const BACKGROUND_SHARE: f64 = 0.5;
 
 /// The most tokens whose misses the CPU takes unaided, when the link cannot read the arena.
 const UNPINNED_ROWS_ON_DEMAND: usize = 32;
@@ -33,19 +34,39 @@ pub struct Step {
     pub replay: bool,
 }
 
+/// What a stage holds now.
+pub struct Usage {
+    pub pool_bytes: usize,
+    pub kv_bytes: usize,
+    pub expert_cache_bytes: usize,
+    pub held_weights_bytes: usize,
+    pub arena_bytes: usize,
+    pub pinned_bytes: usize,
+    pub host_kv_committed_bytes: usize,
+    /// For each cache: its layer, and its bytes on the device and on the host.
+    pub caches: Vec<(usize, usize, usize)>,
+}
+
 /// Fields drop in order: first what still works on the memory, then the memory.
 pub struct Stage {
     office: Office,
     pub device: Box<dyn Device>,
     staging: HostMemory,
     _arena: HostMemory,
+    kv: HostKv,
+    threads: SharedPool,
     pub layout: Layout,
     addresses: Addresses,
     mapped_staging: Addr,
     slabs: Slabs,
     pages: Pages,
-    pub pool_bytes: usize,
-    pub pinned_bytes: usize,
+    table: PageTable,
+    /// Of each of the layout's `host_ops`.
+    blobs: Vec<Stored>,
+    perches: Perches,
+    balance: Balance,
+    pool_bytes: usize,
+    pinned_bytes: usize,
     /// Steps of more tokens stream their experts.
     rows_on_demand: usize,
     /// Logits that had to leave the staging memory, and the rows that are still there.
@@ -74,7 +95,7 @@ fn open_device(
                 |((unit, kernels), cubin)| Module { unit, kernels: Vec::from_iter(kernels), cubin };
             let modules = units.into_iter().zip(cubins).map(module).collect();
             let mut device = Cuda::new(card, gpu, bytes, modules)?;
-            device.clear(layout.clock, 8)?;
+            device.clear(layout.clock, 16)?;
             device.pace_uploads(pace, device.pool() + layout.clock);
             Box::new(device)
         }
@@ -83,18 +104,19 @@ fn open_device(
 
 impl Stage {
     pub fn load(
-        layout: Layout,
+        mut layout: Layout,
         cubins: Vec<Vec<u8>>,
         threads: &SharedPool,
         loader: &mut Loader,
     ) -> Result<Self> {
-        let (sizes, settings, spec) = (layout.sizes, &layout.settings, &layout.spec);
+        let (sizes, settings, spec) = (layout.sizes, layout.settings.clone(), layout.spec.clone());
         let count = spec.slabs.unwrap_or(sizes.min_slabs);
         ensure!(count >= sizes.min_slabs, Usage, "the stage needs {} slabs", sizes.min_slabs);
         let pool_bytes = sizes.fixed_bytes + count * sizes.slab_bytes;
 
         let (staging, arena) =
             (HostMemory::new(sizes.staging_bytes)?, HostMemory::new(sizes.arena_bytes)?);
+        let kv = HostKv::new(&layout)?;
         let mut device = open_device(&layout, pool_bytes, cubins, threads)?;
         let mapped_staging = device.pin(staging.addr(), staging.bytes()).ok_or_else(|| {
             Error::OutOfMemory(
@@ -102,10 +124,14 @@ impl Stage {
             )
         })?;
         loader.fill_pool(&layout, device.as_mut())?;
-        let layers = loader.fill_arena(&layout, &arena, device.as_mut())?;
+        // Every token reads these, so they have the first claim on what can be pinned.
+        let blobs = loader.fill_host_ops(&layout, &arena, device.as_mut())?;
+        let layers = loader.fill_experts(&layout, &arena, device.as_mut())?;
 
-        let pinned = layers.iter().filter(|layer| layer.mapped.is_some());
-        let pinned_bytes = staging.bytes() + pinned.map(|layer| layer.spec.bytes()).sum::<usize>();
+        let experts = layers.iter().map(|layer| (layer.mapped, layer.spec.bytes()));
+        let dense = blobs.iter().zip(&layout.host_ops).map(|(blob, op)| (blob.mapped, op.bytes));
+        let pinned = experts.chain(dense).filter_map(|(mapped, bytes)| mapped.and(Some(bytes)));
+        let pinned_bytes = staging.bytes() + pinned.sum::<usize>();
         let rows_on_demand = match layers.iter().all(|layer| layer.mapped.is_some()) {
             true => layout.rows_on_demand,
             false if settings.cpu_takes_misses() => {
@@ -114,9 +140,10 @@ impl Stage {
             false => 0,
         };
         ensure!(
-            rows_on_demand > 0 || layout.can_stream,
+            rows_on_demand > 0 || layout.stream_unplanned(count),
             OutOfMemory,
-            "the system refused to pin the experts; free some memory, or drop --exact"
+            "the system refused to pin the experts, and the GPU has no room to stream two layers of \
+             them; free some memory, or drop --exact"
         );
 
         let mut addresses = layout.addresses(device.pool());
@@ -124,18 +151,28 @@ impl Stage {
         let mut line = layout.line;
         line.mailbox += staging.addr();
         let cache_limit = spec.cache_limit_slabs.unwrap_or(count);
+        let base = device.pool() + layout.decode_top;
+        let slabs = Slabs::new(base, sizes.slab_bytes, count, cache_limit);
+        // Idle slabs go to the experts, if there are any.
+        let ring_bytes = layout.rings(|_| 0, false).dense_bytes.next_multiple_of(sizes.slab_bytes);
+        let top = slabs.top() - ring_bytes as u64;
+        let idle_slabs = if layout.cached.is_empty() { cache_limit.min(count) } else { 0 };
+        let idle = base.max(top.saturating_sub((idle_slabs * sizes.slab_bytes) as u64))..top;
+        let op_bytes: Vec<_> = layout.host_ops.iter().map(|op| op.bytes).collect();
+        let kinds: Vec<_> = layout.caches.iter().map(|cache| cache.kind).collect();
         let mut stage = Self {
             office: Office::open(
                 Clerk::new(layers, line, spec.link_gbs, settings.cpu_gbs),
                 threads.clone(),
             ),
-            slabs: Slabs::new(
-                device.pool() + layout.decode_top,
-                sizes.slab_bytes,
-                count,
-                cache_limit,
-            ),
-            pages: Pages::new(layout.page_kinds(), settings.sequences, settings.context),
+            slabs,
+            pages: Pages::new(&kinds, settings.sequences),
+            table: PageTable::new(&layout, device.pool(), staging.addr()),
+            blobs,
+            perches: Perches::new(&op_bytes, idle),
+            balance: Balance::new(settings.cpu_gbs, spec.link_gbs, spec.pageable_link_gbs),
+            kv,
+            threads: threads.clone(),
             device,
             staging,
             _arena: arena,
@@ -151,13 +188,24 @@ impl Stage {
         stage.reset()?;
         stage.office.admit(stage.device.as_mut(), usize::MAX)?;
         stage.office.land(stage.device.as_mut())?;
-        for rows in 1..=stage.layout.settings.decode_rows() {
-            let step =
-                stage.lower(&Shape::decode(rows), stage.device.pool() + stage.layout.decode_top)?;
-            stage.device.record(step.kernels().cloned().collect(), step.context)?;
-        }
+        stage.record()?;
         stage.device.finish(Lane::Compute)?;
         Ok(stage)
+    }
+
+    /// Records the decode steps that need nothing from the host but experts, if there can be any.
+    fn record(&mut self) -> Result<()> {
+        let Some(perches) = self.perches.all() else { return Ok(()) };
+        let route = |&(op, stream): &(usize, Stream)| match stream {
+            Stream::Dense(index) => Some((op, self.layout.host_ops[index].route(perches[index]))),
+            _ => None,
+        };
+        let routes: Routes = self.layout.streams.iter().filter_map(route).collect();
+        for rows in 1..=self.layout.settings.decode_rows() {
+            let step = self.lower(&Shape::decode(rows), self.decode_top(), &routes)?;
+            self.device.record(step.kernels().cloned().collect(), step.context)?;
+        }
+        Ok(())
     }
 
     /// Returns to a known state with an empty cache, at load and after a failed step.
@@ -168,15 +216,26 @@ impl Stage {
         let mut clerk = self.office.clerk();
         clerk.reset();
         self.slabs.settle(&mut clerk.cache);
+        self.perches.confine(0..0);
+        self.table.pages_moved();
         self.staged_logits = 0;
         self.collected.clear();
         Ok(())
     }
 
-    fn lower(&self, shape: &Shape, top: Addr) -> Result<Lowered> {
-        let (layout, addresses) = (&self.layout, &self.addresses);
-        Site { layout, addresses, pool: self.device.pool(), staging: self.mapped_staging }
-            .lower(shape, top)
+    fn decode_top(&self) -> Addr {
+        self.device.pool() + self.layout.decode_top
+    }
+
+    fn tray(&self) -> Tray {
+        let offset = self.layout.staging.tray;
+        Tray::new(self.staged(offset), self.mapped_staging + offset)
+    }
+
+    fn lower(&self, shape: &Shape, top: Addr, routes: &Routes) -> Result<Lowered> {
+        let (layout, addresses, pool) = (&self.layout, &self.addresses, self.device.pool());
+        let (staging, tray, routes) = (self.mapped_staging, self.tray(), Some(routes));
+        Site { layout, addresses, pool, staging, tray, routes }.lower(shape, top)
     }
 
     /// The host address of a part of the staging memory.
@@ -202,129 +261,6 @@ impl Stage {
         self.collected.chunks(width).chain(self.staged_logits(self.staged_logits).chunks(width))
     }
 
-    /// Runs a step whose input is in [`Self::residual`]. After an error, call [`Self::reset`].
-    pub fn run(&mut self, step: &Step) -> Result<Traffic> {
-        let (start, rows) = (Instant::now(), step.shape.rows);
-        // SAFETY: the device is idle between steps, and the layout has room for a chunk.
-        let batch = unsafe { slice_mut::<u32>(self.staged(self.layout.staging.batch), 2 * rows) };
-        for span in &step.spans {
-            for index in 0..span.rows {
-                batch[span.first_row + index] = (span.first_position + index) as u32;
-                batch[rows + span.first_row + index] = span.sequence as u32;
-            }
-            self.grow(span.sequence, span.first_position + span.rows)?;
-        }
-        self.collected = Vec::new();
-
-        let streamed = self.layout.can_stream && rows > self.rows_on_demand;
-        let on_demand = !self.layout.cached.is_empty() && !streamed;
-        let replay = step.replay && step.shape.spans.is_empty() && !streamed;
-        let lowered = match replay {
-            true => None,
-            false => Some(self.borrow(&Shape { streamed, ..step.shape.clone() })?),
-        };
-        if on_demand {
-            self.office.begin(rows);
-        }
-        match &lowered {
-            None => self.device.replay(rows - 1)?,
-            Some(lowered) => self.launch(lowered, streamed)?,
-        }
-        let mut traffic = Traffic::default();
-        if on_demand {
-            traffic = self.office.end(self.device.as_mut())?;
-        }
-        // Only the output layer is left to run by now, so this costs the step no time.
-        if on_demand && replay && self.layout.settings.cpu_takes_misses() {
-            let capacity = start.elapsed().as_secs_f64() * self.layout.spec.link_gbs * 1e9;
-            let budget = (capacity - traffic.link_bytes as f64) * BACKGROUND_SHARE;
-            traffic.link_bytes += self.office.admit(self.device.as_mut(), budget as usize)?;
-        }
-        self.device.finish(Lane::Compute)?;
-        if self.office.clerk().device_gave_up() {
-            return Err(stalled());
-        }
-
-        self.staged_logits =
-            lowered.as_ref().map_or(rows * self.layout.has_head() as usize, |l| l.staged_logits);
-        if streamed {
-            self.remember_choices(rows);
-        }
-        if let Some(lowered) = lowered {
-            self.device.discard(lowered.context.scratch..self.slabs.top());
-        }
-        for span in &step.spans {
-            self.trim(span.sequence, span.first_position + span.rows);
-        }
-        Ok(traffic)
-    }
-
-    fn grow(&mut self, sequence: usize, length: usize) -> Result<()> {
-        if self.pages.needs_slab(sequence, length, &self.slabs) {
-            self.office.land(self.device.as_mut())?;
-        }
-        let changed =
-            self.pages.grow(sequence, length, &mut self.slabs, &mut self.office.clerk().cache);
-        let changed = changed.ok_or_else(outgrown)?;
-        if changed.is_empty() {
-            return Ok(());
-        }
-        let (offset, entries) = (changed.start as u64 * 8, &self.pages.table()[changed]);
-        let staged = self.staged(self.layout.staging.page_table + offset);
-        // SAFETY: the staging memory mirrors the whole table, and no queued copy reads these entries.
-        unsafe { slice_mut(staged, entries.len()).copy_from_slice(entries) };
-        let to = self.device.pool() + self.layout.page_table + offset;
-        self.device.upload(Lane::Compute, to, staged, size_of_val(entries))
-    }
-
-    /// Lowers a step into the top of the pool, and takes that memory from the cache.
-    fn borrow(&mut self, shape: &Shape) -> Result<Lowered> {
-        let lowered = self.lower(shape, self.slabs.top())?;
-        self.office.land(self.device.as_mut())?;
-        let lent = self.slabs.lend(lowered.frame_bytes, &mut self.office.clerk().cache);
-        self.device.discard(lent.ok_or_else(outgrown)?);
-        Ok(lowered)
-    }
-
-    fn launch(&mut self, lowered: &Lowered, streamed: bool) -> Result<()> {
-        let ring: &Ring = &lowered.ring;
-        if streamed {
-            let entries = self.layout.cached.len() * ring.table_entries;
-            // SAFETY: the layout has room for the tables, and the last step's upload has finished.
-            let tables =
-                unsafe { slice_mut(self.staged(self.layout.staging.expert_tables), entries) };
-            ring.start(&self.office.clerk(), self.device.as_mut(), tables)?;
-        }
-        for action in &lowered.actions {
-            let device = self.device.as_mut();
-            match *action {
-                Action::Run(ref kernel) => device.run(kernel, lowered.context)?,
-                Action::AwaitExperts { layer } => ring.await_layer(layer, device)?,
-                Action::ReleaseExperts { layer } => {
-                    ring.release(layer, &self.office.clerk(), device)?
-                }
-                Action::CollectLogits { rows } => {
-                    device.finish(Lane::Compute)?;
-                    let mut collected = std::mem::take(&mut self.collected);
-                    collected.extend_from_slice(self.staged_logits(rows));
-                    self.collected = collected;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn remember_choices(&mut self, rows: usize) {
-        let (staging, cache) = (self.layout.staging, &mut self.office.clerk().cache);
-        cache.age(rows.min(REMEMBERED_ROWS));
-        for (index, layer) in self.layout.cached.iter().enumerate() {
-            let addr = self.staged(staging.choices + index as u64 * staging.choices_stride);
-            // SAFETY: the step has finished, and wrote this many choices there.
-            let choices = unsafe { slice(addr, rows.min(REMEMBERED_ROWS) * layer.usage.used) };
-            cache.request(index, choices, layer.usage.used);
-        }
-    }
-
     /// Whether a sequence could be cut back to `length` tokens and go on from there.
     pub fn can_rewind(&self, sequence: usize, length: usize) -> bool {
         !self.layout.has_state() && self.pages.reaches(sequence, length)
@@ -333,15 +269,32 @@ impl Stage {
     /// Keeps only what a sequence of `length` tokens needs, and gives the rest to the cache.
     pub fn trim(&mut self, sequence: usize, length: usize) {
         self.pages.trim(sequence, length, &mut self.slabs);
+        if !self.pages.any_on_host() {
+            self.slabs.keep_lent(self.layout.rings(|_| 0, false).bytes());
+        }
         self.slabs.settle(&mut self.office.clerk().cache);
     }
 
-    /// Bytes of the pool that hold (KV, experts).
-    pub fn usage(&self) -> (usize, usize) {
-        self.slabs.usage()
+    pub fn usage(&self) -> Usage {
+        let (layout, (kv_bytes, expert_cache_bytes)) = (&self.layout, self.slabs.usage());
+        let experts_bytes: usize = layout.cached.iter().map(|layer| layer.bytes()).sum();
+        let caches = layout.caches.iter().enumerate().map(|(index, cache)| {
+            let (resident, on_host) = self.pages.counts(index);
+            (cache.layer, resident * cache.kind.page_bytes, on_host * cache.kind.page_bytes)
+        });
+        Usage {
+            pool_bytes: self.pool_bytes,
+            kv_bytes,
+            expert_cache_bytes,
+            held_weights_bytes: self.perches.filled().map(|m| (m.end - m.start) as usize).sum(),
+            arena_bytes: experts_bytes + layout.sizes.host_weights_bytes,
+            pinned_bytes: if layout.spec.on_cpu() {
+                0
+            } else {
+                self.pinned_bytes + self.kv.pinned_bytes
+            },
+            host_kv_committed_bytes: self.kv.committed_bytes,
+            caches: caches.collect(),
+        }
     }
-}
-
-fn outgrown() -> Error {
-    Error::Device("a step outgrew its plan; please report this, and try a smaller -ub".into())
 }

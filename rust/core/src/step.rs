@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::experts::mailbox::Line;
-use crate::experts::stream::Ring;
+use crate::host::errands::{Errand, Tray};
+use crate::kernels::errand;
 use crate::kernels::transfer::{Transfer, pace};
 use crate::kernels::{Addr, Batch, Context, Gpu, Kernel, Span, Unit};
 use crate::layout::Layout;
-use crate::lowering::{Action, Addresses, Lowering, NOWHERE, Supply};
+use crate::lowering::{Action, Addresses, Lowering, NOWHERE, Routes, Supply};
 use crate::ops::View;
 use crate::placement::Settings;
 
@@ -25,6 +26,7 @@ pub struct Shape {
     pub spans: Vec<Span>,
     /// The rows that get logits.
     pub outputs: Vec<Range<usize>>,
+    /// Whether the experts of cached layers are brought in ahead.
     pub streamed: bool,
 }
 
@@ -54,7 +56,7 @@ impl Shape {
 pub struct Lowered {
     pub actions: Vec<Action>,
     pub context: Context,
-    pub ring: Ring,
+    pub errands: Vec<Box<dyn Errand>>,
     /// The working memory, which ends at the `top` that the step was lowered for.
     pub frame_bytes: usize,
     /// Rows of logits that are in the staging memory at the end.
@@ -77,13 +79,22 @@ pub struct Site<'a> {
     pub pool: Addr,
     /// As kernels see it.
     pub staging: Addr,
+    pub tray: Tray,
+    pub routes: Option<&'a Routes>,
 }
 
 impl<'a> Site<'a> {
     /// The site of a dry run.
     pub fn nowhere(layout: &'a Layout) -> Self {
         static NONE: std::sync::LazyLock<Addresses> = std::sync::LazyLock::new(Addresses::default);
-        Self { layout, addresses: &NONE, pool: NOWHERE, staging: NOWHERE }
+        Self {
+            layout,
+            addresses: &NONE,
+            pool: NOWHERE,
+            staging: NOWHERE,
+            tray: Tray::default(),
+            routes: None,
+        }
     }
 
     pub fn lower(&self, shape: &Shape, top: Addr) -> Result<Lowered> {
@@ -91,6 +102,7 @@ impl<'a> Site<'a> {
         let mut step = Lowering::new(program, settings, self.addresses, shape.batch(settings), top);
         let lookups = self.layout.lookups.iter();
         step.lookups = lookups.map(|(rows, offset)| (rows, self.staging + offset)).collect();
+        (step.routes, step.tray) = (self.routes, self.tray);
         let (residual, residual_bytes) = (step.residual, shape.rows * program.width() * 4);
         step.push(Transfer::new(
             step.batch.positions,
@@ -99,19 +111,13 @@ impl<'a> Site<'a> {
         ));
         step.push(Transfer::new(residual.addr, self.staging + staging.residual, residual_bytes));
 
-        let mut ring = Ring::default();
-        if shape.streamed {
-            let layer_bytes = cached.iter().map(|layer| layer.bytes()).max().unwrap_or(0);
-            ring.table_entries = cached.iter().map(|layer| layer.usage.experts).max().unwrap_or(0);
-            ring.tables = step.temporary(cached.len() * ring.table_entries * 8);
-            ring.buffers = ring.buffers.map(|_| step.temporary(layer_bytes));
-        }
         for index in self.layout.spec.layers() {
             let supply = match cached.iter().position(|layer| layer.index == index) {
                 None => Supply::Resident,
                 Some(layer) if shape.streamed => Supply::Streamed {
-                    layer,
-                    table: ring.table(layer),
+                    table: self.pool
+                        + self.layout.expert_tables
+                        + (layer * self.layout.expert_table_entries * 8) as u64,
                     choices: self.staging + staging.choices + layer as u64 * staging.choices_stride,
                 },
                 Some(layer) => Supply::OnDemand {
@@ -136,10 +142,10 @@ impl<'a> Site<'a> {
         let context = Context { scratch: step.scratch(), exact: settings.exact };
         Ok(Lowered {
             context,
-            ring,
             frame_bytes: step.frame_bytes(),
             staged_logits,
             actions: step.actions,
+            errands: step.errands,
         })
     }
 
@@ -188,6 +194,9 @@ pub fn kernels_needed(
     }
     let pace = pace(0, 0);
     let mut units = BTreeMap::from([(pace.unit, BTreeSet::from([pace.name]))]);
+    if layout.cpu_runs_errands() {
+        units.insert(Unit::new(errand::UNIT_FILE), errand::KERNEL_NAMES.into());
+    }
     for shape in shapes {
         let step = Site::nowhere(layout).lower(&shape, NOWHERE)?;
         for launch in step.kernels().flat_map(|kernel| kernel.cuda(step.context, gpu)) {

@@ -18,7 +18,7 @@ mod simd;
 mod tests;
 
 pub use activation::Activation;
-pub use attention::{Attention, KvType, PAGE_TOKENS, attention, store_kv};
+pub use attention::{Attention, KvType, PAGE_TOKENS, attention, attention_over, store_kv};
 pub use formats::{Quant, dequantize, set_table};
 pub use pool::Pool;
 pub use product::{Expert, Matrix, Rows, Target, feed_forward, linear};

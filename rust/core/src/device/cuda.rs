@@ -40,8 +40,11 @@ pub struct Cuda {
     functions: HashMap<Unit, HashMap<&'static str, Function>>,
     graphs: Vec<sys::CUgraphExec>,
     pinned: Vec<Addr>,
-    /// Nanoseconds per byte, and the word in which an emulated link keeps its time.
+    /// Nanoseconds per byte, and the words in which an emulated link keeps its time.
     pace: Option<(f32, Addr)>,
+    /// By lane: whether a copy or a wait came after its last kernel. Kernels read their weights
+    /// before they wait for the one ahead, so the next must not start early.
+    fenced: [bool; 2],
     /// While timing, the events before and after each launch.
     marks: Option<Vec<(&'static str, [sys::CUevent; 2])>>,
 }
@@ -64,6 +67,7 @@ impl Cuda {
             graphs: Vec::new(),
             pinned: Vec::new(),
             pace: None,
+            fenced: [false; 2],
             marks: None,
         };
         for lane in &mut device.lanes {
@@ -77,7 +81,7 @@ impl Cuda {
         Ok(device)
     }
 
-    /// Slows uploads down to emulate another link. `clock` is a zeroed word of the pool.
+    /// Slows uploads down to emulate another link. `clock` is a zeroed word for each lane.
     pub fn pace_uploads(&mut self, ns_per_byte: f32, clock: Addr) {
         self.pace = (ns_per_byte > 0.0).then_some((ns_per_byte, clock));
     }
@@ -99,7 +103,9 @@ impl Cuda {
         Ok(())
     }
 
-    fn launch(&mut self, stream: sys::CUstream, launch: &Launch) -> Result<()> {
+    /// The card must be bound.
+    fn launch(&mut self, lane: Lane, launch: &Launch) -> Result<()> {
+        let fenced = std::mem::take(&mut self.fenced[lane as usize]);
         let Launch { unit, name, grid, threads, shared_bytes, params } = launch;
         let function = self.functions.get_mut(unit).and_then(|functions| functions.get_mut(name));
         let function = function.ok_or_else(|| {
@@ -123,9 +129,9 @@ impl Cuda {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: *shared_bytes,
-            hStream: stream,
+            hStream: self.lanes[lane as usize],
             attrs: &mut early_start,
-            numAttrs: (self.gpu.arch >= 90).into(),
+            numAttrs: (self.gpu.arch >= 90 && !fenced).into(),
         };
         let size = params.len();
         let extra =
@@ -135,6 +141,22 @@ impl Cuda {
         check(name, unsafe {
             sys::cuLaunchKernelEx(&config, function.handle, ptr::null_mut(), extra.as_mut_ptr())
         })
+    }
+
+    /// Queues a copy, held to the pace of an emulated link.
+    fn copy(
+        &mut self,
+        lane: Lane,
+        bytes: usize,
+        queue: impl FnOnce(sys::CUstream) -> Result<()>,
+    ) -> Result<()> {
+        let stream = self.lane(lane)?;
+        if let Some((ns_per_byte, clock)) = self.pace {
+            self.launch(lane, &pace(clock + 8 * lane as u64, (bytes as f32 * ns_per_byte) as u64))?;
+        }
+        queue(stream)?;
+        self.fenced[lane as usize] = true;
+        self.pace.map_or(Ok(()), |(_, clock)| self.launch(lane, &pace(clock + 8 * lane as u64, 0)))
     }
 
     fn mark(stream: sys::CUstream) -> Result<sys::CUevent> {
@@ -166,19 +188,22 @@ impl Device for Cuda {
     }
 
     fn upload(&mut self, lane: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()> {
-        let stream = self.lane(lane)?;
-        if let Some((ns_per_byte, clock)) = self.pace {
-            self.launch(stream, &pace(clock, (bytes as f32 * ns_per_byte) as u64))?;
-        }
-        call!(cuMemcpyHtoDAsync_v2(to, host as *const c_void, bytes, stream))?;
-        self.pace.map_or(Ok(()), |(_, clock)| self.launch(stream, &pace(clock, 0)))
+        self.copy(lane, bytes, |stream| {
+            call!(cuMemcpyHtoDAsync_v2(to, host as *const c_void, bytes, stream))
+        })
+    }
+
+    fn download(&mut self, lane: Lane, host: Addr, from: Addr, bytes: usize) -> Result<()> {
+        self.copy(lane, bytes, |stream| {
+            call!(cuMemcpyDtoHAsync_v2(host as *mut c_void, from, bytes, stream))
+        })
     }
 
     fn run(&mut self, kernel: &Arc<dyn Kernel>, context: Context) -> Result<()> {
         let stream = self.lane(Lane::Compute)?;
         for launch in kernel.cuda(context, &self.gpu) {
             let before = self.marks.is_some().then(|| Self::mark(stream)).transpose()?;
-            self.launch(stream, &launch)?;
+            self.launch(Lane::Compute, &launch)?;
             if let (Some(marks), Some(before)) = (&mut self.marks, before) {
                 marks.push((launch.name, [before, Self::mark(stream)?]));
             }
@@ -216,6 +241,7 @@ impl Device for Cuda {
 
     fn wait(&mut self, lane: Lane, event: Event) -> Result<()> {
         let stream = self.lane(lane)?;
+        self.fenced[lane as usize] = true;
         call!(cuStreamWaitEvent(stream, self.events[event.0], 0))
     }
 

@@ -33,7 +33,7 @@ pub enum Lane {
 #[derive(Clone, Copy, Debug)]
 pub struct Event(pub usize);
 
-pub const EVENTS: usize = 4;
+pub const EVENTS: usize = 32;
 
 /// Calls only queue work. The caller keeps all memory they name alive and untouched until the lane
 /// has finished, and drops the device before any host memory that it has seen.
@@ -46,7 +46,13 @@ pub trait Device: Send {
 
     fn unpin(&mut self, _host: Addr) {}
 
+    /// The host's end of a copy lies in one pinned range, or in none. Then the call may block.
     fn upload(&mut self, lane: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()>;
+
+    fn download(&mut self, lane: Lane, host: Addr, from: Addr, bytes: usize) -> Result<()> {
+        // Right for every device whose pool is host memory.
+        self.upload(lane, host, from, bytes)
+    }
 
     fn run(&mut self, kernel: &Arc<dyn Kernel>, context: Context) -> Result<()>;
 

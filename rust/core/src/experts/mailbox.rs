@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::kernels::{Addr, Rows, slice_mut};
 
 /// A virtual device shares its cores with the host, so it has to be far more patient than a GPU.
-const VIRTUAL_PATIENCE: Duration = Duration::from_secs(30);
+pub const VIRTUAL_PATIENCE: Duration = Duration::from_secs(30);
 
 #[repr(C, align(128))]
 pub struct Flag(AtomicU32);

@@ -1,8 +1,7 @@
-//! Brings experts from the host arena to a device: on demand, streamed ahead, or in the background.
+//! Brings experts from the host arena to a device, on demand or in the background.
 
 pub mod clerk;
 pub mod mailbox;
-pub mod stream;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
@@ -13,6 +12,10 @@ use std::time::Duration;
 use self::clerk::{Clerk, Traffic};
 use crate::device::{Device, Lane, SharedPool};
 use crate::{Error, Result};
+
+/// The routing of this many of a streamed step's last tokens is counted, so that decode starts
+/// informed.
+pub const REMEMBERED_ROWS: usize = 512;
 
 /// How often a wait for the clerk checks that the device is still at work.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);

@@ -3,11 +3,15 @@
 mod cpu;
 mod cuda;
 mod gather;
+mod oldest;
 mod tiling;
 
 use orlop_cpu::{KvType, Pool};
 
 use super::{Addr, Batch, Context, Gpu, Input, Kernel, Launch, Rows, slice};
+use crate::placement::MOST_DECODE_ROWS;
+
+pub use oldest::{Oldest, OldestPages};
 
 /// Rotary positions for `2 * pairs` values of each head, from value `start` on.
 #[derive(Clone, Copy, Debug, Default)]
@@ -106,6 +110,15 @@ impl Picks {
     }
 }
 
+/// The device's share of a decode step's attention, when the CPU takes the oldest pages.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Newest {
+    /// For each row, the first position that it sees here: the start of a page.
+    pub first_positions: [u32; MOST_DECODE_ROWS],
+    /// Packed. Gets the log2 of each head's sum of weights.
+    pub log_sums: Rows,
+}
+
 /// The norms of `q`, `k` and `v` apply to each head, before rotation. None of the three is changed,
 /// and `k` and `v` may be the same rows.
 pub struct Attention {
@@ -123,6 +136,8 @@ pub struct Attention {
     pub window: usize,
     /// With them, there is no window.
     pub picks: Option<Picks>,
+    /// With neither a window nor picks.
+    pub newest: Option<Newest>,
     /// Zero, or a float per head: a logit that joins the softmax and has no value.
     pub sinks: Addr,
     pub out: Rows,

@@ -4,6 +4,7 @@ pub mod attention;
 pub mod combine;
 pub mod conv;
 pub mod delta_net;
+pub mod errand;
 pub mod exchange;
 pub mod feed_forward;
 pub mod head_linear;

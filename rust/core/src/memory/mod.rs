@@ -2,4 +2,6 @@
 
 pub mod cache;
 pub mod pages;
+pub mod perches;
+pub mod ring;
 pub mod slabs;

@@ -1,5 +1,9 @@
-//! The KV pages of every sequence on one device, and the table that kernels find them by.
+//! The KV pages of every sequence of one stage: which are on the device, and which on the host.
+//!
+//! Each cache has a quota of pages on the device. The pages that a step writes are always among
+//! them, and so are the newest of the others. A page keeps its identity wherever it moves.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use orlop_cpu::PAGE_TOKENS;
@@ -13,6 +17,10 @@ pub struct PageKind {
     pub page_bytes: usize,
     /// Zero keeps every token.
     pub window: usize,
+    /// The most pages on the device. At least [`writing_pages`], or else all that there can be.
+    pub quota: usize,
+    /// Whether pages leave the device as soon as they are full.
+    pub leaves: bool,
 }
 
 impl PageKind {
@@ -21,101 +29,262 @@ impl PageKind {
         let first = if self.window == 0 { 0 } else { (length + 1).saturating_sub(self.window) };
         first / PAGE_TOKENS..length.div_ceil(PAGE_TOKENS)
     }
+
+    /// The host slots that it takes to hold `most_pages` in all. Each sequence may have a page on
+    /// its way back while others leave.
+    pub fn host_slots(&self, most_pages: usize, sequences: usize) -> usize {
+        match most_pages.saturating_sub(self.quota) {
+            _ if self.leaves => most_pages,
+            0 => 0,
+            beyond => most_pages.min(beyond + sequences),
+        }
+    }
+}
+
+/// The most pages of one cache that a step writes, or that other sequences have partly filled.
+pub fn writing_pages(chunk: usize, sequences: usize) -> usize {
+    (chunk + 2 * (PAGE_TOKENS - 1) * sequences) / PAGE_TOKENS
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Device(Addr),
+    /// Each cache numbers its own slots, and fills the lowest, so that its pages lie together.
+    Host {
+        slot: usize,
+    },
+}
+
+/// A copy of one page. Moves must be made in order, since a later one may reuse a place.
+#[derive(Clone, Copy, Debug)]
+pub struct Move {
+    pub cache: usize,
+    pub addr: Addr,
+    pub slot: usize,
+    pub to_host: bool,
+}
+
+/// A sequence, and its length after a step.
+pub type Growth = (usize, usize);
+
+/// Hands out the lowest number that is not in use.
+#[derive(Default)]
+struct Numbers {
+    end: usize,
+    free: BTreeSet<usize>,
+}
+
+impl Numbers {
+    fn take(&mut self) -> usize {
+        self.free.pop_first().unwrap_or_else(|| {
+            self.end += 1;
+            self.end - 1
+        })
+    }
+
+    fn in_use(&self) -> usize {
+        self.end - self.free.len()
+    }
+}
+
+type PageId = usize;
+
+/// One sequence's pages of one cache.
+#[derive(Clone, Default)]
+struct List {
+    first: usize,
+    ids: VecDeque<PageId>,
+}
+
+impl List {
+    fn end(&self) -> usize {
+        self.first + self.ids.len()
+    }
+
+    fn pages(&self) -> impl Iterator<Item = (usize, PageId)> {
+        (self.first..).zip(self.ids.iter().copied())
+    }
+}
+
+struct Cache {
+    kind: PageKind,
+    /// By sequence.
+    lists: Vec<List>,
+    /// By [`PageId`].
+    places: Vec<Place>,
+    ids: Numbers,
+    slots: Numbers,
+}
+
+/// What one cache has to do before a step.
+struct Shuffle {
+    leaving: Vec<PageId>,
+    returning: Vec<PageId>,
+    new: usize,
+}
+
+impl Cache {
+    fn resident(&self) -> usize {
+        self.ids.in_use() - self.slots.in_use()
+    }
+
+    fn on_host(&self, id: PageId) -> bool {
+        matches!(self.places[id], Place::Host { .. })
+    }
+
+    fn shuffle(&self, lengths: &[usize], step: &[Growth]) -> Shuffle {
+        let (mut new, mut returning) = (0, Vec::new());
+        for &(sequence, length) in step {
+            let list = &self.lists[sequence];
+            new += length.div_ceil(PAGE_TOKENS).saturating_sub(list.end());
+            // A sequence that was cut back may end in a page that had been full.
+            let open = list.ids.back().filter(|_| !lengths[sequence].is_multiple_of(PAGE_TOKENS));
+            returning.extend(open.filter(|&&id| self.on_host(id)));
+        }
+        let wanted = self.resident() + new + returning.len();
+        let excess = if self.kind.leaves { wanted } else { wanted.saturating_sub(self.kind.quota) };
+        let room = if self.kind.leaves { 0 } else { self.kind.quota.saturating_sub(wanted) };
+
+        let full_pages = |sequence: usize, on_host: bool| {
+            let full = lengths[sequence] / PAGE_TOKENS;
+            let pages = self.lists[sequence].pages();
+            pages.filter(move |&(index, id)| index < full && self.on_host(id) == on_host)
+        };
+        let mut leaving = Vec::new();
+        if excess > 0 {
+            for sequence in 0..lengths.len() {
+                let busy = step.iter().any(|&(other, _)| other == sequence);
+                let oldest = full_pages(sequence, false).take(excess);
+                leaving.extend(oldest.map(|(index, id)| (busy, index, id)));
+            }
+            leaving.sort_unstable();
+            leaving.truncate(excess);
+        } else if room > 0 && self.slots.in_use() > 0 {
+            let mut away: Vec<_> = step.iter().flat_map(|&(s, _)| full_pages(s, true)).collect();
+            away.sort_unstable();
+            returning.extend(away[away.len().saturating_sub(room)..].iter().map(|&(_, id)| id));
+        }
+        Shuffle { leaving: leaving.into_iter().map(|(_, _, id)| id).collect(), returning, new }
+    }
+
+    fn release(&mut self, id: PageId, slabs: &mut Slabs) {
+        match self.places[id] {
+            Place::Device(addr) => slabs.release_page(addr),
+            Place::Host { slot } => drop(self.slots.free.insert(slot)),
+        }
+        self.ids.free.insert(id);
+    }
 }
 
 pub struct Pages {
-    kinds: Vec<PageKind>,
-    pages_per_sequence: usize,
-    /// `[sequence][page][cache]`, so that a step's new pages are one run of entries.
-    table: Vec<Addr>,
-    /// `[sequence][cache]`
-    held: Vec<Range<usize>>,
+    caches: Vec<Cache>,
+    lengths: Vec<usize>,
 }
 
 impl Pages {
-    pub fn new(kinds: Vec<PageKind>, sequences: usize, context: usize) -> Self {
-        let pages_per_sequence = context.div_ceil(PAGE_TOKENS);
-        let table = vec![0; Self::table_entries(kinds.len(), sequences, context)];
-        Self { held: vec![0..0; sequences * kinds.len()], kinds, pages_per_sequence, table }
+    pub fn new(kinds: &[PageKind], sequences: usize) -> Self {
+        let cache = |&kind| Cache {
+            kind,
+            lists: vec![List::default(); sequences],
+            places: Vec::new(),
+            ids: Numbers::default(),
+            slots: Numbers::default(),
+        };
+        Self { caches: kinds.iter().map(cache).collect(), lengths: vec![0; sequences] }
     }
 
-    pub fn table_entries(caches: usize, sequences: usize, context: usize) -> usize {
-        sequences * context.div_ceil(PAGE_TOKENS) * caches
-    }
-
-    pub fn table(&self) -> &[Addr] {
-        &self.table
-    }
-
-    fn entry(&self, sequence: usize, page: usize, cache: usize) -> usize {
-        (sequence * self.pages_per_sequence + page) * self.kinds.len() + cache
-    }
-
-    fn held(&self, sequence: usize) -> &[Range<usize>] {
-        &self.held[sequence * self.kinds.len()..][..self.kinds.len()]
-    }
-
-    /// Whether growing to `length` tokens would take a slab.
-    pub fn needs_slab(&self, sequence: usize, length: usize, slabs: &Slabs) -> bool {
-        let end = self.held(sequence).first().map_or(0, |held| held.end);
-        let pages = length.div_ceil(PAGE_TOKENS).saturating_sub(end);
-        let alike =
-            |kind: &PageKind| self.kinds.iter().filter(|k| k.page_bytes == kind.page_bytes).count();
-        pages > 0
-            && self.kinds.iter().any(|kind| pages * alike(kind) > slabs.free_pages(kind.page_bytes))
-    }
-
-    /// Makes room for `length` tokens, and returns the entries of the table that changed.
-    pub fn grow(
-        &mut self,
+    /// The index and place of a sequence's pages, from index `first` on.
+    pub fn places(
+        &self,
+        cache: usize,
         sequence: usize,
-        length: usize,
+        first: usize,
+    ) -> impl Iterator<Item = (usize, Place)> {
+        let (places, list) = (&self.caches[cache].places, &self.caches[cache].lists[sequence]);
+        let ids = list.ids.range(first.clamp(list.first, list.end()) - list.first..);
+        (first.max(list.first)..).zip(ids.map(|&id| places[id]))
+    }
+
+    /// How many of a cache's pages are (on the device, on the host).
+    pub fn counts(&self, cache: usize) -> (usize, usize) {
+        (self.caches[cache].resident(), self.caches[cache].slots.in_use())
+    }
+
+    pub fn any_on_host(&self) -> bool {
+        self.caches.iter().any(|cache| cache.slots.in_use() > 0)
+    }
+
+    /// Whether [`Self::prepare`] might take a slab.
+    pub fn needs_slab(&self, step: &[Growth], slabs: &Slabs) -> bool {
+        let (mut taken, mut moves) = (Vec::new(), false);
+        for cache in &self.caches {
+            let Shuffle { leaving, returning, new } = cache.shuffle(&self.lengths, step);
+            moves |= leaving.len() + returning.len() > 0;
+            taken.extend(std::iter::repeat_n(cache.kind.page_bytes, new + returning.len()));
+        }
+        taken.sort_unstable();
+        // A page that leaves may take its slab with it, and the slab's free pages too.
+        let short = |alike: &[usize]| moves || alike.len() > slabs.free_pages(alike[0]);
+        taken.chunk_by(|a, b| a == b).any(short)
+    }
+
+    /// Puts the pages that a step writes on the device, and as many of those it reads as the quota
+    /// allows. With no step, only sends away what has to leave. None if the slabs ran out, in which
+    /// case the `moves` so far must still be made.
+    pub fn prepare(
+        &mut self,
+        step: &[Growth],
         slabs: &mut Slabs,
         experts: &mut ExpertCache,
-    ) -> Option<Range<usize>> {
-        let end = length.div_ceil(PAGE_TOKENS);
-        let start = self.held(sequence).iter().map(|held| held.end).min().unwrap_or(end).min(end);
-        for page in start..end {
-            for cache in 0..self.kinds.len() {
-                let entry = self.entry(sequence, page, cache);
-                let held = &mut self.held[sequence * self.kinds.len() + cache];
-                if held.end == page {
-                    self.table[entry] = slabs.take_page(self.kinds[cache].page_bytes, experts)?;
-                    held.end += 1;
+        moves: &mut Vec<Move>,
+    ) -> Option<()> {
+        for (index, cache) in self.caches.iter_mut().enumerate() {
+            let Shuffle { leaving, returning, .. } = cache.shuffle(&self.lengths, step);
+            for id in leaving.into_iter().chain(returning) {
+                let (addr, slot, to_host) = match cache.places[id] {
+                    Place::Device(addr) => {
+                        slabs.release_page(addr);
+                        (addr, cache.slots.take(), true)
+                    }
+                    Place::Host { slot } => {
+                        let addr = slabs.take_page(cache.kind.page_bytes, experts)?;
+                        cache.slots.free.insert(slot);
+                        (addr, slot, false)
+                    }
+                };
+                cache.places[id] = if to_host { Place::Host { slot } } else { Place::Device(addr) };
+                moves.push(Move { cache: index, addr, slot, to_host });
+            }
+            for &(sequence, length) in step {
+                while cache.lists[sequence].end() < length.div_ceil(PAGE_TOKENS) {
+                    let place = Place::Device(slabs.take_page(cache.kind.page_bytes, experts)?);
+                    let id = cache.ids.take();
+                    cache.places.resize(cache.ids.end, place);
+                    cache.places[id] = place;
+                    cache.lists[sequence].ids.push_back(id);
                 }
             }
         }
-        Some(self.entry(sequence, start, 0)..self.entry(sequence, end, 0))
+        Some(())
     }
 
     /// Whether the sequence could go on from `length` tokens, which a window may have moved past.
     pub fn reaches(&self, sequence: usize, length: usize) -> bool {
-        let mut caches = self.kinds.iter().zip(self.held(sequence));
-        length == 0 || caches.all(|(kind, held)| kind.needed(length).start >= held.start)
+        let kept = |cache: &Cache| cache.kind.needed(length).start >= cache.lists[sequence].first;
+        length == 0 || self.caches.iter().all(kept)
     }
 
-    /// Releases the pages that a sequence of `length` tokens does not need, at either end.
+    /// Sets a sequence's length, and releases the pages that it does not need, at either end.
     pub fn trim(&mut self, sequence: usize, length: usize, slabs: &mut Slabs) {
-        for cache in 0..self.kinds.len() {
-            let keep = self.kinds[cache].needed(length);
-            let held = std::mem::replace(
-                &mut self.held[sequence * self.kinds.len() + cache],
-                keep.clone(),
-            );
-            let before = held.start..keep.start.min(held.end);
-            for page in before.chain(keep.end.max(held.start)..held.end) {
-                slabs.release_page(self.table[self.entry(sequence, page, cache)]);
-            }
+        self.lengths[sequence] = length;
+        for cache in &mut self.caches {
+            let (keep, mut list) =
+                (cache.kind.needed(length), std::mem::take(&mut cache.lists[sequence]));
+            let end = keep.end.clamp(list.first, list.end()) - list.first;
+            list.ids.drain(end..).for_each(|id| cache.release(id, slabs));
+            let start = keep.start.clamp(list.first, list.end()) - list.first;
+            list.ids.drain(..start).for_each(|id| cache.release(id, slabs));
+            cache.lists[sequence] = List { first: keep.start, ..list };
         }
-    }
-
-    /// The memory of every page in use.
-    pub fn in_use(&self) -> impl Iterator<Item = Range<Addr>> {
-        self.held.iter().enumerate().flat_map(move |(index, pages)| {
-            let (sequence, cache) = (index / self.kinds.len(), index % self.kinds.len());
-            let addrs =
-                pages.clone().map(move |page| self.table[self.entry(sequence, page, cache)]);
-            addrs.map(move |addr| addr..addr + self.kinds[cache].page_bytes as u64)
-        })
     }
 }

@@ -85,12 +85,13 @@ impl Attention {
             scale: self.scale,
             window: shape.window,
             picks,
+            newest: None,
             sinks: step.floats(self.sinks, heads)?,
             out: step.rows(self.out)?,
         };
         step.usage().attention_flops += 2 * heads * (k_dim + v_dim);
         step.usage().most_seen = picks.map_or(shape.window, |picks| picks.room());
-        step.push(kernel);
+        step.push_attention(kernel, self.cache);
         Ok(())
     }
 }

@@ -3,15 +3,15 @@ use serde::Deserialize;
 use super::{Block, Op, Operand, Output, View};
 use crate::Result;
 use crate::error::ensure;
+use crate::experts::REMEMBERED_ROWS;
 use crate::experts::mailbox::Line;
-use crate::experts::stream::REMEMBERED_ROWS;
 use crate::kernels::combine::Combine;
 use crate::kernels::exchange::{Exchange, Fetch};
 use crate::kernels::feed_forward::Routing;
 use crate::kernels::route::{MOST_EXPERTS, MOST_GROUPS, MOST_USED, Route};
 use crate::kernels::transfer::Transfer;
 use crate::kernels::{Rows, Target};
-use crate::lowering::{Action, ExpertUsage, Lowering, Supply};
+use crate::lowering::{ExpertUsage, Lowering, Reads, Supply};
 use crate::program::WeightId;
 
 /// Routes each token to `used` experts and sums their results. See [`Route`] for the choice.
@@ -72,8 +72,7 @@ impl Experts {
         let mut kernel = self.block.kernel(step, experts, input, Target::plain(results))?;
         let mut routing = Routing { experts, used, choices: route.choices, table: 0 };
         let mut line = Line::default();
-        let supply = step.expert_supply();
-        match supply {
+        match step.expert_supply() {
             Supply::Resident => {}
             Supply::OnDemand { line: open, blob_bytes, pace_ns_per_byte } => {
                 line = open;
@@ -82,7 +81,7 @@ impl Experts {
                 step.push(Exchange { line, input, choices, weights, rows, used });
                 step.push(Fetch { line, bytes: blob_bytes as u32, pace_ns_per_byte });
             }
-            Supply::Streamed { layer, table, choices } => {
+            Supply::Streamed { table, choices } => {
                 routing.table = table;
                 let bytes = rows.min(REMEMBERED_ROWS) * used * 4;
                 step.push(Transfer::new(
@@ -90,7 +89,6 @@ impl Experts {
                     route.choices + (pairs * 4 - bytes) as u64,
                     bytes,
                 ));
-                step.act(Action::AwaitExperts { layer });
             }
         }
         kernel.routing = Some(routing);
@@ -98,10 +96,7 @@ impl Experts {
             ExpertUsage { block: self.block.clone(), experts, used, kernel: kernel.clone() };
         ensure!(step.usage().experts.is_none(), Usage, "a layer can have only one set of experts");
         step.usage().experts = Some(usage);
-        step.push(kernel);
-        if let Supply::Streamed { layer, .. } = supply {
-            step.act(Action::ReleaseExperts { layer });
-        }
+        step.push_reader(kernel, Reads::Experts);
         self.meanwhile.iter().try_for_each(|op| op.lower(step))?;
 
         let out = step.target(self.out)?;

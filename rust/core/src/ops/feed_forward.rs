@@ -56,7 +56,7 @@ impl FeedForward {
     pub fn lower(&self, step: &mut Lowering) -> Result<()> {
         let (input, out) = (step.input(self.input)?, step.target(self.out)?);
         let kernel = self.block.kernel(step, 1, input, out)?;
-        step.push(kernel);
+        step.push_product(kernel);
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use super::{Projection, View};
 use crate::Result;
 use crate::error::ensure;
 use crate::kernels::head_linear::{self, Heads};
-use crate::lowering::Lowering;
+use crate::lowering::{Lowering, Reads};
 use crate::program::WeightId;
 
 /// See [`head_linear::HeadLinear`].
@@ -47,7 +47,7 @@ impl HeadLinear {
             rows: step.batch.rows as u32,
             kept: kept as u32,
         };
-        step.push(head_linear::HeadLinear { heads, matrix, operands });
+        step.push_reader(head_linear::HeadLinear { heads, matrix, operands }, Reads::Matrices);
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::error::ensure;
 use crate::kernels::history::History;
 use crate::kernels::indexer::{self, MOST_QUERY_FLOATS};
-use crate::lowering::Lowering;
+use crate::lowering::{Lowering, Reads};
 
 /// See [`indexer::Indexer`].
 #[derive(Debug, Deserialize)]
@@ -56,7 +56,7 @@ impl Indexer {
             block,
             picks: step.rows(self.picks)?,
         };
-        step.push(kernel);
+        step.push_reader(kernel, Reads::Pages { cache: self.cache, sparse: false });
         Ok(())
     }
 }

@@ -20,7 +20,7 @@ impl Linear {
             let matrix = step.matrix(projection, [1, out.view.width, self.input.view.width])?;
             parts.push((matrix, step.target(out)?));
         }
-        step.push(linear::Linear { rows: step.batch.rows, input, parts });
+        step.push_product(linear::Linear { rows: step.batch.rows, input, parts });
         Ok(())
     }
 }

@@ -44,6 +44,7 @@ pub enum Op {
 
 impl Op {
     pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        step.next_op();
         match self {
             Self::Attention(op) => op.lower(step),
             Self::Experts(op) => op.lower(step),

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 pub use kv::{KvType, store_kv};
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Shared};
 use crate::pool::Pool;
 use crate::product::Rows;
 
@@ -67,6 +67,8 @@ struct Call<'a> {
     values: Side,
     /// Query heads for each KV head.
     group: usize,
+    /// Null, or a float for each head of the only row.
+    log_sums: Shared<f32>,
 }
 
 impl Call<'_> {
@@ -118,6 +120,34 @@ pub unsafe fn attention(
     sequences: &[u32],
     page: &(dyn Fn(u32, usize) -> *const u8 + Sync),
 ) {
+    attend(pool, a, positions, sequences, page, std::ptr::null_mut());
+}
+
+/// Attends from the first row of `a.q` to the positions `seen` alone, whatever `a.window` says.
+/// `log_sums` gets the log2 of each head's sum of weights, by which such parts can be joined.
+///
+/// # Safety
+/// As for [`attention`].
+pub unsafe fn attention_over(
+    pool: &mut Pool,
+    a: &Attention,
+    seen: Range<usize>,
+    page: &(dyn Fn(usize) -> *const u8 + Sync),
+    log_sums: &mut [f32],
+) {
+    assert!(!seen.is_empty() && log_sums.len() == a.heads);
+    let (a, last) = (Attention { window: seen.len(), ..*a }, seen.end as u32 - 1);
+    attend(pool, &a, &[last], &[0], &|_, index| page(index), log_sums.as_mut_ptr());
+}
+
+unsafe fn attend(
+    pool: &mut Pool,
+    a: &Attention,
+    positions: &[u32],
+    sequences: &[u32],
+    page: &(dyn Fn(u32, usize) -> *const u8 + Sync),
+    log_sums: *mut f32,
+) {
     let keys =
         Side { kind: a.k_type, dim: a.k_dim, offset: 0, row_bytes: a.k_type.row_bytes(a.k_dim) };
     let values = if a.v_in_k {
@@ -135,7 +165,9 @@ pub unsafe fn attention(
         "heads do not share KV heads evenly"
     );
     assert_eq!(positions.len(), sequences.len(), "each row has a position and a sequence");
-    let call = Call { a, positions, sequences, page, keys, values, group: a.heads / a.kv_heads };
+    let (group, log_sums) = (a.heads / a.kv_heads, Shared(log_sums));
+    let by_rows = pool.is_exact() || !log_sums.0.is_null();
+    let call = Call { a, positions, sequences, page, keys, values, group, log_sums };
 
     let mut scratch = std::mem::take(&mut pool.attention);
     scratch.single_rows.clear();
@@ -146,8 +178,7 @@ pub unsafe fn attention(
             && sequences[end] == sequences[first]
             && positions[end] == positions[end - 1].wrapping_add(1);
         if !continues {
-            if pool.is_exact() || !tiled::cut(&call, first..end, pool.threads(), &mut scratch.tiles)
-            {
+            if by_rows || !tiled::cut(&call, first..end, pool.threads(), &mut scratch.tiles) {
                 scratch.single_rows.extend(first..end);
             }
             first = end;

@@ -282,6 +282,9 @@ unsafe fn merge<S: Simd>(call: &Call, row: usize, head: usize, partials: *mut f3
         *summary = (*summary - peak).exp();
         total += *summary * *summary.add(1);
     }
+    if !call.log_sums.0.is_null() {
+        *call.log_sums.at(head) = peak * std::f32::consts::LOG2_E + total.log2();
+    }
     let out = call.a.out.row(row).add(head * dim);
     for at in (0..dim).step_by(16) {
         let mut sum = S::splat(0.0);

@@ -56,6 +56,23 @@ pub unsafe fn run(attention: &Attention, scratch: Addr, pool: &mut Pool) {
             sinks: sinks as *const f32,
             v_in_k,
         };
+        if let Some(newest) = attention.newest {
+            for (i, (&sequence, &position)) in sequences.iter().zip(positions).enumerate() {
+                let seen = newest.first_positions[i] as usize..position as usize + 1;
+                // SAFETY: the caller's promise, and every slot that this row sees has been stored.
+                unsafe {
+                    let page = |index| cache.page(sequence as usize, index) as *const u8;
+                    cpu::attention_over(
+                        pool,
+                        &from_row(i),
+                        seen,
+                        &page,
+                        newest.log_sums.row_mut(i),
+                    );
+                }
+            }
+            continue;
+        }
         let prunes = |room| positions.iter().any(|&position| position as usize + 1 >= room);
         if let Some(picks) = attention.picks.filter(|picks| prunes(picks.room())) {
             for (i, (&sequence, &position)) in sequences.iter().zip(positions).enumerate() {

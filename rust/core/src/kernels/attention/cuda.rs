@@ -7,6 +7,7 @@ use orlop_cpu::KvType;
 
 use super::{Attention, tiling::Tiling};
 use crate::kernels::{Addr, Context, Gpu, Input, Launch, Rows, Span, Unit};
+use crate::placement::MOST_DECODE_ROWS;
 
 /// Spans up to this long go row by row through the decode kernel.
 const SHORT_SPAN_ROWS: usize = 2;
@@ -18,6 +19,8 @@ const PREFILL_SPLIT_TILES: usize = 4;
 const MAX_BLOCKS: usize = 384;
 /// ...up to this much in all.
 const MAX_PARTIAL_BYTES: usize = 17 << 20;
+
+const LEAST_TILE_TOKENS: usize = 16;
 
 // These mirror the kernels.
 const MAX_SPANS: usize = 16;
@@ -53,6 +56,8 @@ struct Params {
     query_tiles: u32,
     spans: [SpanTiles; MAX_SPANS],
     picks: Rows,
+    log_totals: Addr,
+    first_positions: [u32; MOST_DECODE_ROWS],
 }
 
 #[repr(C)]
@@ -66,7 +71,8 @@ struct SpanTiles {
 /// How many results of one head over one split the scratch holds.
 fn partials(attention: &Attention) -> usize {
     let Attention { batch, heads, cache, .. } = attention;
-    let wanted = batch.rows * (heads / cache.kv_heads) * MAX_BLOCKS;
+    let splits = batch.context.div_ceil(LEAST_TILE_TOKENS).clamp(EXACT_SPLITS, MAX_SPLITS);
+    let wanted = batch.rows * (heads / cache.kv_heads * MAX_BLOCKS).min(heads * splits);
     wanted.min(MAX_PARTIAL_BYTES / partial_bytes(attention)).max(heads * EXACT_SPLITS)
 }
 
@@ -154,6 +160,7 @@ struct Step<'a> {
 impl<'a> Step<'a> {
     fn new(attention: &'a Attention, context: Context, gpu: &'a Gpu) -> Self {
         let Attention { batch, heads, rope, cache, .. } = attention;
+        let newest = attention.newest.unwrap_or_default();
         let params = Params {
             q: attention.q,
             k: attention.k.unwrap_or_default(),
@@ -175,6 +182,8 @@ impl<'a> Step<'a> {
             scale: attention.scale,
             rope_scale: rope.scale,
             picks: attention.picks.map(|picks| picks.rows).unwrap_or_default(),
+            log_totals: newest.log_sums.addr,
+            first_positions: newest.first_positions,
             ..Params::zeroed()
         };
         let decode_tiling = Tiling::decode(cache, heads / cache.kv_heads, gpu);

@@ -1,0 +1,45 @@
+//! What a step reads from host memory that is known before it starts: KV pages, dense weights and
+//! a long prompt's experts. `docs/host-memory.md` is the tour.
+
+pub mod balance;
+pub mod errands;
+pub mod feed;
+pub mod kv;
+pub mod routing;
+
+use crate::kernels::Addr;
+
+/// The start of some host memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Stored {
+    pub host: Addr,
+    /// The same memory as the device sees it, if it could be pinned.
+    pub mapped: Option<Addr>,
+}
+
+impl Stored {
+    pub fn skip(self, bytes: usize) -> Self {
+        let skip = |addr| addr + bytes as u64;
+        Self { host: skip(self.host), mapped: self.mapped.map(skip) }
+    }
+}
+
+/// What the pin limit still allows, for all stages together.
+pub struct PinBudget(pub usize);
+
+impl PinBudget {
+    pub fn pin(
+        &mut self,
+        device: &mut dyn crate::device::Device,
+        host: Addr,
+        bytes: usize,
+    ) -> Stored {
+        let mut mapped = None;
+        if bytes <= self.0 {
+            mapped = device.pin(host, bytes);
+            // After a refusal the system is short of pinnable memory, so ask for no more.
+            self.0 = mapped.map_or(0, |_| self.0 - bytes);
+        }
+        Stored { host, mapped }
+    }
+}
