@@ -6,9 +6,10 @@ from functools import cache
 import numpy as np
 import pytest
 
-from harness import feed
+from harness import Sketch, feed
 from orlop.files import open_model
 from orlop.models import build
+from orlop.models.program import Cache, Output
 from orlop.runtime import DryRun, Settings, Stage
 from synth_gguf.write import write_tiny
 
@@ -201,3 +202,35 @@ def test_idle_slabs_hold_weights_until_kv_needs_them(trial):
     assert sizes.host_weights_bytes == held[0] == held[2] > held[1]
     np.testing.assert_array_equal(logits[0], logits[1][:3])
     np.testing.assert_array_equal(logits[0], logits[2])
+
+
+def test_each_stage_streams_its_own_layers(trial):
+    trial = trial(exact=True)
+    fields = {"host_layers": trial.layers, "kv_slabs": 0, "cache_limit_slabs": 0}
+    stages = [Stage(trial.backend.card, r, **fields) for r in [(0, 1), (1, len(trial.layers))]]
+    with trial.backend.start(trial.program, trial.settings, *stages) as runtime:
+        np.testing.assert_array_equal(feed(runtime, trial.tokens, trial.steps), trial.run()[0])
+        assert all(runtime.stats()["host_kv_bytes"])
+
+
+@pytest.mark.parametrize("pin_limit_bytes", [None, 20 << 20], ids=["pinned", "half pinned"])
+def test_host_kv_is_committed_as_it_grows(backend, tmp_path, pin_limit_bytes):
+    if backend.simulated:
+        pytest.skip("too slow for the simulator")
+    # Pages of 2 MiB, so that ten of them span two of the ranges that are pinned one by one.
+    inputs = np.random.default_rng(0).standard_normal((50, 8192), np.float32)
+    sketch, tokens = Sketch(tmp_path, inputs, 8192), np.arange(644) % 49
+    x, layer = sketch.x, sketch.layer
+    out = layer.attention(x, x, x, layer.cache(Cache(64, 128, 128)), None, 0.01)
+    layer.map(out, into=Output(sketch.y))
+    settings = Settings(4096, chunk=128, threads=2, exact=True, pin_limit_bytes=pin_limit_bytes)
+    logits = []
+    for layers in [(), (0,)]:
+        stage = Stage(backend.card, (0, 1), host_kv_layers=layers)
+        with backend.start(sketch.program, settings, stage) as runtime:
+            before = runtime.stats()
+            logits.append(feed(runtime, tokens, [128] * 5))
+            after = runtime.stats()
+    np.testing.assert_array_equal(*logits)
+    assert [before["host_kv_committed_bytes"], after["host_kv_committed_bytes"]] == [0, 32 << 20]
+    assert after["pinned_bytes"] - before["pinned_bytes"] == (16 if pin_limit_bytes else 32) << 20
