@@ -31,7 +31,7 @@ def plan(
     workload = Workload(context, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact))
     constraints = Constraints(threads=threads, kv_gpu_layers=kv_gpu_layers)
     job = Job.from_files(workload, constraints, machine=machine)
-    return make_job_plan(Model.open(model), job)
+    return make_job_plan(Model.open(model, header_only=True), job)
 
 
 def load(

@@ -1,12 +1,13 @@
 """The probe's logic, over a stand-in for the driver and the measurements."""
 
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
 from orlop import _core
 from orlop.errors import DeviceError
-from orlop.machine import GIB, MIB, cards, host, probe, read_rig, rig_text
+from orlop.machine import GIB, MIB, cards, host, probe, read_rig, rig_text, together
 from orlop.runtime import Cuda, Virtual
 
 
@@ -31,6 +32,25 @@ def fake(monkeypatch, tmp_path):
         read_gbs = min(10.0 * threads, state.dram_gbs)
         return {"read_gbs": read_gbs, "matvec_gbs": 40.0, "matmul_gflops": 500.0}
 
+    @contextmanager
+    def open_links(cards):
+        if state.behind_switch is None:
+            raise DeviceError("no bindings")
+        yield [ordinal for ordinal, _ in cards]
+
+    def beside(links, work):
+        """Links come first, and the cores get what they leave."""
+        switched = len(state.behind_switch.intersection(links))
+        links_gbs = min(13.0 * (len(links) - switched) + min(13.0 * switched, 14), state.dram_gbs)
+        result = work()
+        if result:
+            result["read_gbs"] = min(result["read_gbs"], state.dram_gbs - links_gbs)
+        return result, links_gbs
+
+    state.behind_switch = set()
+    monkeypatch.setattr(together, "open_links", open_links)
+    monkeypatch.setattr(together, "beside", beside)
+    monkeypatch.setattr(together, "CONTEST_S", 0)
     for function in (gpu, measure_gpu, measure_cpu):
         monkeypatch.setattr(_core, function.__name__, function)
     monkeypatch.setattr(_core, "driver_version", lambda: state.driver)
@@ -75,9 +95,27 @@ def test_a_corrupt_cache_is_measured_again(fake, tmp_path, damage):
 
 
 @pytest.mark.parametrize(("dram_gbs", "shared_gbs"), [(50.0, 50), (400.0, 80 + 13)])
-def test_link_and_cores_add_up_only_where_memory_has_room(fake, dram_gbs, shared_gbs):
-    fake.dram_gbs = dram_gbs
+@pytest.mark.parametrize("behind_switch", [set(), None], ids=["measured", "inferred"])
+def test_link_and_cores_add_up_only_where_memory_has_room(
+    fake, dram_gbs, shared_gbs, behind_switch
+):
+    fake.dram_gbs, fake.behind_switch = dram_gbs, behind_switch
     assert probe.probe().host.shared_gbs == shared_gbs
+
+
+@pytest.mark.parametrize(
+    ("dram_gbs", "behind_switch"), [(50.0, {0, 2}), (50.0, set()), (20.0, set())]
+)
+def test_cards_that_slow_each_other_share_a_switch_unless_memory_explains_it(
+    fake, monkeypatch, tmp_path, dram_gbs, behind_switch
+):
+    fake.dram_gbs, fake.behind_switch = dram_gbs, behind_switch
+    monkeypatch.setattr(_core, "gpu_count", lambda: 3)
+    (tmp_path / "rig.toml").write_text(rig_text(probe.probe()))
+    gpus = read_rig(tmp_path / "rig.toml").gpus
+    assert {n: gpu.switch.link_gbs for n, gpu in enumerate(gpus) if gpu.switch} == dict.fromkeys(
+        behind_switch, 14
+    )
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ bandwidth_gbs = 272.0
 tflops = 30.0
 link_gbs = 13.0
 """
+SWITCH = '[[switch]]\nname = "plx"\nlink_gbs = 8\n'
 
 
 @pytest.fixture
@@ -69,6 +70,10 @@ def test_any_editor_gives_the_same_machine(read, data):
         ("13.0", '"13"', "link_gbs .* without quotes"),
         ("13.0", "true", "link_gbs .* is True"),
         ("cores = 8", "cores = 2.5", "whole number"),
+        ("tflops", 'switch = "plx"\ntflops', r"'plx', which names no switch; add a \[\[switch"),
+        ("[[gpu]]", '[[switch]]\nname = "plx"\n[[gpu]]', r"switch\]\] 1 lacks link_gbs"),
+        ("[[gpu]]", SWITCH + '[[gpu]]\nswitch = "plc"', "did you mean 'plx'"),
+        ("[[gpu]]", 2 * SWITCH + "[[gpu]]", "repeats the name"),
         ("cores = 8", "cores 8", "not a TOML rig file.*line 4"),
     ],
 )
@@ -96,3 +101,4 @@ def test_link_and_cpu_share_the_memory(read):
     assert machine.host_flow_gbs(0) == 13
     assert machine.host_flow_gbs(0, cpu_gbs=30) == 43
     assert machine.host_flow_gbs(0, cpu_gbs=55) == 60
+    assert read(CLEAN.replace("[[gpu]]", SWITCH + '[[gpu]]\nswitch = "plx"')).host_flow_gbs(0) == 8

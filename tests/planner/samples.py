@@ -3,6 +3,7 @@
 import atexit
 import shutil
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from synth_gguf.models import PRESETS, shrink
 from synth_gguf.write import write_model
 
 DENSE, EXPERTS = "qwen3-8b", "qwen3-30b-a3b"
+HYBRID, WINDOWED = "qwen3.5-27b", "gemma4-26b-a4b"
 RIGS = Path(__file__).parents[2] / "examples" / "rigs"
 
 
@@ -31,10 +33,12 @@ def tiny(preset):
 
 
 @cache
-def hollow(preset):
-    """Full size, with holes for weights."""
-    path = folder() / f"{preset}.gguf"
-    write_model(path, preset, PRESETS[preset], False, 0, hollow=True)
+def hollow(preset, layers=None):
+    """Full size, with holes for weights. Another number of layers comes with a small vocabulary."""
+    path, model = folder() / f"{preset}-{layers}.gguf", PRESETS[preset]
+    if layers:
+        model = replace(model, layers=layers, vocab=8192, period=min(model.period, layers))
+    write_model(path, preset, model, False, 0, hollow=True)
     return Model.open(path)
 
 

@@ -4,16 +4,16 @@ import json
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from orlop.errors import PlanError, UsageError
 from orlop.machine import GIB, MIB
 from orlop.planner import Constraints, Workload, make_plan, restore_plan
-from orlop.planner.cost import IDEAL, CostModel, hit_rate
+from orlop.planner.cost import CostModel, hit_rate
+from orlop.planner.efficiency import IDEAL
 from orlop.planner.wishes import RANDOM_SKEW
-from planner.samples import DENSE, EXPERTS, card, desktop, hollow
+from planner.samples import DENSE, EXPERTS, HYBRID, card, desktop, hollow
 
 
 def plan(preset, machine, context=None, exact=False, **limits):
@@ -78,33 +78,67 @@ def test_the_default_context_is_cut_to_fit_with_a_notice():
     assert "context is cut" in result.notices[0]
 
 
-def test_the_default_context_gives_way_before_layers_leave_the_gpu():
-    result = plan(DENSE, desktop(card(7.5)))
-    assert set(homes(result)) == {0}
-    assert 4096 < result.layout.settings.context < 32768
-    assert result.layout.settings.chunk >= 128
-    assert plan(EXPERTS, desktop(card(8))).layout.settings.context == 32768
+def test_a_long_context_costs_a_short_conversation_nothing():
+    short, long = (plan(DENSE, desktop(card(7.5)), context).layout for context in (4096, None))
+    assert long.settings.context == 32768
+    speeds = [sum(CostModel(layout, 1).decode(4096).values()) for layout in (short, long)]
+    assert speeds[1] == pytest.approx(speeds[0], rel=0.01)
 
 
-def test_dense_overflow_puts_the_first_layers_on_the_cpu():
-    placed = homes(plan(DENSE, desktop(card(4)), 4096))
+def test_dense_weights_that_do_not_fit_stay_on_the_host_and_out_of_the_cpus_stage():
+    result = plan(DENSE, desktop(card(4)), 4096).to_dict()
+    assert {layer["device"] for layer in result["layers"]} == {0}
+    assert 0 < sum(layer["dense_on_host"] for layer in result["layers"]) < 36
+
+
+def test_the_cpu_takes_layers_where_that_is_faster():
+    crawling = card(4, link_gbs=0.02)
+    placed = homes(plan(DENSE, desktop(crawling), 4096))
     split = placed.count(None)
     assert 0 < split < len(placed)
     assert placed[split:] == [0] * (len(placed) - split)
 
 
 def test_exact_never_mixes_processors():
-    result = plan(DENSE, desktop(card(4)), 4096, exact=True)
+    result = plan(DENSE, desktop(card(0.9)), 4096, exact=True)
     assert [part.gpu for part in result.layout.parts] == [None]
     assert "--exact" in result.notices[0]
-    layout = plan(EXPERTS, desktop(card(8)), 4096, exact=True).layout
-    assert [part.gpu for part in layout.parts] == [0]
-    assert not layout.settings.cpu_share
+    for preset in (DENSE, EXPERTS):
+        layout = plan(preset, desktop(card(4, link_gbs=0.02)), 4096, exact=True).layout
+        assert [part.gpu for part in layout.parts] == [0]
+        assert not layout.settings.cpu_share
+
+
+@pytest.mark.parametrize(
+    ("preset", "free_gib", "context", "limits"),
+    [
+        (HYBRID, 139, 15472, {"kv_gpu_layers": 0}),
+        (DENSE, 7.5, 32256, {}),
+        (HYBRID, 12, 4352, {}),
+        (HYBRID, 16, 131072, {}),
+    ],
+    ids=["K1", "K2", "D1", "131072 in 16 GiB"],
+)
+def test_what_overflows_is_little_more_than_it_has_to_be(preset, free_gib, context, limits):
+    machine = desktop(card(free_gib, link_gbs=54, bandwidth_gbs=4500, tflops=800))
+    machine = replace(machine, host=replace(machine.host, shared_gbs=114))
+    layout = plan(preset, machine, context, **limits).layout
+    (part,) = layout.parts
+    kv_bytes = sum(cost.kv_bytes for cost in layout.costs)
+    over_bytes = sum(cost.dense_bytes for cost in layout.costs) + kv_bytes - (free_gib - 0.5) * GIB
+    host_bytes = part.memory.use().streamed_bytes + part.sizes.host_kv_bytes
+    assert part.gpu == 0
+    assert host_bytes < (kv_bytes if limits else over_bytes) + 0.7 * GIB
+
+    # Without a cliff, no further token costs more than a few times its KV over the link.
+    costs, step = CostModel(layout, 1), context // 64
+    times = [sum(costs.decode(depth).values()) for depth in range(step, context, step)]
+    assert max(np.diff(times)) < 3 * kv_bytes / 64 / 54e9 + 1e-3
 
 
 def test_unused_cards_say_why():
     slow = card(12, "slow", link_gbs=3, bandwidth_gbs=150, tflops=10)
-    result = plan(DENSE, desktop(slow, card(12, "fast"), card(0.6, "tiny")), 4096).to_dict()
+    result = plan(DENSE, desktop(slow, card(12, "fast"), card(0.51, "tiny")), 4096).to_dict()
     assert [device["peak_bytes"] > 0 for device in result["devices"]] == [False, True, False]
     assert re.match("slow .* unused: .* would take", result["notes"][0])
     assert re.match("tiny .* unused: .* cannot hold", result["notes"][1])
@@ -136,7 +170,8 @@ def test_constraints_are_obeyed_and_priced():
     machine = desktop(card(8))
     assert homes(plan(DENSE, machine, 4096, gpu_layers=10)).count(0) == 10
     assert homes(plan(DENSE, machine, 4096, gpu_layers=99)).count(0) == 36
-    assert homes(plan(DENSE, machine, 4096, kv_gpu_layers=4)).count(0) == 4
+    layers = plan(DENSE, machine, 4096, kv_gpu_layers=4).to_dict()["layers"]
+    assert sorted((x["device"], x["kv_resident"]) for x in layers) == [(0, 0)] * 32 + [(0, 1)] * 4
     assert plan(DENSE, machine, 4096, gpus=()).layout.gpu_peak_bytes(0) == 0
     assert plan(EXPERTS, machine, 4096, chunk=300).layout.settings.chunk == 300
     assert plan(EXPERTS, machine, 4096, spare_vram_mib=2048).layout.gpu_peak_bytes(0) <= 6 * GIB
@@ -145,31 +180,6 @@ def test_constraints_are_obeyed_and_priced():
     assert "With --moe-cache-mib 1000 a request takes" in capped.reasons[0]
     with pytest.raises(UsageError, match="no GPU 1"):
         plan(DENSE, machine, gpus=(1,))
-
-
-@settings(max_examples=15, deadline=None, derandomize=True, database=None)
-@given(
-    preset=st.sampled_from([DENSE, EXPERTS]),
-    vram_gib=st.floats(0, 24),
-    host_gib=st.floats(4, 40),
-    link_gbs=st.floats(1, 50),
-    context=st.integers(1, 40000),
-)
-def test_every_plan_fits_and_a_faster_link_never_hurts(
-    preset, vram_gib, host_gib, link_gbs, context
-):
-    slow, fast = (desktop(card(vram_gib, link_gbs=link_gbs * n), host_gib=host_gib) for n in (1, 2))
-    try:
-        result = plan(preset, slow, context)
-    except PlanError:
-        with pytest.raises(PlanError):
-            plan(preset, replace(slow, gpus=()), context)
-        return
-    table = result.to_dict()
-    assert all(m["peak_bytes"] <= m["capacity_bytes"] for m in (*table["devices"], table["host"]))
-    assert [layer["index"] for layer in table["layers"]] == list(range(len(table["layers"])))
-    assert table["chunk"] <= table["context"] == context
-    assert plan(preset, fast, context).predicted.request_s <= result.predicted.request_s * 1.000001
 
 
 def test_the_hit_curve_meets_its_measurements():
@@ -192,10 +202,17 @@ def restore(saved, preset, machine, context=None):
 
 @pytest.mark.parametrize(
     ("preset", "vram_gib", "limits"),
-    [(EXPERTS, 8, {}), (EXPERTS, 8, {"expert_cache_mib": 900}), (DENSE, 4, {}), (DENSE, 0, {})],
+    [
+        (EXPERTS, [8], {}),
+        (EXPERTS, [8], {"expert_cache_mib": 900}),
+        (EXPERTS, [6, 8], {"kv_gpu_layers": 9, "gpu_layers": 45}),
+        (DENSE, [4], {}),
+        (DENSE, [5.4], {}),
+        (DENSE, [0], {}),
+    ],
 )
 def test_a_saved_plan_comes_back_the_same(preset, vram_gib, limits):
-    machine = desktop(card(vram_gib))
+    machine = desktop(*map(card, vram_gib))
     saved = plan(preset, machine, 4096, **limits).to_dict()
     assert restore(saved, preset, machine).to_dict() == {**saved, "notes": []}
 

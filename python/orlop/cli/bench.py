@@ -49,6 +49,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     if any(layer["experts_cached"] for layer in report["plan"]["layers"]):
         host_bytes = size(report["host_bytes_per_token"])
         yield f"Experts: {report['expert_hit_rate']:.1%} hits, {host_bytes} from the host per token"
+    elif report["host_bytes_per_token"]:
+        yield f"Weights and KV: {size(report['host_bytes_per_token'])} from the host per token"
     yield f"Loaded in {report['load_s']:.1f} s; peak memory {size(report['peak_rss_bytes'])}"
     yield (
         "Host: {cores} cores, {free_gib:.1f} GiB free, reads {bandwidth_gbs:.1f} GB/s, "

@@ -11,33 +11,36 @@ from typer import Argument, Option
 
 from ..errors import UsageError
 from ..progress import Progress
+from .terminal import notice
 
 if TYPE_CHECKING:
     from ..engine import Job, Model
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread each dataclass among a command's parameters into its fields, as typer needs."""
-    groups: dict[str, Any] = {}
-    flat: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command).parameters.items():
-        if is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-        else:
-            flat.append(parameter)
+    """Spread each dataclass among a command's parameters into its fields, as typer needs.
+
+    Fields of the same name in several groups are one option.
+    """
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
+    }
+    own = {name: parameter for name, parameter in parameters.items() if name not in groups}
+    flat = dict(own)
     for group in groups.values():
-        flat += inspect.signature(group).parameters.values()
+        flat |= inspect.signature(group).parameters
 
     @functools.wraps(command)
     def gathered(**values: Any) -> None:
         built = {
-            name: group(**{field: values.pop(field) for field in group.__dataclass_fields__})
+            name: group(**{field: values[field] for field in group.__dataclass_fields__})
             for name, group in groups.items()
         }
-        command(**built, **values)
+        command(**built, **{name: values[name] for name in own})
 
-    gathered.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    gathered.__signature__ = inspect.Signature([*flat.values()])  # type: ignore[attr-defined]
+    gathered.__annotations__ = {name: parameter.annotation for name, parameter in flat.items()}
     return gathered
 
 
@@ -71,7 +74,9 @@ class Source:
     ] = None
     offline: Annotated[bool, Option("--offline", help="Use only cached downloads.")] = False
 
-    def open(self, progress: Progress, default: str | None = None) -> "Model":
+    def open(
+        self, progress: Progress, default: str | None = None, header_only: bool = False
+    ) -> "Model":
         from ..engine import Model
 
         repo = self.hf_repo
@@ -84,7 +89,12 @@ class Source:
         if name is None:
             raise UsageError("no model is named; give a GGUF file or user/repo[:quant]")
         return Model.open(
-            name, progress, offline=self.offline, hf_file=self.hf_file, hf_token=self.hf_token
+            name,
+            progress,
+            offline=self.offline,
+            hf_file=self.hf_file,
+            hf_token=self.hf_token,
+            header_only=header_only,
         )
 
 
@@ -104,9 +114,15 @@ class Planning:
     chunk: Annotated[
         int | None, option("-ub", "--ubatch-size", help="The most prompt tokens in one step.")
     ] = None
+    batch: Annotated[
+        int | None, option("-b", "--batch-size", help="Another ceiling on the tokens in one step.")
+    ] = None
+    batch_threads: Annotated[
+        int | None, option("-tb", "--threads-batch", help="Another ceiling on CPU threads.")
+    ] = None
     gpu_layers: Annotated[
         str | None,
-        option("-ngl", "--gpu-layers", "--n-gpu-layers", help="The most layers on the GPU."),
+        option("-ngl", "--gpu-layers", "--n-gpu-layers", help="The most layers on GPUs."),
     ] = None
     devices: Annotated[
         str | None,
@@ -114,15 +130,51 @@ class Planning:
             "-dev", "--device", metavar="LIST", help="GPUs to choose from: CUDA0,CUDA1 or none."
         ),
     ] = None
+    main_gpu: Annotated[
+        int | None, option("-mg", "--main-gpu", help="The GPU that runs the output layer.")
+    ] = None
+    split_mode: Annotated[
+        str, option("-sm", "--split-mode", metavar="MODE", help="layer, or none for one GPU.")
+    ] = "layer"
+    shares: Annotated[
+        str | None,
+        option("-ts", "--tensor-split", metavar="LIST", help="Each GPU's share of layers: 3,1."),
+    ] = None
+    overrides: Annotated[
+        list[str] | None,
+        option(
+            "-ot",
+            "--override-tensor",
+            metavar="PATTERN=HOME",
+            help="Keep matching tensors on CPU or CUDA0. Repeatable.",
+        ),
+    ] = None
+    host_experts: Annotated[
+        bool, Option("-cmoe", "--cpu-moe", help="Keep all experts in host memory.")
+    ] = False
+    host_expert_layers: Annotated[
+        int | None, option("-ncmoe", "--n-cpu-moe", help="The same for the first N layers.")
+    ] = None
+    host_dense_layers: Annotated[
+        int | None,
+        option("-ncffn", "--n-cpu-ffn", help="Keep the first N layers' dense weights on the host."),
+    ] = None
     expert_cache_mib: Annotated[
         int | None, option("--moe-cache-mib", help="The most VRAM that caches experts.")
     ] = None
     spare_vram_mib: Annotated[
         int | None, option("-fitt", "--fit-target", metavar="MIB", help="VRAM to leave free.")
     ] = None
+    least_context: Annotated[
+        int | None,
+        option("-fitc", "--fit-ctx", help="The least context that the planner may pick."),
+    ] = None
     kv_gpu_layers: Annotated[
         int | None, option("--kv-gpu-layers", help="The most attention layers with KV in VRAM.")
     ] = None
+    host_kv: Annotated[
+        bool, Option("-nkvo", "--no-kv-offload", help="The same as --kv-gpu-layers 0.")
+    ] = False
     emulate: Annotated[
         str | None,
         option("--emulate", metavar="RIG", help="Imitate a rig's capacities and link speeds."),
@@ -137,19 +189,30 @@ class Planning:
     def job(self, machine: str | None = None) -> "Job":
         from ..engine import Job
         from ..planner import Constraints, Workload
+        from ..planner.wishes import LARGEST_COUNT
 
         # llama.cpp's users write -c 0 and -t -1 to leave the choice to the program.
         workload = Workload(
             self.context or None, self.sequences, self.k_type, self.v_type, self.exact
         )
+        threads = [n for n in (self.threads, self.batch_threads) if n not in (None, 0, -1)]
         constraints = Constraints(
-            threads=None if self.threads in (0, -1) else self.threads,
-            chunk=self.chunk,
+            threads=min(filter(None, threads), default=None),
+            chunk=min((n for n in (self.chunk, self.batch) if n is not None), default=None),
             gpus=None if self.devices is None else _gpus(self.devices),
             gpu_layers=None if self.gpu_layers is None else _layer_ceiling(self.gpu_layers),
-            kv_gpu_layers=self.kv_gpu_layers,
+            kv_gpu_layers=0 if self.host_kv else self.kv_gpu_layers,
             expert_cache_mib=self.expert_cache_mib,
             spare_vram_mib=self.spare_vram_mib,
+            main_gpu=self.main_gpu,
+            one_gpu=_one_gpu(self.split_mode),
+            shares=None if self.shares is None else _shares(self.shares),
+            overrides=tuple(map(_override, ",".join(self.overrides).split(",")))
+            if self.overrides
+            else None,
+            host_expert_layers=LARGEST_COUNT if self.host_experts else self.host_expert_layers,
+            host_dense_layers=self.host_dense_layers,
+            least_context=self.least_context,
         )
         return Job.from_files(
             workload, constraints, machine=machine, emulate=self.emulate, plan=self.saved_plan
@@ -161,7 +224,29 @@ def _gpus(text: str) -> tuple[int, ...]:
         return ()
     if not re.fullmatch(r"((cuda)?[0-9]{1,3}(, ?|$))+", text, re.IGNORECASE):
         raise UsageError(f"-dev {text} names no GPU; write CUDA0, CUDA0,CUDA1 or none")
-    return tuple(sorted({int(number) for number in re.findall("[0-9]+", text)}))
+    return tuple(dict.fromkeys(int(number) for number in re.findall("[0-9]+", text)))
+
+
+def _one_gpu(mode: str) -> bool | None:
+    if mode in ("row", "tensor"):
+        notice(f"-sm {mode} has no effect: orlop splits a model by layers")
+    elif mode not in ("none", "layer"):
+        raise UsageError(f"-sm is {mode!r}; give layer or none")
+    return mode == "none" or None
+
+
+def _shares(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, re.split("[,/]", text)))
+    except ValueError:
+        raise UsageError(f"-ts is {text!r}; give proportions such as 3,1") from None
+
+
+def _override(text: str) -> tuple[str, int | None]:
+    found = re.fullmatch(r"(.+)=(?:cpu|cuda_host|cuda([0-9]{1,3}))", text, re.IGNORECASE)
+    if not found:
+        raise UsageError(f"-ot {text} names no home; write PATTERN=CPU or PATTERN=CUDA0")
+    return found[1], None if found[2] is None else int(found[2])
 
 
 def _layer_ceiling(text: str) -> int | None:

@@ -1,10 +1,12 @@
 """`orlop plan`: what goes where, and why."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
+from ..errors import UsageError
 from .options import Json, Planning, Source, option
-from .terminal import Meter
+from .terminal import Meter, notice
 
 
 def plan(
@@ -13,18 +15,33 @@ def plan(
     machine: Annotated[
         str | None, option("--machine", metavar="RIG", help="Plan for a rig file, with no GPU.")
     ] = None,
+    html: Annotated[
+        Path | None, option("--html", metavar="FILE", help="Also write the plan as a web page.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show what goes where, why, and the predicted speed, without loading the model."""
     from ..engine import make_job_plan
+    from ..planner.advice import best_changes
 
     job = planning.job(machine)
     with Meter() as meter:
-        model = source.open(meter)
+        model = source.open(meter, header_only=True)
     result = make_job_plan(model, job)
+    advised = html is not None or not as_json
+    changes = best_changes(model.dry_run, result, job.constraints) if advised else []
+    if html is not None:
+        from .plan_page import plan_page
+
+        page = plan_page(model.file.name, result, changes)
+        try:
+            html.expanduser().write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"cannot write {html}: {error.strerror}; name another file") from error
+        notice(f"Wrote {html}.")
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     else:
         from .plan_view import show_plan
 
-        show_plan(model.file.name, result)
+        show_plan(model.file.name, result, changes)

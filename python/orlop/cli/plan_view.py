@@ -1,13 +1,15 @@
 """A plan, drawn for a terminal."""
 
 import sys
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.text import Text
 
 from ..planner import Plan, explain
+from ..planner.advice import Change
 from ..planner.cost import CostModel
-from ..planner.layout import Layout, Part, process_bytes
+from ..planner.uses import memory_bars
 from .terminal import printable
 
 BAR_WIDTH = 60
@@ -23,24 +25,15 @@ MARKS = {
 }
 
 
-def show_plan(model_name: str, plan: Plan) -> None:
-    layout, settings, machine = plan.layout, plan.layout.settings, plan.layout.machine
+def show_plan(model_name: str, plan: Plan, changes: Sequence[Change]) -> None:
+    layout, settings = plan.layout, plan.layout.settings
     costs, predicted = CostModel(layout, plan.workload.skew), plan.predicted
     lines = [
-        _text(f"{model_name} on {machine.name}{' (emulated)' * machine.emulated}", "bold"),
-        _text(
-            f"Context {settings.context} with {settings.k_type} keys and {settings.v_type} values, "
-            f"chunks of {settings.chunk}, {settings.threads} threads."
-        ),
-        *map(_text, explain.placement(layout)),
-        *map(_text, plan.reasons),
+        _text(explain.title(model_name, layout), "bold"),
+        *map(_text, [explain.settings(layout), *explain.placement(layout), *plan.reasons]),
     ]
-    for part in layout.parts:
-        if part.gpu is not None:
-            gpu, uses = machine.gpus[part.gpu], _pool_uses(part)
-            uses["overhead"] = layout.gpu_peak_bytes(part.gpu) - part.pool_bytes
-            lines += _bar(gpu.name, gpu.free_bytes, uses)
-    lines += _bar("Host memory", machine.host.free_bytes, _host_uses(layout))
+    for bar in memory_bars(layout):
+        lines += _bar(*bar)
     lines += [
         Text(),
         _text("Predicted, for one sequence that fills the context", "bold"),
@@ -54,6 +47,9 @@ def show_plan(model_name: str, plan: Plan) -> None:
             f"and {plan.workload.generated_tokens} out"
         ),
     ]
+    if changes:
+        lines += [Text(), _text("What would help most", "bold")]
+        lines += [_text(f"  {change}") for change in changes]
     # Rich answers a closed pipe by exiting, so it only draws and `print` does the writing.
     console = Console(file=sys.stdout, soft_wrap=True)
     with console.capture() as drawn:
@@ -63,27 +59,6 @@ def show_plan(model_name: str, plan: Plan) -> None:
 
 def _text(line: str, style: str = "") -> Text:
     return Text(printable(line), style)
-
-
-def _pool_uses(part: Part) -> dict[str, int]:
-    uses = {
-        "weights": part.sizes.weights_bytes,
-        "expert cache": part.expert_cache_bytes,
-        "KV": part.sizes.kv_slabs * part.sizes.slab_bytes,
-    }
-    return {**uses, "buffers": part.pool_bytes - sum(uses.values())}
-
-
-def _host_uses(layout: Layout) -> dict[str, int]:
-    part = layout.part_on(None)
-    uses = {
-        "weights": layout.mapped_bytes,
-        "experts": layout.arena_bytes,
-        "KV": _pool_uses(part)["KV"] if part else 0,
-    }
-    overhead_bytes = process_bytes(layout.machine.host)
-    buffer_bytes = layout.host_peak_bytes - sum(uses.values()) - overhead_bytes
-    return {**uses, "buffers": buffer_bytes, "overhead": overhead_bytes}
 
 
 def _bar(name: str, capacity_bytes: int, uses: dict[str, int]) -> list[Text]:

@@ -19,9 +19,10 @@ from .. import _core
 from ..errors import UsageError
 from ..machine import rig_tables
 from ..planner import Plan
-from ..planner.cost import IDEAL, CostModel
+from ..planner.cost import CostModel
+from ..planner.efficiency import IDEAL
 from ..planner.wishes import RANDOM_SKEW
-from ..progress import Progress
+from ..progress import Progress, silent
 from ..runtime import Cuda
 from .engine import with_ratios
 from .job import Job, Model, make_job_plan
@@ -32,6 +33,7 @@ log = logging.getLogger("orlop")
 
 MEDIANS = ("prefill_tps", "decode_tps", "expert_hit_rate", "host_bytes_per_token")
 PROFILE_WARM_UP_STEPS = 32
+SWEEP_WARM_UP_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,30 @@ def benchmark(
     }
 
 
+def context_sweep(model: Model, job: Job, points: int, steps: int) -> Iterator[dict[str, float]]:
+    """Decode speed at evenly spaced depths of one sequence, which grows to fill the context."""
+    runtime, plan = start(model, job, make_job_plan(model, job), silent)
+    try:
+        context = min(plan.layout.settings.context, model.dry_run.program.trained_context)
+        bench, costs = (
+            _Bench(model, plan, runtime, Size(0, steps)),
+            CostModel(plan.layout, RANDOM_SKEW),
+        )
+        span = steps + SWEEP_WARM_UP_STEPS
+        for point in range(points + 1):
+            end = max(context * point // points, runtime.length(0) + span + 1)
+            if end > context:
+                return
+            result = bench.grow(end - span - runtime.length(0))
+            yield {
+                "depth": end,
+                **result,
+                "predicted_decode_tps": 1 / sum(costs.decode(end - steps / 2).values()),
+            }
+    finally:
+        runtime.close()
+
+
 def _speeds(costs: CostModel, size: Size) -> dict[str, float]:
     sequences = costs.layout.settings.sequences
     step = costs.decode(size.prompt + size.generated / 2, sequences)
@@ -138,13 +164,7 @@ class _Bench:
         prefill_s = time.perf_counter() - began
         self._note_vram()
 
-        self.runtime.reset_stats()
-        began = time.perf_counter()
-        for spans in steps:
-            self.runtime.step(spans)
-            for output in self.sequences:
-                self.runtime.sample(output, self.sampler)
-        decode_s = time.perf_counter() - began
+        decode_s = self._decode_s(steps)
         self._note_vram()
 
         return {
@@ -152,6 +172,31 @@ class _Bench:
             "decode_tps": len(prompts) * self.size.generated / decode_s,
             **with_ratios(self.runtime.stats()),
         }
+
+    def grow(self, tokens: int) -> dict[str, float]:
+        """Add a prompt to the first sequence, and decode after it."""
+        prompt, began = self._tokens(tokens), time.perf_counter()
+        self._prefill(0, prompt)
+        prefill_s = time.perf_counter() - began
+        # The first steps win back the slabs that the prompt borrowed.
+        self._decode_s(list(self._decode_steps(SWEEP_WARM_UP_STEPS)))
+        decode_s = self._decode_s(list(self._decode_steps(self.size.generated)))
+        stats = with_ratios(self.runtime.stats())
+        return {
+            "decode_tps": self.size.generated / decode_s,
+            "prefill_tps": tokens / prefill_s,
+            "host_bytes_per_token": stats["host_bytes_per_token"],
+            "host_kv_bytes": sum(stats["host_kv_bytes"]),
+        }
+
+    def _decode_s(self, steps: list[list[tuple[int, list[int], int]]]) -> float:
+        self.runtime.reset_stats()
+        began = time.perf_counter()
+        for spans in steps:
+            self.runtime.step(spans)
+            for output in self.sequences:
+                self.runtime.sample(output, self.sampler)
+        return time.perf_counter() - began
 
     def profile(self) -> dict[str, dict[str, float]]:
         """Seconds by kernel for a prompt's last chunk, and for a decode step with a warm cache."""

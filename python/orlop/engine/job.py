@@ -10,6 +10,7 @@ from typing import Self
 from .. import models
 from ..errors import PlanError, UsageError
 from ..files import ModelFile, open_model, resolve
+from ..files.remote import open_header
 from ..machine import Machine, probe, read_rig
 from ..planner import Constraints, Plan, Workload, make_plan, restore_plan
 from ..progress import Progress, silent
@@ -35,11 +36,23 @@ class Model:
         offline: bool = False,
         hf_file: str | None = None,
         hf_token: str | None = None,
+        header_only: bool = False,
     ) -> Self:
-        path = resolve(
-            _checked(name), progress=progress, offline=offline, hf_file=hf_file, hf_token=hf_token
-        )
-        file = open_model(path)
+        """With `header_only`, a GGUF file on Hugging Face stays there, and can only be planned."""
+        file = None
+        if header_only and not offline and isinstance(name, str):
+            file = open_header(name, progress, hf_file, hf_token)
+            if file is None:
+                log.warning(f"{name} has no GGUF file, so its weights are fetched and converted.")
+        if file is None:
+            path = resolve(
+                _checked(name),
+                progress=progress,
+                offline=offline,
+                hf_file=hf_file,
+                hf_token=hf_token,
+            )
+            file = open_model(path)
         return cls(file, DryRun(models.build(file)))
 
 

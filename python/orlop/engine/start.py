@@ -36,7 +36,8 @@ def start(model: Model, job: Job, plan: Plan, progress: Progress) -> tuple[_core
                 raise
             log.warning(f"Planning again with less memory, because loading failed: {error}")
             try:
-                plan = make_job_plan(model, job, _smaller(plan.layout, share))
+                smaller = _smaller(plan.layout, share, str(error).startswith("the host"))
+                plan = make_job_plan(model, job, smaller)
             except PlanError:
                 raise error from None
 
@@ -59,14 +60,16 @@ def _report_pinning(plan: Plan, pinned_bytes: int) -> None:
             log.warning(notice)
 
 
-def _smaller(layout: Layout, share: float) -> Machine:
-    machine, part = layout.machine, layout.parts[-1]
-    less_bytes = round(share * part.pool_bytes)
-    if part.gpu is None:
-        free_bytes = layout.host_peak_bytes - less_bytes
+def _smaller(layout: Layout, share: float, host_refused: bool) -> Machine:
+    """The error does not say which card refused, so every card in use gives up the share."""
+    machine, gpus = layout.machine, list(layout.machine.gpus)
+    on_gpus = {part.gpu: part.pool_bytes for part in layout.parts if part.gpu is not None}
+    if host_refused or not on_gpus:
+        allocated_bytes = sum(part.host_bytes for part in layout.parts) - layout.mapped_bytes
+        free_bytes = layout.host_peak_bytes - round(share * allocated_bytes)
         return replace(machine, host=replace(machine.host, free_bytes=free_bytes))
-    gpus = list(machine.gpus)
-    gpus[part.gpu] = with_pool_room(gpus[part.gpu], part.pool_bytes - less_bytes)
+    for index, pool_bytes in on_gpus.items():
+        gpus[index] = with_pool_room(gpus[index], round((1 - share) * pool_bytes))
     return replace(machine, gpus=tuple(gpus))
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 import networkx as nx
 
@@ -26,6 +27,14 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """A link that several cards share."""
+
+    name: str
+    link_gbs: float
+
+
+@dataclass(frozen=True)
 class Gpu:
     name: str
     free_bytes: int
@@ -37,6 +46,7 @@ class Gpu:
     pageable_link_gbs: float
     device: Cuda | Virtual = field(default=Cuda(), compare=False)
     """What the runtime opens for it."""
+    switch: Switch | None = None
 
 
 @dataclass(frozen=True)
@@ -58,13 +68,25 @@ class Machine:
         for index, gpu in enumerate(self.gpus):
             graph.add_node(f"vram{index}", kind="memory", free_bytes=gpu.free_bytes)
             graph.add_node(f"gpu{index}", kind="processor")
-            graph.add_edge("bus", f"vram{index}", gbs=gpu.link_gbs)
+            parent = "bus"
+            if gpu.switch:
+                parent = f"switch {gpu.switch.name}"
+                graph.add_node(parent, kind="switch")
+                graph.add_edge("bus", parent, gbs=gpu.switch.link_gbs)
+            graph.add_edge(parent, f"vram{index}", gbs=gpu.link_gbs)
             graph.add_edge(f"vram{index}", f"gpu{index}", gbs=gpu.bandwidth_gbs)
         return graph
 
+    @cached_property
+    def switches(self) -> list[Switch]:
+        return list(dict.fromkeys(gpu.switch for gpu in self.gpus if gpu.switch))
+
+    @cached_property
+    def _links_gbs(self) -> list[float]:
+        paths = (nx.shortest_path(self.graph, "ram", f"vram{n}") for n in range(len(self.gpus)))
+        return [min(self.graph.edges[edge]["gbs"] for edge in pairwise(path)) for path in paths]
+
     def host_flow_gbs(self, gpu: int, cpu_gbs: float = 0.0) -> float:
         """The rate at which host memory feeds a GPU and a CPU that takes up to `cpu_gbs`."""
-        graph = self.graph.copy()
-        graph.add_edge(f"gpu{gpu}", "work")
-        graph.add_edge("cpu", "work", gbs=cpu_gbs)
-        return float(nx.maximum_flow_value(graph, "ram", "work", capacity="gbs"))
+        cpu_gbs = min(cpu_gbs, self.host.bandwidth_gbs)
+        return min(self._links_gbs[gpu] + cpu_gbs, self.host.shared_gbs)

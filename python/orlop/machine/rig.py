@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import RigError
-from .graph import GIB, Gpu, Host, Machine
+from .graph import GIB, Gpu, Host, Machine, Switch
 
 OVERHEAD_GIB = 0.5
 # What an AVX2 desktop core does, for rigs written from data sheets.
@@ -45,6 +45,8 @@ GPU_KEYS = {
     "pageable_link_gbs": Key(0.001, 2000),
     "overhead_gib": Key(0, 16),
 }
+SWITCH_KEYS = {"link_gbs": GPU_KEYS["link_gbs"]}
+MOST_GPUS = 8
 
 
 def read_rig(path: str | os.PathLike[str]) -> Machine:
@@ -79,17 +81,37 @@ def _decode(data: bytes) -> str:
 
 
 def _machine(tables: dict[str, Any], default_name: str) -> Machine:
-    _check_names("the file", tables, ("name", "host", "gpu"))
+    _check_names("the file", tables, ("name", "host", "gpu", "switch"))
     if not isinstance(tables.get("host"), dict):
         raise RigError("there must be one [host] table, with free_gib, cores and bandwidth_gbs")
-    gpus = tables.get("gpu", [])
-    if not isinstance(gpus, list) or not all(isinstance(gpu, dict) for gpu in gpus):
-        raise RigError("gpu must be a list of tables; write [[gpu]] above each card")
+    gpus, switches = _listed(tables, "gpu"), {}
+    if len(gpus) > MOST_GPUS:
+        raise RigError(f"there are {len(gpus)} [[gpu]] tables; keep the best {MOST_GPUS}")
+    for where, table in _listed(tables, "switch"):
+        _check_names(where, table, ("name", *SWITCH_KEYS))
+        switch = Switch(_name(where, table), _numbers(where, table, SWITCH_KEYS)["link_gbs"])
+        if switch.name in switches:
+            raise RigError(f"{where} repeats the name {switch.name!r}; give it another")
+        switches[switch.name] = switch
     return Machine(
         name=_text("the file", tables.get("name", default_name)),
         host=_host(tables["host"]),
-        gpus=tuple(_gpu(f"[[gpu]] {index + 1}", gpu) for index, gpu in enumerate(gpus)),
+        gpus=tuple(_gpu(where, table, switches) for where, table in gpus),
     )
+
+
+def _listed(tables: dict[str, Any], name: str) -> list[tuple[str, dict[str, Any]]]:
+    """Each table, with what messages call it."""
+    found = tables.get(name, [])
+    if not isinstance(found, list) or not all(isinstance(table, dict) for table in found):
+        raise RigError(f"{name} must be a list of tables; write [[{name}]] above each")
+    return [(f"[[{name}]] {index + 1}", table) for index, table in enumerate(found)]
+
+
+def _name(where: str, table: dict[str, Any]) -> str:
+    if "name" not in table:
+        raise RigError(f"{where} lacks name; add it")
+    return _text(where, table["name"])
 
 
 def _host(table: dict[str, Any]) -> Host:
@@ -110,19 +132,23 @@ def _host(table: dict[str, Any]) -> Host:
     )
 
 
-def _gpu(where: str, table: dict[str, Any]) -> Gpu:
-    _check_names(where, table, ("name", *GPU_KEYS))
-    if "name" not in table:
-        raise RigError(f"{where} lacks name; add it")
+def _gpu(where: str, table: dict[str, Any], switches: dict[str, Switch]) -> Gpu:
+    _check_names(where, table, ("name", "switch", *GPU_KEYS))
+    name, switch = _name(where, table), table.get("switch")
+    if switch is not None and not (isinstance(switch, str) and switch in switches):
+        nearest = difflib.get_close_matches(str(switch), switches, n=1, cutoff=0.5)
+        advice = f"did you mean {nearest[0]!r}?" if nearest else "add a [[switch]] of that name"
+        raise RigError(f"switch in {where} is {switch!r}, which names no switch; {advice}")
     values = _numbers(where, table, GPU_KEYS)
     return Gpu(
-        name=_text(where, table["name"]),
+        name=name,
         free_bytes=round(values["free_gib"] * GIB),
         overhead_bytes=round(values.get("overhead_gib", OVERHEAD_GIB) * GIB),
         bandwidth_gbs=values["bandwidth_gbs"],
         tflops=values["tflops"],
         link_gbs=values["link_gbs"],
         pageable_link_gbs=values.get("pageable_link_gbs", min(values["link_gbs"], PAGEABLE_GBS)),
+        switch=None if switch is None else switches[switch],
     )
 
 
@@ -184,16 +210,19 @@ def rig_tables(machine: Machine) -> dict[str, Any]:
                 "tflops": gpu.tflops,
                 "link_gbs": gpu.link_gbs,
                 "pageable_link_gbs": gpu.pageable_link_gbs,
+                **({"switch": gpu.switch.name} if gpu.switch else {}),
             }
             for gpu in machine.gpus
         ],
+        "switch": [vars(switch) for switch in machine.switches],
     }
 
 
 def rig_text(machine: Machine) -> str:
     tables = rig_tables(machine)
     lines = [_line("name", tables["name"])]
-    for title, table in [("[host]", tables["host"]), *(("[[gpu]]", t) for t in tables["gpu"])]:
+    listed = [(f"[[{name}]]", table) for name in ("switch", "gpu") for table in tables[name]]
+    for title, table in [("[host]", tables["host"]), *listed]:
         lines += ["", title, *(_line(name, value) for name, value in table.items())]
     return "\n".join(lines) + "\n"
 

@@ -4,23 +4,24 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
-from ..errors import PlanError, UsageError
-from ..machine import Machine
+from ..errors import PlanError
+from ..machine import MIB, Machine
 from ..runtime import DryRun
 from . import explain
 from .cost import CostModel
 from .layout import Layout
 from .plan import Plan, fingerprint
 from .search import Search
-from .wishes import Constraints, Workload
+from .wishes import FLAGS, Constraints, Workload
 
 DEFAULT_CONTEXT = 32768
 USEFUL_CONTEXT = 4096
 CONTEXT_TOLL = 0.03
 """How much a chosen context beyond the useful one may slow a request that does not need it."""
 CONTEXT_STEP = 256
+ROOMY_CHUNK = 128
 
 
 def make_plan(
@@ -31,22 +32,15 @@ def make_plan(
     file_bytes: int = 0,
 ) -> Plan:
     """The layout with the least `request_s`. Raises PlanError if none fits."""
-    for gpu in constraints.gpus or ():
-        if gpu >= len(machine.gpus):
-            names = [f"CUDA{n}" for n in range(len(machine.gpus))]
-            raise UsageError(f"there is no GPU {gpu} (-dev); use {' or '.join([*names, 'none'])}")
-
-    @cache
-    def search(context: int) -> Search:
-        return Search(model, machine, workload, constraints, context)
-
+    search = cache(partial(Search, model, machine, workload, constraints))
     trained = model.program.trained_context
     notices = []
     if workload.context is None:
-        wanted = max(min(trained * workload.sequences, DEFAULT_CONTEXT), workload.sequences)
-        context = _choose_context(search, wanted)
+        least = max(constraints.least_context or 1, workload.sequences)
+        wanted = max(min(trained * workload.sequences, DEFAULT_CONTEXT), least)
+        context = max(_choose_context(search, wanted), least)
         if context < wanted:
-            why = "would be slower; -c sets it" if _fits(search(wanted)) else "does not fit"
+            why = "would be slower; -c sets it" if search(wanted).fits() else "does not fit"
             notices.append(f"The context is cut to {context} tokens, because {wanted} {why}.")
     else:
         context = workload.context
@@ -56,67 +50,102 @@ def make_plan(
     layout = search(context).best()
     if layout is None:
         raise PlanError(_refusal(search, context))
+    notices += search(context).rules.notices
     reasons = explain.unused_gpus(search(context), layout)
     if not any(part.gpu is not None for part in layout.parts) and not constraints.flags():
         notices += reasons
         reasons = []
-    if constraints.flags():
-        free = Search(model, machine, workload, Constraints(constraints.threads), context)
-        reasons += explain.constraint_cost(search(context), layout, free)
-    return finish(model, layout, workload, file_bytes, notices, reasons)
+    plan = finish(model, layout, workload, file_bytes, notices)
+    price = partial(explain.constraint_costs, model, workload, constraints, layout)
+    return replace(plan, unused=tuple(reasons), price_constraints=price)
 
 
 def finish(
-    model: DryRun,
-    layout: Layout,
-    workload: Workload,
-    file_bytes: int,
-    notices: list[str],
-    reasons: list[str],
+    model: DryRun, layout: Layout, workload: Workload, file_bytes: int, notices: list[str]
 ) -> Plan:
     """Add what follows from a layout, whether it was found or restored."""
     with_file_bytes = layout.host_peak_bytes - layout.mapped_bytes + file_bytes
     if layout.arena_bytes and with_file_bytes > layout.machine.host.free_bytes:
         layout = replace(layout, settings=replace(layout.settings, drop_file_cache=True))
     notices = notices + explain.pinning_cost(layout, workload)
-    return Plan(layout, workload, fingerprint(model), tuple(notices), tuple(reasons))
-
-
-def _fits(search: Search) -> bool:
-    return next(search.fitting(), None) is not None
+    return Plan(layout, workload, fingerprint(model), tuple(notices))
 
 
 def _choose_context(search: Callable[[int], Search], wanted: int) -> int:
     """The largest context up to `wanted` that fits, and costs a short request little."""
     floor = min(wanted, USEFUL_CONTEXT)
+    layout = search(wanted).best()
+    if layout is None:
+        wanted = _largest(wanted, lambda context: search(context).fits()) or CONTEXT_STEP
+        layout = search(wanted).best()
+    # KV takes room only as it grows, so it harms a short request only through what is fixed.
+    if layout is None or wanted <= floor or not search(wanted).gpus:
+        return wanted
+    if not layout.cpu_layers and layout.settings.chunk >= ROOMY_CHUNK:
+        return wanted
 
     def short_request_s(context: int) -> float:
         layout, workload = search(context).best(), search(context).workload
         return CostModel(layout, workload.skew).request_s(workload, floor) if layout else math.inf
 
     allowed_s = short_request_s(floor) * (1 + CONTEXT_TOLL)
-    if allowed_s == math.inf:
-        found = _largest(floor, lambda context: _fits(search(context)))
-        return found or min(wanted, CONTEXT_STEP)
     if short_request_s(wanted) <= allowed_s:
         return wanted
     return max(_largest(wanted, lambda context: short_request_s(context) <= allowed_s) or 0, floor)
 
 
-def _largest(limit: int, works: Callable[[int], bool]) -> int | None:
-    contexts = range(CONTEXT_STEP, limit, CONTEXT_STEP)
-    count = bisect_left(contexts, True, key=lambda context: not works(context))
-    return contexts[count - 1] if count else None
+def _largest(limit: int, works: Callable[[int], bool], step: int = CONTEXT_STEP) -> int | None:
+    values = range(step, limit, step)
+    count = bisect_left(values, True, key=lambda value: not works(value))
+    return values[count - 1] if count else None
 
 
 def _refusal(search: Callable[[int], Search], context: int) -> str:
     failed = search(context)
-    flags = failed.constraints.flags()
-    limited = f" with {flags}" if flags else ""
-    short = f"needs {explain.size(failed.shortfall_bytes())} more memory than is free"
-    if smaller := _largest(context, lambda other: _fits(search(other))):
-        return f"a context of {context}{limited} {short}; -c {smaller} fits"
+    flags, shortfall = failed.constraints.flags(), failed.shortfall()
+    limited, short = f" with {flags}" if flags else "", "cannot be laid out"
+    if shortfall is not None:
+        host_bytes, vram_bytes = shortfall
+        amount = vram_bytes or host_bytes
+        text = f"{math.ceil(amount / MIB)} MiB" if flags else explain.size(amount)
+        short = f"needs {text} more {'VRAM' if vram_bytes else 'memory'} than is free"
+    ways = _looser_constraints(failed)
+    if smaller := _largest(context, lambda other: search(other).fits()):
+        ways.append(f"-c {smaller} fits")
+    if ways:
+        return f"a context of {context}{limited} {short}; {', or '.join(ways)}"
     return (
         f"the model does not fit{limited}: with a context of {context} it {short}, and a shorter "
         "one is no help; use a smaller quantisation or model, or free some memory"
     )
+
+
+def _looser_constraints(failed: Search) -> list[str]:
+    """For each flag that is to blame, the nearest value that fits."""
+    limits, count = failed.constraints, failed.cuts[-1]
+
+    def fits(constraints: Constraints) -> bool:
+        inputs = (failed.model, failed.machine, failed.workload, constraints, failed.context)
+        return Search(*inputs).fits()
+
+    def nearest(name: str, values: range) -> int | None:
+        found = bisect_left(values, True, key=lambda n: fits(replace(limits, **{name: n})))  # type: ignore[arg-type]
+        return values[found] if found < len(values) else None
+
+    ways = []
+    for name, typed in limits.each().items():
+        if name == "gpus" and (limits.shares or limits.main_gpu or limits.overrides):
+            continue
+        if not fits(limits.without(name)):
+            continue
+        value, other = getattr(limits, name), None
+        if name in ("gpu_layers", "kv_gpu_layers"):
+            other = nearest(name, range(value + 1, count + 1))
+        elif name in ("host_expert_layers", "host_dense_layers"):
+            other = nearest(name, range(min(value, count) - 1, -1, -1))
+        elif name == "spare_vram_mib":
+            other = nearest(name, range(value - 1, -1, -1))
+        ways.append(f"it fits without {typed}" if other is None else f"{FLAGS[name]} {other} fits")
+    if not ways and len(limits.each()) > 1 and fits(limits.without(*FLAGS)):
+        ways.append("it fits without these options")
+    return ways

@@ -1,59 +1,40 @@
 """The cost model: the seconds that a layout takes, by cause."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
+from typing import NamedTuple
 
-from ..machine import Machine
-from ..runtime import LayerCost
-from .layout import Layout, Part
+import numpy as np
+
+from .efficiency import EXPECTED, Efficiency
+from .layout import Layout
+from .memory import Figure, Memory, ratio, running
 from .wishes import Workload
-
-
-@dataclass(frozen=True)
-class Efficiency:
-    """How near the runtime comes to the hardware. Shares are of the machine's figures."""
-
-    vram: float = 0.80
-    """Of VRAM's bandwidth, in decode."""
-    matmul: float = 0.40
-    """Of the tensor cores' peak, on dense weights."""
-    expert_matmul: float = 0.25
-    attention: float = 0.35
-    link: float = 0.92
-    miss_split: float = 0.80
-    """Whole experts seldom divide so that the link and the CPU finish together."""
-    cpu_attention: float = 0.50
-    """Of the CPU's rate on matrix products."""
-    launch_s: float = 2.5e-6
-    """A GPU kernel's start, ramp and tail inside a graph."""
-    cpu_launch_s: float = 3e-6
-    exchange_s: float = 10e-6
-    """The GPU's question to the host and its answer, per layer with cached experts."""
-    step_s: float = 60e-6
-    """Python, the launch and sampling, per step and stage."""
-    ramp_rows: float = 32
-    """Small chunks fill tiles badly: each costs as if it had this many more tokens."""
-    cpu_at_bandwidth: bool = False
-
-
-EXPECTED = Efficiency()
-IDEAL = Efficiency(1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0, cpu_at_bandwidth=True)
-"""The hardware's limit."""
 
 VRAM = "reading VRAM"
 GPU_ARITHMETIC = "GPU arithmetic"
 MISSES = "experts that miss the cache"
-STREAMING = "streaming experts over the link"
+HOST_KV = "KV on the host"
+HOST_WEIGHTS = "dense weights on the host"
+STREAMING = "streaming over the link"
 RAM = "the CPU reading memory"
 CPU_ARITHMETIC = "CPU arithmetic"
 LAUNCHES = "launches and hand-offs"
+CAUSES = (
+    *(VRAM, GPU_ARITHMETIC, MISSES, HOST_KV, HOST_WEIGHTS),
+    *(STREAMING, RAM, CPU_ARITHMETIC, LAUNCHES),
+)
+
+PROMPT_SAMPLES = 8
+"""A long prompt is priced at this many depths, since KV starts to spill on the way."""
 
 
-def hit_rate(cache_share: float, skew: float) -> float:
+def hit_rate(cache_share: Figure, skew: float) -> Figure:
     """The share of expert uses that a cache serves. A skew of 1 is uniform routing."""
-    return 1.0 - math.pow(1.0 - cache_share, skew)
+    return 1.0 - (1.0 - cache_share) ** skew
 
 
 @dataclass(frozen=True)
@@ -66,9 +47,14 @@ class Prediction:
         return dict(vars(self))
 
 
-@lru_cache(maxsize=64)
-def _host_flow_gbs(machine: Machine, gpu: int, cpu_gbs: float) -> float:
-    return machine.host_flow_gbs(gpu, cpu_gbs)
+class Times(NamedTuple):
+    """One stage's part in the typical request."""
+
+    gpu: int | None
+    decode_s: Figure
+    chunk_s: Figure
+    chunk_bytes: Figure
+    """What crosses its link for each chunk."""
 
 
 class CostModel:
@@ -86,11 +72,7 @@ class CostModel:
         host, settings = layout.machine.host, layout.settings
         self.cpu_gbs = host.bandwidth_gbs if efficiency.cpu_at_bandwidth else settings.cpu_gbs
         self.cpu_flops = host.matmul_gflops * 1e9 * min(settings.threads / host.cores, 1)
-        # Most layers are alike, so each kind is priced once.
-        self.kinds = [
-            Counter((layout.costs[n], n in part.stage.cached_layers) for n in part.layers)
-            for part in layout.parts
-        ]
+        self._sums = cache(self._layer_sums)
 
     def predict(self, workload: Workload) -> Prediction:
         """For one sequence that fills the context, with the request at its end."""
@@ -103,106 +85,246 @@ class CostModel:
 
     def request_s(self, workload: Workload, depth: int) -> float:
         """The typical request, where its prompt brings the sequence to `depth` tokens."""
-        prompt = min(workload.prompt_tokens, depth)
-        prompt_s = sum(self.prefill(prompt, start=depth - prompt).values())
-        return prompt_s + workload.generated_tokens * sum(self.decode(depth).values())
-
-    def hit_rate(self, part: Part, tokens_held: float) -> float:
-        if self.known_hit_rate is not None:
-            return self.known_hit_rate
-        return hit_rate(part.cache_share(tokens_held / self.layout.settings.context), self.skew)
+        layout = self.layout
+        request = Request(self, workload, layout.settings.chunk, depth)
+        pinned = layout.pinned_share
+        return request.total_s(
+            [request.times(p.gpu, *p.span, p.memory, pinned) for p in layout.parts]
+        )
 
     def decode(self, depth: float, sequences: int = 1) -> dict[str, float]:
         """One step, in which each sequence adds a token after `depth` others."""
         seconds: dict[str, float] = defaultdict(float)
-        for part, kinds in zip(self.layout.parts, self.kinds, strict=True):
-            miss_rate = 1 - self.hit_rate(part, depth * sequences)
-            for (cost, cached), count in kinds.items():
-                for cause, spent in self._compute(part, cost, sequences, sequences, depth):
-                    seconds[cause] += count * spent
-                if cached:
-                    missed_bytes = miss_rate * _expert_bytes(cost, sequences)
-                    seconds[MISSES] += count * missed_bytes * self._miss_s_per_byte(part)
-                    seconds[LAUNCHES] += count * self.efficiency.exchange_s
-        self._finish_steps(seconds, 1, sequences)
+        for part in self.layout.parts:
+            where = (part.gpu, *part.span, part.memory, self.layout.pinned_share)
+            for cause, time_s in self.stage_decode(*where, depth, sequences).items():
+                seconds[cause] += float(time_s)
         return seconds
 
     def prefill(self, tokens: int, start: int = 0) -> dict[str, float]:
         """A prompt of `tokens` after `start` others, priced as chunks of the mean size."""
-        settings = self.layout.settings
-        chunks = math.ceil(tokens / settings.chunk)
-        rows, depth = tokens / chunks, start + tokens / 2
+        layout = self.layout
+        chunks = math.ceil(tokens / layout.settings.chunk)
+        rows, samples = tokens / chunks, min(chunks, PROMPT_SAMPLES)
         seconds: dict[str, float] = defaultdict(float)
-        for part, kinds in zip(self.layout.parts, self.kinds, strict=True):
-            kept = part.cache_share((depth + rows / 2) / settings.context, rows / settings.chunk)
-            for (cost, cached), count in kinds.items():
-                spent = self._compute(part, cost, rows + self.efficiency.ramp_rows, 1, depth)
-                if cached:
-                    stream_s = (1 - kept) * _expert_bytes(cost, rows) * self._link_s_per_byte(part)
-                    # The link works on the next layer while this one computes.
-                    if stream_s > sum(time_s for _, time_s in spent):
-                        spent = [(STREAMING, stream_s)]
-                for cause, time_s in spent:
-                    seconds[cause] += chunks * count * time_s
-        self._finish_steps(seconds, chunks, 1)
+        for sample in range(samples):
+            depth = start + tokens * (sample + 0.5) / samples
+            shape = (depth, rows, 1 / chunks, rows / layout.settings.chunk)
+            stages = [
+                self.stage_chunk(p.gpu, *p.span, p.memory, layout.pinned_share, *shape)
+                for p in layout.parts
+            ]
+            times = [
+                Times(part.gpu, 0, sum(spent.values()), link_bytes)
+                for part, (spent, link_bytes) in zip(layout.parts, stages, strict=True)
+            ]
+            scale = self.pipeline_s(times, chunks) / sum(t.chunk_s for t in times) / samples
+            for spent, _ in stages:
+                for cause, time_s in spent.items():
+                    seconds[cause] += float(scale * time_s)
         return seconds
 
-    def _finish_steps(self, seconds: dict[str, float], steps: int, outputs: int) -> None:
-        last, output = self.layout.parts[-1], self.layout.costs[-1]
-        for cause, time_s in self._compute(last, output, outputs, outputs, 0):
-            seconds[cause] += time_s
-        seconds[LAUNCHES] += steps * len(self.layout.parts) * self.efficiency.step_s
+    def pipeline_s(self, stages: Sequence[Times], chunks: int) -> float:
+        """The first chunk passes every stage. Later ones follow at the pace of the busiest part."""
+        serial_s = sum(stage.chunk_s for stage in stages)
+        if chunks == 1 or len(stages) == 1:
+            return float(chunks * serial_s)
+        machine = self.layout.machine
+        busy_s = [stage.chunk_s for stage in stages]
+        busy_s.append(sum(stage.chunk_bytes for stage in stages) / machine.host.shared_gbs / 1e9)
+        for switch in machine.switches:
+            behind = (
+                s for s in stages if s.gpu is not None and machine.gpus[s.gpu].switch == switch
+            )
+            busy_s.append(sum(stage.chunk_bytes for stage in behind) / switch.link_gbs / 1e9)
+        saved_s = self.efficiency.pipeline * max(serial_s - max(busy_s), 0)
+        return float(chunks * serial_s - (chunks - 1) * saved_s)
+
+    def stage_decode(
+        self,
+        gpu: int | None,
+        start: Figure,
+        end: Figure,
+        memory: Memory,
+        pinned: Figure,
+        depth: float,
+        sequences: int = 1,
+    ) -> dict[str, Figure]:
+        """A stage's part in a decode step. Its layers count the output layer as the last one."""
+        efficiency = self.efficiency
+        shape = (sequences, sequences, depth, 1.0)
+        seconds, expert_bytes, kv_bytes, kv_flops = self._compute(gpu, start, end, pinned, *shape)
+        if gpu is None:
+            return seconds
+        use = memory.use(depth * sequences / self.layout.settings.context)
+        hits = self.known_hit_rate
+        hits = hit_rate(use.cache_share, self.skew) if hits is None else hits
+        link_s = self._link_s_per_byte(gpu, pinned)
+        miss_s = self._s_per_byte(gpu, self.cpu_gbs, efficiency.miss_split, pinned)
+        attending_gbs = self.cpu_flops * efficiency.cpu_attention / 1e9 * ratio(kv_bytes, kv_flops)
+        attending_gbs = np.minimum(attending_gbs + 1e-9, self.cpu_gbs)
+        kv_s, weight_s = (
+            # Beside cached experts, the CPU helps only with those.
+            np.where(
+                memory.cached_layers > 0,
+                link_s,
+                self._s_per_byte(gpu, cpu_gbs, efficiency.stream_split, pinned),
+            )
+            for cpu_gbs in (attending_gbs, self.cpu_gbs)
+        )
+
+        # While the GPU computes, the link fills the ring. The CPU has to wait for its inputs.
+        host_kv_bytes = use.host_kv_share * kv_bytes
+        host_bytes = host_kv_bytes + use.streamed_bytes
+        streamed_layers = memory.host_layers * ratio(use.streamed_bytes, memory.host_weights_bytes)
+        ahead_bytes = np.minimum(
+            sum(seconds.values()) / link_s,
+            memory.ring_bytes * (use.host_kv_layers + streamed_layers),
+        )
+        hidden = efficiency.decode_overlap * np.minimum(ratio(ahead_bytes, host_bytes), 1)
+        seconds[MISSES] = (1 - hits) * memory.cached_share * expert_bytes * miss_s
+        seconds[HOST_KV] = (1 - hidden) * host_kv_bytes * kv_s
+        seconds[HOST_WEIGHTS] = (1 - hidden) * use.streamed_bytes * weight_s
+        seconds[LAUNCHES] = (
+            seconds[LAUNCHES]
+            + memory.cached_layers * efficiency.exchange_s
+            + use.host_kv_layers * efficiency.host_kv_layer_s
+            + streamed_layers * efficiency.host_layer_s
+            + memory.host_layers * efficiency.launch_s
+        )
+        return seconds
+
+    def stage_chunk(
+        self,
+        gpu: int | None,
+        start: Figure,
+        end: Figure,
+        memory: Memory,
+        pinned: Figure,
+        depth: float,
+        rows: float,
+        head_share: float,
+        lent: float,
+    ) -> tuple[dict[str, Figure], Figure]:
+        """A stage's part in one chunk around `depth`, and the bytes that it streams for it."""
+        shape = (rows, 0, depth, head_share)
+        seconds, expert_bytes, kv_bytes, _ = self._compute(gpu, start, end, pinned, *shape)
+        if gpu is None:
+            return seconds, 0.0
+        use = memory.use((depth + rows / 2) / self.layout.settings.context, lent)
+        link_bytes = (1 - use.cache_share) * memory.cached_share * expert_bytes
+        link_bytes = link_bytes + use.streamed_bytes + use.host_kv_share * kv_bytes
+        stream_s = link_bytes * self._link_s_per_byte(gpu, pinned)
+        # The link works on the next layer while this one computes.
+        hidden_s = np.minimum(stream_s, seconds[VRAM] + seconds[GPU_ARITHMETIC])
+        seconds[STREAMING] = stream_s - self.efficiency.prefill_overlap * hidden_s
+        return seconds, link_bytes
 
     def _compute(
-        self, part: Part, cost: LayerCost, rows: float, sequences: int, depth: float
-    ) -> list[tuple[str, float]]:
-        """A layer whose weights are at hand. Each kernel is bound by bytes or by arithmetic."""
-        efficiency = self.efficiency
-        if part.gpu is None:
-            reading, arithmetic, launch_s = RAM, CPU_ARITHMETIC, efficiency.cpu_launch_s
-            read_rate, peak = self.cpu_gbs * 1e9, self.cpu_flops
+        self,
+        gpu: int | None,
+        start: Figure,
+        end: Figure,
+        pinned: Figure,
+        rows: float,
+        sequences: int,
+        depth: float,
+        head_share: float,
+    ) -> tuple[dict[str, Figure], Figure, Figure, Figure]:
+        """Seconds with all at hand, then the bytes of experts and KV read, and KV's arithmetic."""
+        sums = self._sums(gpu, rows, sequences, depth, head_share)
+        read_s, work_s, launch_s, *amounts = sums[:, end] - sums[:, start]
+        launch_s = launch_s + self.efficiency.step_s
+        if gpu is None:
+            seconds = {RAM: read_s, CPU_ARITHMETIC: work_s, LAUNCHES: launch_s}
+        else:
+            crossings = 1.0 * (start > 0) + (end < len(self.layout.costs))
+            hand_off_s = crossings * rows * self.layout.row_bytes * self._link_s_per_byte(gpu, 1.0)
+            seconds = {VRAM: read_s, GPU_ARITHMETIC: work_s, LAUNCHES: launch_s + hand_off_s}
+        return seconds, amounts[0], amounts[1], amounts[2]
+
+    def _layer_sums(
+        self, gpu: int | None, rows: float, sequences: int, depth: float, head_share: float
+    ) -> Figure:
+        """Each kernel is bound by bytes or by arithmetic. A prompt chunk has no `sequences`."""
+        efficiency, cost = self.efficiency, self.layout.columns
+        if gpu is None:
+            launch_s, read_rate, peak = efficiency.cpu_launch_s, self.cpu_gbs * 1e9, self.cpu_flops
             shares = (1.0, 1.0, efficiency.cpu_attention)
         else:
-            gpu = self.layout.machine.gpus[part.gpu]
-            reading, arithmetic, launch_s = VRAM, GPU_ARITHMETIC, efficiency.launch_s
-            read_rate, peak = gpu.bandwidth_gbs * 1e9 * efficiency.vram, gpu.tflops * 1e12
+            card, launch_s = self.layout.machine.gpus[gpu], efficiency.launch_s
+            read_rate, peak = card.bandwidth_gbs * 1e9 * efficiency.vram, card.tflops * 1e12
             shares = (efficiency.matmul, efficiency.expert_matmul, efficiency.attention)
-        seen = min(depth, cost.window or depth)
-        kernels = (
-            (cost.dense_bytes + 2 * sequences * cost.state_bytes, 2 * cost.dense_parameters),
-            (_expert_bytes(cost, rows), 2 * cost.experts_used * cost.expert_parameters),
-            (sequences * seen * cost.kv_read_bytes, seen * cost.attention_flops),
+        ramp_rows = 0 if gpu is None else efficiency.ramp_rows
+        tokens = np.full(len(self.layout.costs), float(sequences or rows + ramp_rows))
+        sequences = sequences or 1
+        tokens[-1] = sequences
+        seen = np.where(cost["window"], np.minimum(cost["window"], depth), depth)
+        # A step reads each distinct expert once.
+        expert_bytes = cost["experts"] * cost["expert_bytes"]
+        expert_bytes *= 1 - (1 - ratio(cost["experts_used"], cost["experts"])) ** rows
+        kv_bytes, kv_flops = (
+            sequences * seen * cost["kv_read_bytes"],
+            seen * cost["attention_flops"],
         )
-        spent = [(LAUNCHES, cost.launches * launch_s)]
+        kernels = (
+            (
+                cost["dense_bytes"] + 2 * sequences * cost["state_bytes"],
+                2 * cost["dense_parameters"],
+            ),
+            (expert_bytes, 2 * cost["experts_used"] * cost["expert_parameters"]),
+            (kv_bytes, kv_flops),
+        )
+        times = np.zeros((3, len(tokens)))
+        times[2] = cost["launches"] * launch_s
         for (read_bytes, row_flops), share in zip(kernels, shares, strict=True):
-            read_s, work_s = read_bytes / read_rate, rows * row_flops / (peak * share)
-            spent.append((reading, read_s) if read_s >= work_s else (arithmetic, work_s))
-        return spent
+            read_s, work_s = read_bytes / read_rate, tokens * row_flops / (peak * share)
+            times[:2] += read_s * (read_s >= work_s), work_s * (read_s < work_s)
+        times[:, -1] *= head_share
+        return running([*times, expert_bytes, kv_bytes, sequences * kv_flops])
 
-    def _link_s_per_byte(self, part: Part) -> float:
-        assert part.gpu is not None
-        machine, pinned = self.layout.machine, self.layout.pinned_share
-        link_gbs = _host_flow_gbs(machine, part.gpu, 0.0) * self.efficiency.link
-        pageable_gbs = min(machine.gpus[part.gpu].pageable_link_gbs, link_gbs)
+    def _link_s_per_byte(self, gpu: int, pinned: Figure) -> Figure:
+        machine = self.layout.machine
+        link_gbs = machine.host_flow_gbs(gpu) * self.efficiency.link
+        pageable_gbs = min(machine.gpus[gpu].pageable_link_gbs, link_gbs)
         return (pinned / link_gbs + (1 - pinned) / pageable_gbs) / 1e9
 
-    def _miss_s_per_byte(self, part: Part) -> float:
-        assert part.gpu is not None
-        link_s = self._link_s_per_byte(part)
+    def _s_per_byte(self, gpu: int, cpu_gbs: Figure, split: float, pinned: Figure) -> Figure:
+        """Host bytes in decode, over the link and through the CPU at once."""
+        link_s = self._link_s_per_byte(gpu, pinned)
         if not self.layout.settings.cpu_share:
             return link_s
-        both_gbs = _host_flow_gbs(self.layout.machine, part.gpu, self.cpu_gbs)
-        both_s = 1 / (both_gbs * self.efficiency.miss_split * 1e9)
-        cpu_s = 1 / (self.cpu_gbs * 1e9)
-        # Only the CPU reads unpinned experts, and a split is never worse than one road alone.
-        pinned = self.layout.pinned_share
-        best_s = min(both_s, cpu_s, link_s if pinned == 1 else math.inf)
-        return max(best_s, (1 - pinned) * cpu_s)
+        machine = self.layout.machine
+        both_gbs = np.minimum(machine.host_flow_gbs(gpu) + cpu_gbs, machine.host.shared_gbs)
+        # Unpinned bytes are left to the CPU, and a split is never worse than one road alone.
+        best_s = np.minimum(1e-9 / np.maximum(both_gbs * split, cpu_gbs), link_s)
+        return np.maximum(best_s, (1 - pinned) * 1e-9 / cpu_gbs)
 
 
-def _expert_bytes(cost: LayerCost, rows: float) -> float:
-    """What a step reads of a layer's experts: each distinct one once."""
-    if not cost.experts:
-        return 0.0
-    untouched = math.pow(1 - cost.experts_used / cost.experts, rows)
-    return cost.experts * (1 - untouched) * cost.expert_bytes
+class Request:
+    """Prices the typical request stage by stage, so that a search can reuse the pieces."""
+
+    def __init__(self, costs: CostModel, workload: Workload, chunk: int, depth: int) -> None:
+        self.costs = costs
+        self.depth = depth
+        self.prompt = min(workload.prompt_tokens, depth)
+        self.generated = workload.generated_tokens
+        self.chunks = math.ceil(self.prompt / chunk)
+
+    def times(
+        self, gpu: int | None, start: Figure, end: Figure, memory: Memory, pinned: Figure
+    ) -> Times:
+        # What prompt buffers displace is left out, so that all chunks that hold the prompt tie.
+        where = (gpu, start, end, memory, pinned)
+        shape = (self.depth - self.prompt / 2, self.prompt / self.chunks, 1 / self.chunks, 0.0)
+        chunk, link_bytes = self.costs.stage_chunk(*where, *shape)
+        decode = self.costs.stage_decode(*where, self.depth)
+        return Times(gpu, sum(decode.values()), sum(chunk.values()), link_bytes)
+
+    def alone_s(self, times: Times) -> Figure:
+        """What a stage adds if no other works beside it."""
+        return self.generated * times.decode_s + self.chunks * times.chunk_s
+
+    def total_s(self, stages: Sequence[Times]) -> float:
+        decode_s = sum(stage.decode_s for stage in stages)
+        return float(self.generated * decode_s + self.costs.pipeline_s(stages, self.chunks))

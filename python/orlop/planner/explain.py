@@ -1,12 +1,14 @@
 """Why a plan is as it is, in sentences."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ..machine import GIB, MIB
+from ..machine import GIB, MIB, Machine
+from ..runtime import DryRun
 from .cost import CostModel
-from .layout import Layout, pool_room_bytes
+from .layout import Layout, Part, pool_room_bytes
 from .search import Search
-from .wishes import Workload
+from .wishes import Constraints, Workload
 
 
 def size(count_bytes: float) -> str:
@@ -17,26 +19,70 @@ def size(count_bytes: float) -> str:
     return f"{count_bytes / 1024:.0f} KiB" if count_bytes >= 1024 else f"{count_bytes:.0f} bytes"
 
 
+def title(model_name: str, layout: Layout) -> str:
+    return f"{model_name} on {layout.machine.name}{' (emulated)' * layout.machine.emulated}"
+
+
+def settings(layout: Layout) -> str:
+    chosen = layout.settings
+    return (
+        f"Context {chosen.context} with {chosen.k_type} keys and {chosen.v_type} values, "
+        f"chunks of {chosen.chunk}, {chosen.threads} threads."
+    )
+
+
+def spill_depths(layout: Layout) -> dict[str, float]:
+    """About where each card's KV starts to move to the host."""
+    return {
+        f"KV leaves GPU {part.gpu}": layout.settings.context * kept_bytes / all_bytes
+        for part in layout.parts
+        if (kept_bytes := part.memory.kv_limit_bytes) < (all_bytes := part.memory.all_kv_bytes)
+    }
+
+
 def placement(layout: Layout) -> list[str]:
     """One line for each stage."""
-    lines = []
-    for part in layout.parts:
-        home = "the CPU" if part.gpu is None else layout.machine.gpus[part.gpu].name
-        if len(layout.parts) == 1:
-            what = f"All {len(part.layers)} layers run"
-        elif len(part.layers) > 1:
-            what = f"Layers {part.layers[0]} to {part.layers[-1]} run"
-        else:
-            what = f"Layer {part.layers[0]} runs" if part.layers else "The output layer runs"
-        line = f"{what} on {home}"
-        if part.stage.cached_layers:
-            line += (
-                f". The experts of {len(part.stage.cached_layers)} stay in host memory, and VRAM "
-                f"caches {part.cache_share(filled=0):.0%} of them, "
-                f"or {part.cache_share():.0%} at full context"
-            )
-        lines.append(line + ".")
-    return lines
+    return [" ".join([_home(layout, part), *_on_host(part)]) for part in layout.parts]
+
+
+def card_name(machine: Machine, gpu: int | None) -> str:
+    if gpu is None:
+        return "the CPU"
+    return machine.gpus[gpu].name + f" (GPU {gpu})" * (len(machine.gpus) > 1)
+
+
+def _home(layout: Layout, part: Part) -> str:
+    if len(layout.parts) == 1:
+        what = f"All {len(part.layers)} layers run"
+    elif len(part.layers) > 1:
+        what = f"Layers {part.layers[0]} to {part.layers[-1]} run"
+    else:
+        what = f"Layer {part.layers[0]} runs" if part.layers else "The output layer runs"
+    return f"{what} on {card_name(layout.machine, part.gpu)}."
+
+
+def _on_host(part: Part) -> Iterator[str]:
+    stage, memory = part.stage, part.memory
+    if stage.cached_layers:
+        yield (
+            f"The experts of {len(stage.cached_layers)} stay in host memory, and VRAM caches "
+            f"{part.cache_share(filled=0):.0%} of them, "
+            f"or {part.cache_share():.0%} at full context."
+        )
+    if stage.host_layers:
+        first, last = (size(memory.use(filled).streamed_bytes) for filled in (0, 1))
+        yield (
+            f"The dense weights of {len(stage.host_layers)} stay in host memory, and a step reads "
+            f"{first} of them there{f', or {last} at full context' * (first != last)}."
+        )
+    if stage.host_kv_layers:
+        yield f"The KV of {len(stage.host_kv_layers)} stays in host memory."
+    if memory.kv_limit_bytes < memory.all_kv_bytes:
+        yield (
+            f"VRAM keeps {memory.kv_limit_bytes / memory.all_kv_bytes:.0%} of the "
+            f"{'other ' * bool(stage.host_kv_layers)}KV at full context, and older pages move to "
+            "host memory."
+        )
 
 
 def limits(seconds: dict[str, float]) -> str:
@@ -51,31 +97,48 @@ def unused_gpus(search: Search, chosen: Layout) -> list[str]:
     for index, gpu in enumerate(search.machine.gpus):
         if chosen.part_on(index):
             continue
-        times = [search.request_s(other) for other in search.fitting() if other.part_on(index)]
         room = size(max(pool_room_bytes(gpu), 0))
-        if index not in search.gpus:
-            why = "-dev or -ngl rules it out"
-        elif not search.can_use(index) and search.workload.exact:
-            why = f"--exact keeps all layers on one processor, and it cannot take them in {room}"
-        elif not search.can_use(index):
-            why = f"its {room} of usable memory cannot hold even the output layer"
-        elif not times:
-            why = "the host cannot hold the rest of the model"
-        elif chosen.parts[-1].gpu is None:
-            why = f"a request would take {min(times):.3g} s with it, which is no faster"
+        if index not in search.gpus or search.rules.shares:
+            typed = search.constraints.each()
+            names = ("gpus", "gpu_layers", "one_gpu", "shares")
+            why = f"{' '.join(typed[name] for name in names if name in typed)} leaves it no layer"
+        elif time_s := search.best_with(index):
+            why = f"a request would take {time_s:.3g} s with it, which is no faster"
+        elif search.workload.exact and chosen.cpu_layers:
+            why = f"--exact keeps all layers on GPUs or none, and its {room} is too little"
         else:
-            why = f"orlop uses one GPU, and a request would take {min(times):.3g} s on this one"
+            why = f"its {room} of usable memory cannot hold any share of the model"
         lines.append(f"{gpu.name} (GPU {index}) is unused: {why}.")
     return lines
 
 
-def constraint_cost(search: Search, chosen: Layout, free: Search) -> list[str]:
-    best = free.best()
-    if best is None:
+def constraint_costs(
+    model: DryRun, workload: Workload, constraints: Constraints, chosen: Layout
+) -> list[str]:
+    """Each constraint alone, and then all together, against the plan with none."""
+    typed, context = constraints.each(), chosen.settings.context
+
+    def request_s(layout: Layout | None) -> float | None:
+        return CostModel(layout, workload.skew).request_s(workload, context) if layout else None
+
+    def only(*kept: str) -> Layout | None:
+        limits = constraints.without(*typed.keys() - set(kept))
+        return Search(model, chosen.machine, workload, limits, context).best()
+
+    free_s = request_s(only()) if typed else None
+    if free_s is None:
         return []
+    layouts = {constraints.flags(): request_s(chosen)}
+    # -ts, -mg and -sm count among the cards of -dev, so they mean nothing apart.
+    cards = [name for name in typed if name in ("gpus", "main_gpu", "one_gpu", "shares")]
+    groups = [cards] * bool(cards) + [[name] for name in typed if name not in cards]
+    if len(groups) > 1:
+        alone = {" ".join(typed[n] for n in group): request_s(only(*group)) for group in groups}
+        layouts = alone | layouts
     return [
-        f"With {search.constraints.flags()} a request takes {search.request_s(chosen):.3g} s, "
-        f"against {free.request_s(best):.3g} s without."
+        f"With {flags} a request takes {time_s:.3g} s, against {free_s:.3g} s without."
+        for flags, time_s in layouts.items()
+        if time_s is not None
     ]
 
 
@@ -85,9 +148,10 @@ def pinning_cost(layout: Layout, workload: Workload) -> list[str]:
     pinned = replace(layout, settings=replace(layout.settings, pin_limit_bytes=None))
     now, ideal = (CostModel(x, workload.skew).predict(workload) for x in (layout, pinned))
     path = "computed by the CPU in decode and " if layout.settings.cpu_share else ""
+    total_bytes = layout.pinnable_bytes
     return [
-        f"Only {size(layout.pinned_share * layout.arena_bytes)} of the {size(layout.arena_bytes)} "
-        f"of experts in host memory can be pinned. The rest are {path}copied at the pageable "
+        f"Only {size(layout.pinned_share * total_bytes)} of the {size(total_bytes)} of weights and "
+        f"KV in host memory can be pinned. The rest are {path}copied at the pageable "
         f"rate, which costs {1 - now.decode_tps / ideal.decode_tps:.0%} of decode speed and "
         f"{1 - now.prefill_tps / ideal.prefill_tps:.0%} of prefill speed."
     ]

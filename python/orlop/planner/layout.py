@@ -1,9 +1,13 @@
 """One way to place a model, and the memory that it takes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import numpy as np
 
 from ..machine import MIB, Gpu, Host, Machine
 from ..runtime import LayerCost, Settings, Sizes, Stage
+from .memory import Figure, Memory, ratio
 
 GPU_RESERVE_BYTES = 96 * MIB
 """Loaded kernels and graphs, which the driver allocates outside the pool."""
@@ -38,10 +42,18 @@ class Part:
     """An index into the machine's GPUs, or None for the CPU."""
     stage: Stage
     sizes: Sizes
+    costs: tuple[LayerCost, ...]
+    """Of the whole model."""
 
     @property
     def layers(self) -> range:
         return range(*self.stage.layers)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """Its layers, where the output layer counts as one more."""
+        start, end = self.stage.layers
+        return start, end + (end == len(self.costs) - 1 and not self.stage.hands_off)
 
     @property
     def slabs(self) -> int:
@@ -51,19 +63,64 @@ class Part:
     def pool_bytes(self) -> int:
         return self.sizes.fixed_bytes + self.slabs * self.sizes.slab_bytes
 
-    def cache_slabs(self, filled: float = 1.0, lent: float = 0.0) -> float:
-        """What experts keep with these shares of the KV and of the prompt buffers in use."""
-        left = self.slabs - filled * self.sizes.kv_slabs - lent * self.sizes.prompt_slabs
-        limit = self.stage.cache_limit_slabs
-        return max(min(left, self.sizes.all_experts_slabs, left if limit is None else limit), 0)
+    @property
+    def pinnable_bytes(self) -> int:
+        return self.sizes.arena_bytes + self.sizes.host_kv_bytes
 
-    def cache_share(self, filled: float = 1.0, lent: float = 0.0) -> float:
-        wanted = self.sizes.all_experts_slabs
-        return self.cache_slabs(filled, lent) / wanted if wanted else 1.0
+    @property
+    def host_bytes(self) -> int:
+        pool_bytes = self.pool_bytes if self.gpu is None else 0
+        return pool_bytes + self.pinnable_bytes + self.sizes.staging_bytes + self.sizes.mapped_bytes
+
+    @cached_property
+    def memory(self) -> Memory:
+        stage, sizes, slab_bytes = self.stage, self.sizes, self.sizes.slab_bytes
+        kv = {n: self.costs[n].kv_bytes for n in self.layers}
+        experts = {n: self.costs[n].experts * self.costs[n].expert_bytes for n in self.layers}
+        limit = self.slabs if stage.cache_limit_slabs is None else stage.cache_limit_slabs
+        return Memory(
+            elastic_bytes=self.slabs * slab_bytes,
+            prompt_bytes=sizes.prompt_slabs * slab_bytes,
+            ring_bytes=sizes.ring_slabs * slab_bytes,
+            kv_layers=sum(map(bool, kv.values())),
+            all_kv_bytes=sizes.all_kv_slabs * slab_bytes,
+            kv_limit_bytes=sizes.kv_slabs * slab_bytes,
+            banned_kv_share=ratio(sum(kv[n] for n in stage.host_kv_layers), sum(kv.values())),
+            cached_layers=len(stage.cached_layers),
+            cached_share=ratio(sum(experts[n] for n in stage.cached_layers), sum(experts.values())),
+            cached_bytes=sizes.all_experts_slabs * slab_bytes,
+            cache_limit_bytes=limit * slab_bytes,
+            host_layers=len(stage.host_layers),
+            host_weights_bytes=sizes.host_weights_bytes,
+        )
+
+    def cache_share(self, filled: float = 1.0) -> float:
+        return float(self.memory.use(filled).cache_share) if self.stage.cached_layers else 1.0
 
     @property
     def expert_cache_bytes(self) -> int:
-        return int(self.cache_slabs()) * self.sizes.slab_bytes
+        return round(self.cache_share() * self.sizes.all_experts_slabs) * self.sizes.slab_bytes
+
+    def held_weights_bytes(self, filled: float = 1.0) -> int:
+        """Dense weights of host layers that stay in idle slabs."""
+        return self.sizes.host_weights_bytes - round(float(self.memory.use(filled).streamed_bytes))
+
+    def kv_resident(self) -> dict[int, float]:
+        """Each layer's share of KV in VRAM at full context. Windows hold the newest pages."""
+        if self.gpu is None:
+            return dict.fromkeys(self.layers, 0.0)
+        shares = {n: float(n not in self.stage.host_kv_layers) for n in self.layers}
+        movable = [n for n in self.layers if shares[n] and self.costs[n].kv_bytes]
+        kept = ratio(self.memory.kv_limit_bytes, self.memory.all_kv_bytes)
+        if movable and kept < 1:
+            # Each keeps the same newest tokens, which may be all that a windowed layer has.
+            left_bytes = kept * sum(self.costs[n].kv_bytes for n in movable)
+            windowed = [n for n in movable if self.costs[n].window]
+            for group in (windowed, [n for n in movable if n not in windowed]):
+                group_bytes = sum(self.costs[n].kv_bytes for n in group)
+                shares |= dict.fromkeys(group, min(ratio(left_bytes, group_bytes), 1.0))
+                left_bytes = max(left_bytes - group_bytes, 0)
+        return shares
 
 
 @dataclass(frozen=True)
@@ -73,6 +130,14 @@ class Layout:
     parts: tuple[Part, ...]
     costs: tuple[LayerCost, ...]
     """One per layer, and a last one for the output layer."""
+    row_bytes: int
+    """What one token hands from stage to stage."""
+
+    @cached_property
+    def columns(self) -> dict[str, Figure]:
+        """Each field of `costs`, as an array."""
+        names = [field.name for field in fields(LayerCost)]
+        return {name: np.array([getattr(c, name) for c in self.costs], float) for name in names}
 
     def part_on(self, gpu: int | None) -> Part | None:
         return next((part for part in self.parts if part.gpu == gpu), None)
@@ -81,7 +146,7 @@ class Layout:
     def cpu_layers(self) -> int:
         """How many layers the CPU runs, the output layer included."""
         part = self.part_on(None)
-        return len(part.layers) + (part is self.parts[-1]) if part else 0
+        return part.span[1] if part else 0
 
     def gpu_peak_bytes(self, index: int) -> int:
         part, gpu = self.part_on(index), self.machine.gpus[index]
@@ -90,6 +155,11 @@ class Layout:
     @property
     def arena_bytes(self) -> int:
         return sum(part.sizes.arena_bytes for part in self.parts)
+
+    @property
+    def pinnable_bytes(self) -> int:
+        """The arena, and host KV at full context."""
+        return sum(part.pinnable_bytes for part in self.parts)
 
     @property
     def staging_bytes(self) -> int:
@@ -101,20 +171,18 @@ class Layout:
 
     @property
     def pinned_bytes(self) -> int:
-        limit, wanted = self.settings.pin_limit_bytes, self.arena_bytes + self.staging_bytes
+        limit, wanted = self.settings.pin_limit_bytes, self.pinnable_bytes + self.staging_bytes
         return wanted if limit is None else min(wanted, limit)
 
     @property
     def pinned_share(self) -> float:
-        """The share of the arena that a GPU can read directly."""
+        """The share of host weights and KV that a GPU can read directly."""
         pinned_bytes = max(self.pinned_bytes - self.staging_bytes, 0)
-        return pinned_bytes / self.arena_bytes if self.arena_bytes else 1.0
+        return pinned_bytes / self.pinnable_bytes if self.pinnable_bytes else 1.0
 
     @property
     def host_peak_bytes(self) -> int:
-        pools = sum(part.pool_bytes for part in self.parts if part.gpu is None)
-        weights = self.arena_bytes + self.mapped_bytes
-        return pools + weights + self.staging_bytes + process_bytes(self.machine.host)
+        return sum(part.host_bytes for part in self.parts) + process_bytes(self.machine.host)
 
     @property
     def host_shortfall_bytes(self) -> int:

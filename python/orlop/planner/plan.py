@@ -1,6 +1,7 @@
 """The planner's answer."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -31,7 +32,13 @@ class Plan:
     fingerprint: str
     notices: tuple[str, ...]
     """What the user should hear even without asking for the plan."""
-    reasons: tuple[str, ...]
+    unused: tuple[str, ...] = ()
+    price_constraints: Callable[[], list[str]] = list
+    """It plans again for each constraint, so loading does not wait for it."""
+
+    @cached_property
+    def reasons(self) -> tuple[str, ...]:
+        return (*self.unused, *self.price_constraints())
 
     @cached_property
     def predicted(self) -> Prediction:
@@ -56,6 +63,9 @@ class Plan:
                     "expert_cache_bytes": sum(
                         part.expert_cache_bytes for part in layout.parts if part.gpu == index
                     ),
+                    "kv_limit_bytes": sum(
+                        part.memory.kv_limit_bytes for part in layout.parts if part.gpu == index
+                    ),
                 }
                 for index, gpu in enumerate(layout.machine.gpus)
             ],
@@ -69,11 +79,13 @@ class Plan:
                     "index": index,
                     "device": part.gpu,
                     "kv_bytes": layout.costs[index].kv_bytes,
-                    "kv_resident": 0.0 if part.gpu is None else 1.0,
+                    "kv_resident": resident,
                     "experts_cached": index in part.stage.cached_layers,
+                    "dense_on_host": index in part.stage.host_layers,
+                    "kv_on_host": index in part.stage.host_kv_layers,
                 }
                 for part in layout.parts
-                for index in part.layers
+                for index, resident in part.kv_resident().items()
             ],
             "predicted": self.predicted.to_dict(),
             "output_device": layout.parts[-1].gpu,

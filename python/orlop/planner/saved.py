@@ -1,16 +1,20 @@
 """Turns a saved plan back into a Plan, if it still suits the model and the machine."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 from ..errors import PlanError, UsageError
-from ..machine import Machine
+from ..machine import Gpu, Machine
 from ..runtime import DryRun
 from .choose import finish
 from .explain import size
-from .layout import Layout
+from .fit import Fitter, Weights
+from .layout import Part, pool_room_bytes
 from .plan import FORMAT, Plan, fingerprint
-from .search import Search, Shape
+from .routes import Route, to_route
 from .wishes import Constraints, Workload
 
 T = TypeVar("T")
@@ -36,25 +40,33 @@ def restore_plan(
     if flags := constraints.flags():
         raise UsageError(f"a saved plan fixes the placement; leave out {flags}, or the plan")
     workload = _workload(saved, workload)
-    shape, chunk = _shape(saved, machine), _field(saved, "chunk", int)
     assert workload.context is not None
-    search = Search(model, machine, workload, constraints, workload.context)
-    if (
-        len(_field(saved, "layers", list)) != search.layer_count
-        or not workload.sequences <= chunk <= workload.context
-        or not all(search.costs[layer].experts for layer in shape.cached_layers)
-        or (workload.exact and shape.gpu is not None and shape.split)
-    ):
-        raise PlanError(f"the saved plan contradicts itself or the model; {AGAIN}")
+    fitter = Fitter(model, machine, workload, constraints, workload.context)
+    layers, chunk = _field(saved, "layers", list), _field(saved, "chunk", int)
+    contradiction = PlanError(f"the saved plan contradicts itself or the model; {AGAIN}")
+    if len(layers) + 1 != len(fitter.costs) or not workload.sequences <= chunk <= workload.context:
+        raise contradiction
+    route = _route(saved, machine, fitter.cuts())
+    if workload.exact and route[0][0] is None and len(route) > 1:
+        raise contradiction
 
-    layout = search.layout(shape, chunk)
-    if shape.gpu is not None:
-        layout = _with_saved_pool(layout, _field(saved, "devices", list)[shape.gpu])
-    assert layout is not None
+    parts = []
+    for span in route:
+        gpu, start, end = span
+        cached, dense, banned = (
+            tuple(n for n in range(start, min(end, len(layers))) if _field(layers[n], name, bool))
+            for name in ("experts_cached", "dense_on_host", "kv_on_host")
+        )
+        if not all(fitter.costs[n].experts for n in cached):
+            raise contradiction
+        build = partial(fitter.part, span, chunk, Weights(cached, dense), banned)
+        device = None if gpu is None else _field(saved, "devices", list)[gpu]
+        parts.append(build(None) if gpu is None else _as_saved(build, machine.gpus[gpu], device))
+    layout = fitter.layout(tuple(parts), chunk)
     if layout.host_shortfall_bytes:
         short = size(layout.host_shortfall_bytes)
         raise PlanError(f"the saved plan needs {short} more host memory than is free; {AGAIN}")
-    return finish(model, layout, workload, file_bytes, [], [])
+    return finish(model, layout, workload, file_bytes, [])
 
 
 def _field(table: Any, name: str, kind: type[T]) -> T:
@@ -80,44 +92,46 @@ def _workload(saved: object, asked: Workload) -> Workload:
     return found
 
 
-def _shape(saved: Any, machine: Machine) -> Shape:
-    layers = _field(saved, "layers", list)
-    cached = tuple(n for n, layer in enumerate(layers) if _field(layer, "experts_cached", bool))
-    homes = [layer.get("device") for layer in layers]
-    gpu = None if saved.get("output_device") is None else _field(saved, "output_device", int)
-    split = homes.count(None)
-    if homes[split:] != [gpu] * (len(homes) - split) or any(layer < split for layer in cached):
+def _route(saved: Any, machine: Machine, cuts: list[int]) -> Route:
+    tables = [*_field(saved, "layers", list), {"device": saved.get("output_device")}]
+    homes = [
+        None
+        if isinstance(table, dict) and table.get("device") is None
+        else _field(table, "device", int)
+        for table in tables
+    ]
+    route = to_route([(gpu, len(list(run))) for gpu, run in groupby(homes)])
+    gpus = [gpu for gpu, _, _ in route]
+    if len(set(gpus)) < len(gpus) or None in gpus[1:] or any(span[1] not in cuts for span in route):
         raise PlanError(f"the saved plan places layers in a way that orlop cannot run; {AGAIN}")
-    if gpu is not None:
-        devices = _field(saved, "devices", list)
+    devices = _field(saved, "devices", list)
+    for gpu in (gpu for gpu in gpus if gpu is not None):
         name = _field(devices[gpu] if 0 <= gpu < len(devices) else None, "name", str)
         if gpu >= len(machine.gpus) or machine.gpus[gpu].name != name:
             raise PlanError(
                 f"the saved plan needs {name!r} as GPU {gpu}, which is not here; {AGAIN}"
             )
-    return Shape(gpu, split, cached)
+    return route
 
 
-def _with_saved_pool(layout: Layout | None, device: object) -> Layout:
-    """`layout` has the largest useful cache. Bring it down to the saved one."""
-    peak_bytes = _field(device, "peak_bytes", int)
-    refusal = PlanError(
-        f"the saved plan needs {size(peak_bytes)} of VRAM, which is more than is free; {AGAIN}"
-    )
-    if layout is None:
-        raise refusal
-    part = layout.parts[-1]
-    assert part.gpu is not None
-    if not part.stage.cached_layers:
-        return layout
-    sizes, gpu = part.sizes, layout.machine.gpus[part.gpu]
-    cache_slabs = _field(device, "expert_cache_bytes", int) // sizes.slab_bytes
-    if (cache_slabs - part.cache_slabs()) * sizes.slab_bytes > SLACK * gpu.free_bytes:
-        raise refusal
-    extra_slabs = max(layout.gpu_peak_bytes(part.gpu) - peak_bytes, 0) // sizes.slab_bytes
-    part = replace(
-        part, stage=replace(part.stage, slabs=max(part.slabs - extra_slabs, sizes.min_slabs))
-    )
-    if 0 <= cache_slabs < part.cache_slabs():
-        part = replace(part, stage=replace(part.stage, cache_limit_slabs=cache_slabs))
-    return replace(layout, parts=(*layout.parts[:-1], part))
+def _as_saved(build: Callable[[int | None], Part], gpu: Gpu, device: object) -> Part:
+    """`build` gives the largest useful pool for a limit on KV. Bring it down to the saved one."""
+    peak_bytes, kv_bytes = (_field(device, name, int) for name in ("peak_bytes", "kv_limit_bytes"))
+    part, room_bytes = build(None), pool_room_bytes(gpu)
+    slack_bytes = SLACK * gpu.free_bytes
+    if kv_bytes < part.memory.kv_limit_bytes:
+        part = build(max(kv_bytes, 0) // build(0).sizes.slab_bytes)
+        if 0 < (over_bytes := part.pool_bytes - room_bytes) <= slack_bytes:
+            part = build(max(kv_bytes - over_bytes, 0) // part.sizes.slab_bytes)
+    sizes, beside_bytes = part.sizes, gpu.free_bytes - room_bytes
+    if part.pool_bytes > room_bytes or peak_bytes - gpu.free_bytes > slack_bytes:
+        raise PlanError(
+            f"the saved plan needs {size(peak_bytes)} of VRAM, which is more than is free; {AGAIN}"
+        )
+    extra_slabs = max(part.pool_bytes + beside_bytes - peak_bytes, 0) // sizes.slab_bytes
+    slabs = max(part.slabs - extra_slabs, sizes.min_slabs)
+    part = replace(part, stage=replace(part.stage, slabs=slabs))
+    if 0 <= (cache_bytes := _field(device, "expert_cache_bytes", int)) < part.expert_cache_bytes:
+        limit = cache_bytes // sizes.slab_bytes
+        part = replace(part, stage=replace(part.stage, cache_limit_slabs=limit))
+    return part

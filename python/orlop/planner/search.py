@@ -1,29 +1,39 @@
-"""Finds the fastest layout for one context."""
+"""Finds the fastest layout for one context: ranks by estimates, then sizes the best exactly."""
 
-from bisect import bisect_left
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
-from ..errors import UsageError
-from ..machine import MIB, Machine
-from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
+from ..machine import Machine
+from ..runtime import DryRun
 from .cost import CostModel
-from .layout import Layout, Part, pool_room_bytes
+from .fit import MISFIT_S, Fit, Fitter, Weights, misfit_s
+from .layout import Layout
+from .routes import Route, Tables, descend, neighbours, to_route
 from .wishes import Constraints, Workload
 
 CPU_CHUNK = 512
+"""The CPU gains nothing from more, and its buffers are host memory."""
 RESIDENT_CHUNK = 4096
-CACHED_CHUNK = 8192
-"""Larger than the others, because uncached experts cross the link once per chunk."""
+STREAMED_CHUNK = 8192
+"""Larger than the others, because what is on the host crosses the link once per chunk."""
+CHUNKS = (1, 8, 32, 128, 256, 512, 1024, 2048, 4096, 8192)
+
+PROMISING = 1.06
+"""A candidate is sized if its estimate comes this near to the best time found."""
+POLISHED = 3
+EFFORT = 30_000
+"""Layers to put through dry runs, after which only what is needed for an answer is tried."""
 
 
-@dataclass(frozen=True)
-class Shape:
-    """The CPU runs the layers before `split`, and the GPU the rest."""
-
-    gpu: int | None
-    split: int
-    cached_layers: tuple[int, ...] = ()
+class Found(NamedTuple):
+    score: float
+    """`request_s`, if it fits."""
+    route: Route
+    chunk: int
+    fits: tuple[Fit, ...]
 
 
 class Search:
@@ -39,153 +49,262 @@ class Search:
         self.machine = machine
         self.workload = workload
         self.constraints = constraints
-        host = machine.host
-        threads = constraints.threads or host.cores
-        self.settings = Settings(
-            context=context,
-            chunk=min(CPU_CHUNK, context),
-            sequences=workload.sequences,
-            k_type=workload.k_type,
-            v_type=workload.v_type,
-            exact=workload.exact,
-            threads=threads,
-            cpu_share=not workload.exact,
-            cpu_gbs=host.matvec_gbs * min(threads / host.cores, 1),
-            pin_limit_bytes=host.pin_limit_bytes,
-        )
-        self.costs = tuple(model.layer_costs(self.settings))
-        self.layer_count = len(self.costs) - 1
-        self._sizes: dict[tuple[int, Stage], Sizes] = {}
+        self.context = context
+        self.fitter = Fitter(model, machine, workload, constraints, context)
+        self.rules = self.fitter.rules
+        self.cuts = self.fitter.cuts()
+        # An order of their own, so that the order in the rig file decides nothing.
+        self.gpus = sorted(self.rules.gpus, key=lambda n: repr(machine.gpus[n]))
+        self.cpu_route: Route = ((None, 0, self.cuts[-1]),)
+        self.top_chunk = min(context, constraints.chunk or context, STREAMED_CHUNK)
+        self.chunks = self._chunks(min(self.top_chunk, workload.prompt_tokens))
+        self.size = cache(self._size)
+        self._tables = cache(self._make_tables)
+        self._ranked: list[tuple[float, Route, int]] = []
 
-        allowed = range(len(machine.gpus)) if constraints.gpus is None else constraints.gpus
-        self.gpus = [] if constraints.gpu_layers == 0 else list(allowed)
-        shapes = [Shape(None, self.layer_count)]
-        for gpu in self.gpus:
-            shapes += self._shapes(gpu)
-        self._candidates = shapes
-
-    def fitting(self) -> Iterator[Layout]:
-        """Each layout worth pricing that fits, with the largest chunk that it allows."""
-        for shape in self._candidates:
-            if layout := self._largest(shape):
-                yield layout
+    def _chunks(self, top: int) -> list[int]:
+        """Smallest first. One step must hold every sequence."""
+        return sorted({max(min(size, top), self.workload.sequences) for size in CHUNKS})
 
     def best(self) -> Layout | None:
-        layouts = list(self.fitting())
-        if self.workload.exact:
-            # Processors round differently, so a rate's noise must not choose between them.
-            layouts = [layout for layout in layouts if not layout.cpu_layers] or layouts
-        return min(layouts, key=self.request_s, default=None)
+        return self._layout
+
+    @cached_property
+    def _layout(self) -> Layout | None:
+        found = self._fastest()
+        if found.score >= MISFIT_S:
+            found = self._leanest
+            if found.score >= MISFIT_S:
+                return None
+            found = self._polish(min((self.size(found.route, n) for n in self.chunks), key=_score))
+        return self._widened(found)
+
+    def fits(self) -> bool:
+        return self._leanest.score < MISFIT_S
+
+    def shortfall(self) -> tuple[int, int] | None:
+        """The least host memory and VRAM to add. None if the constraints allow no layout at all."""
+        found = self._leanest
+        if found.score == math.inf:
+            return None
+        layout = self._to_layout(found)
+        return layout.host_shortfall_bytes, sum(fit.lacking_bytes for fit in found.fits)
 
     def request_s(self, layout: Layout) -> float:
-        return CostModel(layout, self.workload.skew).request_s(self.workload, self.settings.context)
+        return CostModel(layout, self.workload.skew).request_s(self.workload, self.context)
 
-    def shortfall_bytes(self) -> int:
-        """The least host memory to add for some layout to fit."""
-        layouts = (self.layout(shape, self._chunks(shape)[0]) for shape in self._candidates)
-        return min(layout.host_shortfall_bytes for layout in layouts if layout)
+    def best_with(self, gpu: int) -> float | None:
+        """The request's time on the likeliest layouts that use this card, if any of them fits."""
+        self.best()
+        using = [(r, n) for _, r, n in self._ranked if any(span[0] == gpu for span in r)]
+        score = min((self.size(*candidate).score for candidate in using[:2]), default=math.inf)
+        return score if score < MISFIT_S else None
 
-    def can_use(self, gpu: int) -> bool:
-        """Whether the card can hold any allowed share of the model."""
-        return any(shape.gpu == gpu for shape in self._candidates)
+    def _make_tables(self, chunk: int, frugal: bool) -> Tables:
+        return Tables(self.fitter, self.gpus, self.cuts, chunk, frugal, not self.workload.exact)
 
-    def _shapes(self, gpu: int) -> list[Shape]:
-        """For experts resident and for experts cached, the splits from the first that fits."""
-        splits = self._splits()
-        experts = [n for n in range(self.layer_count) if self.costs[n].experts]
-        shapes: list[Shape] = []
-        for cached in ([], experts) if experts else ([],):
-            family = [Shape(gpu, s, tuple(n for n in cached if n >= s)) for s in splits]
-            first = bisect_left(family, True, key=self._fits_gpu)
-            # Past the split that allows the largest chunk, a GPU would only give up work.
-            for shape in family[first:]:
-                shapes.append(shape)
-                if self._gpu_part(shape, self._chunks(shape)[-1]):
-                    break
-            if cached and first < len(family):
-                # A resident layer saves its exchange with the host, and its place in the arena.
-                shape = family[first]
-                for count in reversed(range(1, len(shape.cached_layers))):
-                    mixed = replace(shape, cached_layers=shape.cached_layers[:count])
-                    if not self._fits_gpu(mixed):
-                        break
-                    shapes.append(mixed)
-        return shapes
+    def _fastest(self) -> Found:
+        on_cpu = min((self.size(self.cpu_route, n) for n in reversed(self.chunks)), key=_score)
+        if not self.gpus:
+            return on_cpu
+        if self.rules.shares:
+            route = self._shared_route(0)
+            return min((self.size(route, chunk) for chunk in reversed(self.chunks)), key=_score)
 
-    def _splits(self) -> list[int]:
-        first, limits = 0, self.constraints
-        if limits.gpu_layers is not None:
-            first = max(self.layer_count - limits.gpu_layers, 0)
-        owners = [n for n in range(self.layer_count) if self.costs[n].kv_bytes]
-        if limits.kv_gpu_layers is not None and limits.kv_gpu_layers < len(owners):
-            first = max(first, owners[-limits.kv_gpu_layers - 1] + 1)
-        splits = range(first, 1 if self.workload.exact else self.layer_count + 1)
-        if any(cost.kv_read_bytes and not cost.kv_bytes for cost in self.costs):
-            return [split for split in splits if self._can_split(split)]
-        return list(splits)
+        for chunk in reversed(self.chunks):
+            if self._ranked and self._floor_s(chunk) > min(self._ranked, key=_score)[0]:
+                break
+            tables = self._tables(chunk, False)
+            routes = tables.ranked(POLISHED)
+            self._ranked += [(tables.score(route), route, chunk) for route in routes]
+            if routes and tables.host_bytes(routes[0]) > 0.95 * self.fitter.host_room_bytes:
+                tables = self._tables(chunk, True)
+                self._ranked += [(tables.score(r), r, chunk) for r in tables.ranked(POLISHED)]
+        self._ranked.sort(key=_score)
 
-    def _can_split(self, split: int) -> bool:
-        """The runtime refuses to part a layer from the one whose KV it shares."""
-        try:
-            self._measure(self.workload.sequences, Stage(Cpu(), (split, self.layer_count)))
-        except UsageError:
-            return False
-        return True
+        if not self._ranked or (self._ranked[0][0] >= MISFIT_S and not self.fits()):
+            return on_cpu
 
-    def _chunks(self, shape: Shape) -> list[int]:
-        """The sizes to choose from, smallest first. One step must hold every sequence."""
-        top = CACHED_CHUNK if shape.cached_layers else RESIDENT_CHUNK
-        top = CPU_CHUNK if shape.gpu is None else top
-        top = min(top, self.settings.context, self.constraints.chunk or top)
-        sizes = {min(1 << n, top) for n in range(top.bit_length() + 1)}
-        return sorted({max(size, self.workload.sequences) for size in sizes})
+        # A card alone is sized on a looser test, so that no estimate lets a second one do harm.
+        alone = {r: (s, n) for s, r, n in reversed(self._ranked) if len(r) == 1}
+        loose_s = 2 * self._ranked[0][0]
+        sized = [
+            self.size(r, n) for r, (s, n) in alone.items() if s <= loose_s and r[0][0] is not None
+        ]
+        best_s = min(map(_score, sized), default=math.inf)
+        for estimate_s, route, chunk in self._ranked:
+            if estimate_s > PROMISING * best_s or self._spent() > (0.5 if best_s < MISFIT_S else 1):
+                break
+            sized.append(self.size(route, chunk))
+            best_s = min(best_s, sized[-1].score)
+        starts = sorted(dict.fromkeys((f.score, f.route, f.chunk) for f in sized), key=_score)
+        if best_s >= MISFIT_S and not self.fits():
+            return on_cpu
+        found = min(
+            (self._polish(self.size(*start[1:])) for start in starts[:POLISHED]),
+            key=_score,
+            default=on_cpu,
+        )
+        # Processors round differently, so under `exact` noise must not choose between them.
+        if self.workload.exact and self._leanest.route != self.cpu_route:
+            return found
+        return min(found, on_cpu, key=_score)
 
-    def _fits_gpu(self, shape: Shape) -> bool:
-        return self._gpu_part(shape, self._chunks(shape)[0]) is not None
+    def _floor_s(self, chunk: int) -> float:
+        """No layout with this chunk beats the best device for each phase with all at hand."""
+        request, end = self.fitter.request(chunk), self.cuts[-1]
+        memory = self.fitter.part(self.cpu_route[0], chunk).memory
+        times = [request.times(gpu, 0, end, memory, 1.0) for gpu in (None, *self.gpus)]
+        prompt_s = request.chunks / sum(1 / t.chunk_s for t in times)
+        return float(request.generated * min(t.decode_s for t in times) + prompt_s)
 
-    def _largest(self, shape: Shape) -> Layout | None:
-        def too_large(chunk: int) -> bool:
-            layout = self.layout(shape, chunk)
-            return layout is None or layout.host_shortfall_bytes > 0
+    def _spent(self) -> float:
+        return self.fitter.dry_runs * (self.cuts[-1] / max(len(self.gpus), 1) + 30) / EFFORT
 
-        chunks = self._chunks(shape)
-        count = bisect_left(chunks, True, key=too_large) if too_large(chunks[-1]) else len(chunks)
-        return self.layout(shape, chunks[count - 1]) if count else None
+    def _polish(self, found: Found) -> Found:
+        """Estimates are a little off, so the exact best may be a step away."""
 
-    def layout(self, shape: Shape, chunk: int) -> Layout | None:
-        """None if the GPU cannot hold its part. The host's memory is not checked."""
-        parts = []
-        if shape.split or shape.gpu is None:
-            hands_off = shape.gpu is not None and shape.split == self.layer_count
-            stage = Stage(Cpu(), (0, shape.split), hands_off=hands_off)
-            parts.append(Part(None, stage, self._measure(chunk, stage)))
-        if shape.gpu is not None:
-            part = self._gpu_part(shape, chunk)
-            if part is None:
-                return None
-            parts.append(part)
-        return Layout(self.machine, replace(self.settings, chunk=chunk), tuple(parts), self.costs)
+        def around(chunk: int, route: Route) -> Iterator[Route]:
+            tables = self._tables(chunk, False)
+            now_s = self.size(route, chunk).score
+            # Estimates cannot see which layers --kv-gpu-layers picks.
+            trusted = now_s < MISFIT_S and not self.constraints.kv_gpu_layers
+            for other in sorted(neighbours(route, self.gpus, (1, 2, 4)), key=tables.score):
+                if self._spent() > (1 if now_s < MISFIT_S else 3):
+                    return
+                guessed_s = tables.score(other)
+                promising = guessed_s < max(now_s, tables.score(route)) * PROMISING
+                doubtful = guessed_s >= MISFIT_S and len(other) == len(route)
+                if not trusted or promising or (doubtful and self._spent() < 0.5):
+                    yield other
 
-    def _gpu_part(self, shape: Shape, chunk: int) -> Part | None:
-        assert shape.gpu is not None
-        gpu, limits = self.machine.gpus[shape.gpu], self.constraints
-        layers = (shape.split, self.layer_count)
-        stage = Stage(gpu.device, layers, shape.cached_layers, link_gbs=gpu.link_gbs)
-        sizes = self._measure(chunk, stage)
-        room_bytes = pool_room_bytes(gpu) - (limits.spare_vram_mib or 0) * MIB - sizes.fixed_bytes
-        if room_bytes < sizes.min_slabs * sizes.slab_bytes:
-            return None
-        slabs, limit = sizes.min_slabs, None
-        if shape.cached_layers:
-            cache_slabs = sizes.all_experts_slabs
-            if limits.expert_cache_mib is not None:
-                limit = min(cache_slabs, limits.expert_cache_mib * MIB // sizes.slab_bytes)
-                cache_slabs = limit
-            useful = sizes.kv_slabs + sizes.prompt_slabs + cache_slabs
-            slabs = max(slabs, min(useful, room_bytes // sizes.slab_bytes))
-        return Part(shape.gpu, replace(stage, slabs=slabs, cache_limit_slabs=limit), sizes)
+        while not self.rules.shares and self.gpus:
+            chunk = found.chunk
+            route = descend(found.route, partial(self._sized_s, chunk), partial(around, chunk))
+            index = self.chunks.index(chunk)
+            near = self.chunks[max(index - 1, 0) : index + 2]
+            found = min((self.size(route, n) for n in (chunk, *near)), key=_score)
+            if found.chunk == chunk:
+                break
+        return found
 
-    def _measure(self, chunk: int, stage: Stage) -> Sizes:
-        if (chunk, stage) not in self._sizes:
-            self._sizes[chunk, stage] = self.model.sizes(replace(self.settings, chunk=chunk), stage)
-        return self._sizes[chunk, stage]
+    def _sized_s(self, chunk: int, route: Route) -> float:
+        return self.size(route, chunk).score
+
+    @cached_property
+    def _leanest(self) -> Found:
+        """A layout that fits if any does, found with the smallest chunk."""
+        chunk = self.chunks[0]
+        found = on_cpu = self.size(self.cpu_route, chunk)
+        if self.rules.shares:
+            splits = range(1 if self.workload.exact else self.cuts[-1] - self.rules.cpu_layers)
+            sized = [self.size(self._shared_route(0), chunk)]
+            for split in splits:
+                if sized[-1].score >= 1e6 * MISFIT_S:
+                    sized.append(self.size(self._shared_route(split), chunk))
+            return min(sized, key=_score)
+        if not self.gpus or (on_cpu.score < MISFIT_S and not self.workload.exact):
+            return on_cpu
+        tables = self._tables(chunk, True)
+        routes = sorted(tables.routes(), key=tables.score)
+        found = self.size(routes[0], chunk) if routes else on_cpu
+
+        def around(route: Route) -> Iterator[Route]:
+            if self.size(route, chunk).score >= MISFIT_S:
+                others = sorted(neighbours(route, self.gpus, (1, 2)), key=tables.score)
+                yield from others[: EFFORT // 100 // self.cuts[-1] + 6]
+
+        for route in routes[:POLISHED]:
+            if found.score >= MISFIT_S:
+                route = descend(route, partial(self._sized_s, chunk), around)
+                found = min(found, self.size(route, chunk), key=_score)
+        return found if found.score < MISFIT_S else min(found, on_cpu, key=_score)
+
+    def _shared_route(self, more_on_cpu: int) -> Route:
+        """The split of -ts, as near as layers allow. The output layer goes to the last card."""
+        shares, count = self.rules.shares, self.cuts[-1] - 1
+        first = min(cut for cut in self.cuts if cut >= self.rules.cpu_layers + more_on_cpu)
+        wanted = [
+            first + (count - first) * s / sum(shares.values()) for s in accumulate(shares.values())
+        ]
+        cuts = [min(self.cuts, key=lambda cut: abs(cut - at)) for at in wanted[:-1]]
+        counts = [end - start for start, end in pairwise([0, first, *cuts, count + 1])]
+        return to_route(list(zip((None, *shares), counts, strict=True)))
+
+    def _size(self, route: Route, chunk: int) -> Found:
+        fitter, room_bytes = self.fitter, self.fitter.host_room_bytes
+        mixed = self.workload.exact and route[0][0] is None and len(route) > 1
+        wasteful = route == self.cpu_route and chunk > CPU_CHUNK
+        if (
+            mixed
+            or wasteful
+            or not all(span[1] in self.cuts and self.rules.allows(*span) for span in route)
+        ):
+            return Found(math.inf, route, chunk, ())
+        banned = self.rules.banned_kv(route)
+
+        def fit(index: int, host_bytes: int) -> Fit:
+            span = route[index]
+            mine = tuple(sorted(banned.intersection(range(*span[1:]))))
+            return fitter.best(span, chunk, mine, host_bytes)
+
+        def used_bytes(fits: list[Fit]) -> int:
+            return sum(fit.part.host_bytes for fit in fits)
+
+        fits = [fit(index, room_bytes) for index in range(len(route))]
+        if len(route) == 1 or used_bytes(fits) <= room_bytes:
+            return self._found(route, chunk, fits)
+        # Each takes the least that it can, and then what is left is shared out in a few ways.
+        lean = [fit(index, 0) for index in range(len(route))]
+        found = self._found(route, chunk, lean)
+        indices = range(len(route))
+        for order in (indices, indices[::-1]) if used_bytes(lean) < room_bytes else ():
+            for evenly in (True, False):
+                fits = list(lean)
+                for done, index in enumerate(order):
+                    spare_bytes = (room_bytes - used_bytes(fits)) // (len(route) - done) ** evenly
+                    fits[index] = fit(index, fits[index].part.host_bytes + spare_bytes)
+                found = min(found, self._found(route, chunk, fits), key=_score)
+        return found
+
+    def _found(self, route: Route, chunk: int, fits: list[Fit]) -> Found:
+        request, times = self.fitter.request(chunk), [fit.times for fit in fits]
+        found = Found(0, route, chunk, tuple(fits))
+        if self.machine.host.pin_limit_bytes is not None:
+            pinned = self._to_layout(found).pinned_share
+            times = [request.times(f.part.gpu, *f.part.span, f.part.memory, pinned) for f in fits]
+        over_bytes = sum(fit.part.host_bytes for fit in fits) - self.fitter.host_room_bytes
+        lacking_bytes = sum(fit.lacking_bytes for fit in fits)
+        return found._replace(score=request.total_s(times) + misfit_s(over_bytes, lacking_bytes))
+
+    def _to_layout(self, found: Found) -> Layout:
+        return self.fitter.layout(tuple(fit.part for fit in found.fits), found.chunk)
+
+    def _widened(self, found: Found) -> Layout:
+        """The same placement with the largest chunk that costs the request nothing."""
+        layout = self._to_layout(found)
+        if found.route == self.cpu_route or found.chunk < self.chunks[-1]:
+            return layout
+        top = min(self.top_chunk, STREAMED_CHUNK if layout.pinnable_bytes else RESIDENT_CHUNK)
+        for chunk in reversed([size for size in self._chunks(top) if size > found.chunk]):
+            parts = []
+            for span, stage in zip(found.route, (part.stage for part in layout.parts), strict=True):
+                weights = Weights(stage.cached_layers, stage.host_layers)
+                parts.append(
+                    self.fitter.part(span, chunk, weights, stage.host_kv_layers, stage.kv_slabs)
+                )
+            wider = self.fitter.layout(tuple(parts), chunk)
+            fits = all(
+                p.gpu is None or p.pool_bytes <= self.fitter.room_bytes(p.gpu) for p in parts
+            )
+            if (
+                fits
+                and not wider.host_shortfall_bytes
+                and self.request_s(wider) <= found.score * (1 + 1e-4)
+            ):
+                return wider
+        return layout
+
+
+def _score(candidate: tuple[float, Route, int] | Found) -> float:
+    return candidate[0]

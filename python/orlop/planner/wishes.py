@@ -1,7 +1,10 @@
 """What the user asks of the planner."""
 
+import math
 import operator
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..errors import UsageError
 
@@ -39,9 +42,26 @@ class Workload:
             raise UsageError(f"-c {self.context} cannot hold {self.sequences} sequences; raise it")
 
 
+FLAGS = {
+    "chunk": "-ub",
+    "gpus": "-dev",
+    "gpu_layers": "-ngl",
+    "main_gpu": "-mg",
+    "one_gpu": "-sm",
+    "shares": "-ts",
+    "kv_gpu_layers": "--kv-gpu-layers",
+    "overrides": "-ot",
+    "host_expert_layers": "--n-cpu-moe",
+    "host_dense_layers": "--n-cpu-ffn",
+    "expert_cache_mib": "--moe-cache-mib",
+    "spare_vram_mib": "--fit-target",
+}
+"""The fields of Constraints that bear on placement."""
+
+
 @dataclass(frozen=True)
 class Constraints:
-    """Ceilings. None leaves the matter to the planner."""
+    """None leaves the matter to the planner."""
 
     threads: int | None = None
     chunk: int | None = None
@@ -50,26 +70,63 @@ class Constraints:
     kv_gpu_layers: int | None = None
     expert_cache_mib: int | None = None
     spare_vram_mib: int | None = None
+    main_gpu: int | None = None
+    """It runs the output layer. Like `shares`, it counts among `gpus`."""
+    one_gpu: bool | None = None
+    shares: tuple[float, ...] | None = None
+    """Of the layers, for each GPU in order."""
+    overrides: tuple[tuple[str, int | None], ...] | None = None
+    """Patterns of tensor names, each with a GPU, or None for the host. The first match counts."""
+    host_expert_layers: int | None = None
+    """So many first layers keep their experts in host memory."""
+    host_dense_layers: int | None = None
+    least_context: int | None = None
+    """Where the planner chooses the context, it stops here."""
+    cpu_share: bool = True
+    kv_in_turns: bool = False
+    """With `cpu_share` off, the policy of other engines, for benchmarks to compare against."""
 
     def __post_init__(self) -> None:
         _check_count(self, "threads", "the number of threads (-t)", 1, 2048)
         _check_count(self, "chunk", "the chunk (-ub)", 1)
-        _check_count(self, "gpu_layers", "-ngl", 0)
-        _check_count(self, "kv_gpu_layers", "--kv-gpu-layers", 0)
-        _check_count(self, "expert_cache_mib", "--moe-cache-mib", 0)
-        _check_count(self, "spare_vram_mib", "--fit-target", 0)
+        _check_count(self, "least_context", "--fit-ctx", 1)
+        for name in FLAGS.keys() - {"chunk", "gpus", "one_gpu", "shares", "overrides"}:
+            _check_count(self, name, FLAGS[name], 0)
+        if self.shares is not None and not (
+            all(0 <= share < math.inf for share in self.shares) and 0 < sum(self.shares) < math.inf
+        ):
+            raise UsageError("-ts gives no GPU a share; write proportions such as 3,1")
+        for pattern, _ in self.overrides or ():
+            try:
+                re.compile(pattern)
+            except (re.error, OverflowError, RecursionError) as error:
+                raise UsageError(f"-ot {pattern!r} is not a regular expression: {error}") from None
+
+    def each(self) -> dict[str, str]:
+        """The constraints on placement as they are typed, by field."""
+        typed = {}
+        for name, flag in FLAGS.items():
+            value = getattr(self, name)
+            if value is None or value is False:
+                continue
+            if name == "overrides":
+                value = [f"{text}={'CPU' if n is None else f'CUDA{n}'}" for text, n in value]
+            elif name == "shares":
+                value = [f"{share:g}" for share in value]
+            elif name == "one_gpu":
+                value = ()
+            listed = isinstance(value, tuple | list)
+            typed[name] = f"{flag} {','.join(map(str, value)) or 'none' if listed else value}"
+        if self.host_expert_layers == LARGEST_COUNT:
+            typed["host_expert_layers"] = "--cpu-moe"
+        return typed
 
     def flags(self) -> str:
-        """The constraints on placement, as they are typed."""
-        values = {
-            "-ub": self.chunk,
-            "-dev": None if self.gpus is None else ",".join(map(str, self.gpus)) or "none",
-            "-ngl": self.gpu_layers,
-            "--kv-gpu-layers": self.kv_gpu_layers,
-            "--moe-cache-mib": self.expert_cache_mib,
-            "--fit-target": self.spare_vram_mib,
-        }
-        return " ".join(f"{flag} {value}" for flag, value in values.items() if value is not None)
+        return " ".join(self.each().values())
+
+    def without(self, *names: str) -> "Constraints":
+        changes: dict[str, Any] = dict.fromkeys(names)
+        return replace(self, **changes)
 
 
 def _check_count(owner: object, name: str, label: str, low: int, high: int = LARGEST_COUNT) -> None:

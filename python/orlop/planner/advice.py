@@ -1,0 +1,79 @@
+"""The changes that would help most, found by planning again with each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..machine import GIB, Machine
+from ..runtime import DryRun
+from .choose import USEFUL_CONTEXT
+from .cost import CostModel, Prediction
+from .plan import Plan
+from .search import Search
+from .wishes import Constraints, Workload
+
+LEAST_GAIN = 1.03
+MOST_CHANGES = 3
+FASTEST_SLOT_GBS = 50
+"""PCIe 5 x16, beyond which there is no slot to move to."""
+MORE_VRAM_GIB = 4
+MORE_HOST_GIB = 16
+
+
+@dataclass(frozen=True)
+class Change:
+    what: str
+    predicted: Prediction
+    gain: float
+    """The request's time now, over its time with the change."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.what}: decode {self.predicted.decode_tps:.1f} and prefill "
+            f"{self.predicted.prefill_tps:.0f} tokens/s, a request {self.gain:.2f} times as fast"
+        )
+
+
+def best_changes(model: DryRun, plan: Plan, constraints: Constraints) -> list[Change]:
+    changes = []
+    for what, machine, workload in _trials(plan):
+        assert workload.context is not None
+        if layout := Search(model, machine, workload, constraints, workload.context).best():
+            predicted = CostModel(layout, workload.skew).predict(workload)
+            changes.append(Change(what, predicted, plan.predicted.request_s / predicted.request_s))
+    changes.sort(key=lambda change: -change.gain)
+    return [change for change in changes if change.gain >= LEAST_GAIN][:MOST_CHANGES]
+
+
+def _trials(plan: Plan) -> Iterator[tuple[str, Machine, Workload]]:
+    layout, machine, host = plan.layout, plan.layout.machine, plan.layout.machine.host
+    context = layout.settings.context
+    workload = replace(plan.workload, context=context)
+    if "f16" in (workload.k_type, workload.v_type):
+        k_type, v_type = ("q8_0" if t == "f16" else t for t in (workload.k_type, workload.v_type))
+        smaller = replace(workload, k_type=k_type, v_type=v_type)
+        yield f"-ctk {k_type} -ctv {v_type}", machine, smaller
+    if context >= 2 * USEFUL_CONTEXT:
+        yield f"-c {context // 2}", machine, replace(workload, context=context // 2)
+
+    def with_gpu(index: int, **changes: float) -> Machine:
+        gpus = list(machine.gpus)
+        gpus[index] = replace(gpus[index], **changes)  # type: ignore[arg-type]
+        return replace(machine, gpus=tuple(gpus))
+
+    streaming = [p.gpu for p in layout.parts if p.gpu is not None and p.pinnable_bytes]
+    if not streaming and not layout.cpu_layers:
+        return
+    if machine.gpus:
+        index = min(streaming or range(len(machine.gpus)), key=machine.host_flow_gbs)
+        gpu, name = machine.gpus[index], f"{machine.gpus[index].name} (GPU {index})"
+        if 1.5 * gpu.link_gbs < FASTEST_SLOT_GBS:
+            link_gbs = max(2 * gpu.link_gbs, *(other.link_gbs for other in machine.gpus))
+            faster = with_gpu(index, link_gbs=link_gbs)
+            yield f"A slot of {link_gbs:.3g} GB/s for {name}", faster, workload
+        larger = with_gpu(index, free_bytes=gpu.free_bytes + MORE_VRAM_GIB * GIB)
+        yield f"{MORE_VRAM_GIB} GiB more VRAM on {name}", larger, workload
+    if layout.pinned_share < 1:
+        yield "No pin limit", replace(machine, host=replace(host, pin_limit_bytes=None)), workload
+    if layout.host_peak_bytes > 0.9 * host.free_bytes:
+        roomier = replace(host, free_bytes=host.free_bytes + MORE_HOST_GIB * GIB)
+        yield f"{MORE_HOST_GIB} GiB more host memory", replace(machine, host=roomier), workload

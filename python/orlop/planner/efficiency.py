@@ -1,0 +1,66 @@
+"""Every constant of the cost model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """How near the runtime comes to the hardware. Shares are of the machine's figures."""
+
+    vram: float = 0.80
+    """Of VRAM's bandwidth, in decode."""
+    matmul: float = 0.40
+    """Of the tensor cores' peak, on dense weights."""
+    expert_matmul: float = 0.25
+    attention: float = 0.35
+    link: float = 0.92
+    miss_split: float = 0.80
+    """Whole experts seldom divide so that the link and the CPU finish together."""
+    stream_split: float = 0.85
+    """The same for host KV and host dense weights, which are known in advance."""
+    cpu_attention: float = 0.50
+    """Of the CPU's rate on matrix products."""
+    decode_overlap: float = 0.70
+    """Of what the link could fetch ahead while the GPU computes. Zero turns overlap off."""
+    prefill_overlap: float = 0.95
+    pipeline: float = 0.90
+    """Of the time that stages could save by working on consecutive chunks at once."""
+    launch_s: float = 2.5e-6
+    """A GPU kernel's start, ramp and tail inside a graph."""
+    cpu_launch_s: float = 3e-6
+    exchange_s: float = 10e-6
+    """The GPU's question to the host and its answer, per layer with cached experts."""
+    host_kv_layer_s: float = 15e-6
+    """Waits and merges in decode, per layer with KV on the host."""
+    host_layer_s: float = 45e-6
+    """The same per layer whose dense weights come from the host."""
+    step_s: float = 60e-6
+    """Python, the launch and sampling or the hand-off, per step and stage."""
+    ramp_rows: float = 32
+    """Small chunks fill a GPU's tiles badly: each costs as if it had this many more tokens."""
+    cpu_at_bandwidth: bool = False
+
+
+EXPECTED = Efficiency()
+IDEAL = Efficiency(
+    vram=1,
+    matmul=1,
+    expert_matmul=1,
+    attention=1,
+    link=1,
+    miss_split=1,
+    stream_split=1,
+    cpu_attention=1,
+    decode_overlap=1,
+    prefill_overlap=1,
+    pipeline=1,
+    launch_s=0,
+    cpu_launch_s=0,
+    exchange_s=0,
+    host_kv_layer_s=0,
+    host_layer_s=0,
+    step_s=0,
+    ramp_rows=0,
+    cpu_at_bandwidth=True,
+)
+"""The hardware's limit."""

@@ -1,0 +1,284 @@
+"""Spends one device's memory on a given run of layers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import UsageError
+from ..machine import MIB, Machine
+from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
+from .cost import CostModel, Request, Times
+from .estimate import Estimator
+from .layout import Layout, Part, pool_room_bytes, process_bytes
+from .memory import Figure, Memory, ratio
+from .rules import Rules, Span
+from .wishes import Constraints, Workload
+
+MISFIT_S = 1e12
+"""Added to the time of what does not fit, so that one number ranks every candidate."""
+PATIENCE = 2
+"""Rounding to slabs makes times wiggle, so a walk ends only after so many steps with no gain."""
+KV_SHARES = (1.0, 0.99, 0.9, 0.6, 0.0)
+GOLDEN = 0.618034
+
+
+def misfit_s(host_bytes: Figure, vram_bytes: Figure = 0) -> Figure:
+    """For lacking memory. Host memory counts for less, since a refusal is worded in it."""
+    host_s = (host_bytes > 0) * (MISFIT_S + 1e3 * host_bytes)
+    return host_s + (vram_bytes > 0) * (1e6 * MISFIT_S + 1e9 * vram_bytes)
+
+
+class Weights(NamedTuple):
+    """The layers of a stage whose experts, and whose dense matrices, live on the host."""
+
+    cached_layers: tuple[int, ...] = ()
+    host_layers: tuple[int, ...] = ()
+
+
+class Fit(NamedTuple):
+    part: Part
+    times: Times
+    alone_s: float
+    lacking_bytes: int
+    """Of VRAM."""
+
+
+class Fitter:
+    """For one context."""
+
+    def __init__(
+        self, model: DryRun, machine: Machine, workload: Workload, limits: Constraints, context: int
+    ) -> None:
+        host = machine.host
+        threads = limits.threads or host.cores
+        settings = Settings(
+            context=context,
+            sequences=workload.sequences,
+            k_type=workload.k_type,
+            v_type=workload.v_type,
+            exact=workload.exact,
+            threads=threads,
+            cpu_share=limits.cpu_share and not workload.exact,
+            cpu_gbs=host.matvec_gbs * min(threads / host.cores, 1),
+            pin_limit_bytes=host.pin_limit_bytes,
+        )
+        self.model = model
+        self.costs = tuple(model.layer_costs(settings))
+        self.base = Layout(machine, settings, (), self.costs, 4 * model.program.values[0])
+        self.rules = Rules(model.program, self.costs, machine, limits)
+        self.host_room_bytes = host.free_bytes - process_bytes(host)
+        self.dry_runs = 0
+
+        prices = CostModel(self.base, workload.skew)
+        self.request = cache(lambda chunk: Request(prices, workload, chunk, context))
+        self._at = cache(self._empty_layout)
+        self.estimator = cache(lambda n: Estimator(self._at(n), self.rules, partial(self.sizes, n)))
+        self.sizes = cache(self._sizes)
+        self.best = cache(self._best)
+        self._fit = cache(self._priced)
+
+    def _empty_layout(self, chunk: int) -> Layout:
+        """A window's KV has to hold a chunk as well."""
+        settings = replace(self.base.settings, chunk=chunk)
+        costs = (
+            self.model.layer_costs(settings) if self.base.columns["window"].any() else self.costs
+        )
+        return replace(self.base, settings=settings, costs=tuple(costs))
+
+    def _sizes(self, chunk: int, stage: Stage) -> Sizes:
+        self.dry_runs += 1
+        return self.model.sizes(self._at(chunk).settings, stage)
+
+    def cuts(self) -> list[int]:
+        """Where a stage may start or end. A layer cannot part from the one whose KV it shares."""
+        count = len(self.costs) - 1
+
+        def possible(cut: int) -> bool:
+            try:
+                self.sizes(self.base.settings.sequences, Stage(Cpu(), (cut, count)))
+            except UsageError:
+                return False
+            return True
+
+        shares = any(cost.kv_read_bytes and not cost.kv_bytes for cost in self.costs)
+        return [cut for cut in range(count + 2) if cut > count or not shares or possible(cut)]
+
+    def room_bytes(self, gpu: int) -> int:
+        spare_bytes = (self.rules.limits.spare_vram_mib or 0) * MIB
+        return pool_room_bytes(self.base.machine.gpus[gpu]) - spare_bytes
+
+    def layout(self, parts: tuple[Part, ...], chunk: int) -> Layout:
+        return replace(self._at(chunk), parts=parts)
+
+    def part(
+        self,
+        span: Span,
+        chunk: int,
+        weights: Weights = Weights(),  # noqa: B008
+        banned: tuple[int, ...] = (),
+        kv_slabs: int | None = None,
+    ) -> Part:
+        """With all the slabs that are useful and fit, or else the fewest that work."""
+        (gpu, start, end), costs = span, self._at(chunk).costs
+        count = len(costs) - 1
+        stage = Stage(Cpu(), (start, min(end, count)), hands_off=end == count)
+        if gpu is None:
+            return Part(None, stage, self.sizes(chunk, stage), costs)
+        machine = self.base.machine
+        stage = replace(
+            stage,
+            device=machine.gpus[gpu].device,
+            link_gbs=machine.host_flow_gbs(gpu),
+            pageable_link_gbs=machine.gpus[gpu].pageable_link_gbs,
+            cached_layers=weights.cached_layers,
+            host_layers=weights.host_layers,
+            host_kv_layers=banned,
+            kv_slabs=kv_slabs,
+        )
+        sizes, limit = self.sizes(chunk, stage), None
+        idle_slabs = math.ceil(sizes.host_weights_bytes / sizes.slab_bytes)
+        if weights.cached_layers:
+            idle_slabs = sizes.all_experts_slabs
+            if self.rules.limits.expert_cache_mib is not None:
+                estimator = self.estimator(chunk)
+                limit_bytes = estimator.cache_limit_bytes(estimator.sums(start, end))
+                idle_slabs = limit = min(idle_slabs, int(limit_bytes // sizes.slab_bytes))
+        useful = sizes.kv_slabs + max(sizes.prompt_slabs, sizes.ring_slabs) + idle_slabs
+        slabs = max(sizes.min_slabs, min(useful, self._room_slabs(gpu, sizes)))
+        return Part(gpu, replace(stage, slabs=slabs, cache_limit_slabs=limit), sizes, costs)
+
+    def _room_slabs(self, gpu: int, sizes: Sizes) -> int:
+        return (self.room_bytes(gpu) - sizes.fixed_bytes) // sizes.slab_bytes
+
+    def ladder(self, start: int, end: int) -> list[Weights]:
+        """Ever more weights on the host: experts first, then dense matrices.
+
+        Dense layers leave in a scattered order, so that the link has resident ones to work behind.
+        """
+        rules, layers = self.rules, range(start, end)
+        cached = [n for n in layers if n in rules.host_experts]
+        dense = [n for n in layers if n in rules.host_dense]
+        rungs = [Weights(tuple(cached), tuple(dense))]
+        for n in layers:
+            if self.costs[n].experts and n not in rules.host_experts | rules.kept_experts:
+                cached.append(n)
+                rungs.append(Weights(tuple(sorted(cached)), rungs[-1].host_layers))
+        for n in sorted(
+            set(layers) - rules.host_dense - rules.kept_dense, key=lambda n: n * GOLDEN % 1
+        ):
+            dense.append(n)
+            rungs.append(Weights(rungs[-1].cached_layers, tuple(sorted(dense))))
+        return rungs
+
+    def times(self, span: Span, chunk: int, memory: Memory, host_bytes: Figure) -> Times:
+        """Under a pin limit, a stage alone counts on its layers' share of it."""
+        (gpu, start, end), limit_bytes = span, self.base.settings.pin_limit_bytes
+        pinned: Figure = 1.0
+        if limit_bytes is not None:
+            share_bytes = limit_bytes * (end - start) / len(self.costs)
+            pinned = np.where(host_bytes > share_bytes, ratio(share_bytes, host_bytes), 1.0)
+        return self.request(chunk).times(gpu, start, end, memory, pinned)
+
+    def _priced(
+        self, span: Span, chunk: int, weights: Weights, banned: tuple[int, ...], kv: int | None
+    ) -> Fit:
+        part, gpu = self.part(span, chunk, weights, banned, kv), span[0]
+        times = self.times(span, chunk, part.memory, part.pinnable_bytes)
+        lacking_bytes = 0 if gpu is None else max(part.pool_bytes - self.room_bytes(gpu), 0)
+        return Fit(part, times, float(self.request(chunk).alone_s(times)), lacking_bytes)
+
+    def _best(self, span: Span, chunk: int, banned: tuple[int, ...], host_bytes: int) -> Fit:
+        """The fastest stage within `host_bytes` of host memory, or the nearest to fitting."""
+        gpu, start, end = span
+        if gpu is None:
+            return self._fit(span, chunk, Weights(), (), None)
+
+        def score(fit: Fit) -> float:
+            over_bytes = fit.part.host_bytes - host_bytes
+            return float(fit.alone_s + misfit_s(over_bytes, fit.lacking_bytes))
+
+        rungs = self.ladder(start, end)
+        best = self._fit(span, chunk, rungs[0], banned, None)
+        if not best.lacking_bytes and rungs[0] == Weights():
+            return best
+
+        guessed_s = self._guessed_s(span, chunk, rungs, best.part.memory, host_bytes)
+
+        @cache
+        def on_rung(rung: int) -> Fit:
+            whole = self._fit(span, chunk, rungs[rung], banned, None)
+            if score(whole) < MISFIT_S and guessed_s[:, rung].argmin() == 0:
+                return whole
+            return min([whole, *self._spilled(whole, span, chunk, host_bytes)], key=score)
+
+        first = int(guessed_s.min(0).argmin())
+        for direction in (1, -1):
+            rung, idle, record = first, 0, score(on_rung(first))
+            best = min(best, on_rung(first), key=score)
+            while idle < PATIENCE and 0 <= (rung := rung + direction) < len(rungs):
+                idle = 0 if score(on_rung(rung)) < record else idle + 1
+                record = min(record, score(on_rung(rung)))
+                best = min(best, on_rung(rung), key=score)
+        return best
+
+    def _guessed_s(
+        self, span: Span, chunk: int, rungs: list[Weights], first: Memory, host_bytes: int
+    ) -> Figure:
+        """For each of KV_SHARES, and each rung."""
+        (gpu, start, end), estimator, cost = span, self.estimator(chunk), self.base.columns
+        assert gpu is not None
+        experts = (cost["experts"] * cost["expert_bytes"]).tolist()
+        dense = cost["dense_bytes"].tolist()
+        guess = estimator.guess(
+            estimator.sums(start, end),
+            self.room_bytes(gpu),
+            np.array([sum(experts[n] for n in rung.cached_layers) for rung in rungs]),
+            np.array([sum(dense[n] for n in rung.host_layers) for rung in rungs]),
+            first.banned_kv_share,
+            keep_kv=np.array(KV_SHARES)[:, None],
+        )
+        times = self.times(span, chunk, guess.memory, guess.host_bytes)
+        scores = self.request(chunk).alone_s(times)
+        return scores + misfit_s(guess.host_bytes - host_bytes, guess.lacking_bytes)
+
+    def _spilled(self, whole: Fit, span: Span, chunk: int, host_bytes: int) -> Iterator[Fit]:
+        """The same weights, with the best limit on KV."""
+        gpu, stage = span[0], whole.part.stage
+        weights, banned = Weights(stage.cached_layers, stage.host_layers), stage.host_kv_layers
+        assert gpu is not None
+        lean = most = self.part(span, chunk, weights, banned, kv_slabs=0)
+        if lean.sizes.kv_slabs >= lean.sizes.all_kv_slabs:
+            return
+        # The more KV stays, the smaller the ring for the rest, which makes room for yet more.
+        room_slabs, limit = self._room_slabs(gpu, lean.sizes), 0
+        while limit < (
+            higher := min(
+                most.sizes.kv_slabs + room_slabs - most.sizes.min_slabs, lean.sizes.all_kv_slabs - 1
+            )
+        ):
+            limit, more = higher, self.part(span, chunk, weights, banned, higher)
+            most = more if more.sizes.min_slabs <= room_slabs else most
+
+        ends = (lean.sizes.kv_slabs, most.sizes.kv_slabs)
+        limits = np.arange(ends[0], ends[1] + 1)
+        memory = Memory(*(
+            a if a == b else np.interp(limits, ends, (a, b))
+            for a, b in zip(lean.memory, most.memory, strict=True)
+        ))  # fmt: skip
+        memory = memory._replace(kv_limit_bytes=limits * lean.sizes.slab_bytes)
+        moved_bytes = np.interp(limits, ends, (0, lean.host_bytes - most.host_bytes))
+        times = self.times(span, chunk, memory, lean.pinnable_bytes - moved_bytes)
+        scores = self.request(chunk).alone_s(times)
+        scores = scores + misfit_s(lean.host_bytes - moved_bytes - host_bytes)
+        if (
+            whole.lacking_bytes
+            or whole.part.host_bytes > host_bytes
+            or scores.min() < whole.alone_s
+        ):
+            yield (fit := self._fit(span, chunk, weights, banned, int(limits[scores.argmin()])))
+            if fit.part.host_bytes > host_bytes:
+                yield self._fit(span, chunk, weights, banned, ends[1])

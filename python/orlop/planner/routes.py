@@ -1,0 +1,163 @@
+"""The orders of cards and the splits that are worth sizing, found on estimates."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, combinations, permutations
+
+import numpy as np
+
+from .cost import Times
+from .fit import MISFIT_S, Fitter, misfit_s
+from .memory import Figure
+from .rules import Span
+
+Route = tuple[Span, ...]
+"""The stages in order, none of them empty. Only the first may be the CPU's."""
+
+HOST_PRICE_S = 1e-5
+"""Per byte, where host memory is short: enough to outweigh any gain in speed."""
+
+
+def neighbours(route: Route, gpus: Sequence[int], steps: Sequence[int]) -> Iterator[Route]:
+    """Layers moved from one stage to another, two stages swapped, or a card exchanged."""
+    stages = [(gpu, end - start) for gpu, start, end in route]
+    if route[0][0] is not None:
+        stages.insert(0, (None, 0))
+    for giver, taker in permutations(range(len(stages)), 2):
+        has = stages[giver][1]
+        for count in sorted({min(step, has) for step in steps} - {0}):
+            moved = list(stages)
+            moved[giver] = (stages[giver][0], has - count)
+            moved[taker] = (stages[taker][0], stages[taker][1] + count)
+            yield to_route(moved)
+    for a, b in combinations(range(1, len(stages)), 2):
+        swapped = list(stages)
+        swapped[a], swapped[b] = stages[b], stages[a]
+        yield to_route(swapped)
+    for gpu in gpus:
+        if all(gpu != used for used, _ in stages):
+            for index in range(1, len(stages)):
+                yield to_route([*stages[:index], (gpu, stages[index][1]), *stages[index + 1 :]])
+
+
+def to_route(stages: Sequence[tuple[int | None, int]]) -> Route:
+    """From each home with its number of layers."""
+    ends = accumulate(count for _, count in stages)
+    return tuple((gpu, end - n, end) for (gpu, n), end in zip(stages, ends, strict=True) if n)
+
+
+def descend(
+    route: Route, score: Callable[[Route], float], around: Callable[[Route], Iterator[Route]]
+) -> Route:
+    while True:
+        better = min(around(route), key=score, default=route)
+        if score(better) >= score(route):
+            return route
+        route = better
+
+
+class Tables:
+    """For one chunk size, the estimated time of every run of layers on every device."""
+
+    def __init__(
+        self,
+        fitter: Fitter,
+        gpus: Sequence[int],
+        cuts: Sequence[int],
+        chunk: int,
+        frugal: bool,
+        with_cpu: bool,
+    ) -> None:
+        """`frugal` stages take the least host memory that they can."""
+        self.fitter, self.gpus, self.frugal = fitter, gpus, frugal
+        self.request = fitter.request(chunk)
+        self.end = cuts[-1]
+        self._scores: dict[Route, float] = {}
+        # For each device: the score, the three figures of Times, host bytes and lacking VRAM.
+        self._tables: dict[int | None, Figure] = {}
+        rules, estimator = fitter.rules, fitter.estimator(chunk)
+        owners = sum(cost.kv_bytes > 0 for cost in fitter.costs)
+        allowed = rules.limits.kv_gpu_layers
+        banned = 0.0 if allowed is None or allowed >= owners else 1 - allowed / owners
+        starts, ends = np.array(cuts)[np.array(np.triu_indices(len(cuts), 1))]
+
+        for gpu in (None, *gpus):
+            if gpu is None:
+                wanted = (starts == 0) & with_cpu
+            else:
+                wanted = (starts >= rules.cpu_layers) & ((ends == self.end) | (len(gpus) > 1))
+            for layer, home in rules.homes.items():
+                wanted &= (home == gpu) | (layer < starts) | (layer >= ends)
+            start, end = starts[wanted], ends[wanted]
+            sums, options = estimator.sums(start, end), []
+            room_bytes = 0 if gpu is None else fitter.room_bytes(gpu)
+            for guess in estimator.typical(sums, room_bytes, fitter.host_room_bytes, banned):
+                if gpu is None:
+                    guess = guess._replace(host_bytes=estimator.on_cpu(sums), lacking_bytes=0 * end)
+                times = fitter.times((gpu, start, end), chunk, guess.memory, guess.host_bytes)
+                score = self.request.alone_s(times) + frugal * HOST_PRICE_S * guess.host_bytes
+                score += misfit_s(guess.host_bytes - fitter.host_room_bytes, guess.lacking_bytes)
+                figures = (score, *times[1:], guess.host_bytes, guess.lacking_bytes)
+                options.append(np.stack(np.broadcast_arrays(*figures), -1))
+                if gpu is None:
+                    break
+            stacked = np.stack(options)
+            table = np.full((self.end + 1, self.end + 1, stacked.shape[-1]), np.inf)
+            table[start, end] = stacked[stacked[..., 0].argmin(0), np.arange(len(start))]
+            self._tables[gpu] = table
+
+    def routes(self) -> list[Route]:
+        """The best for each set of cards and each last card, if stages never worked at once."""
+        first = self._tables[None][0, :, 0].copy()
+        first[0] = 0
+        scores = {gpu: np.ascontiguousarray(self._tables[gpu][..., 0]) for gpu in self.gpus}
+        # By set of cards: the least score up to each cut, and the card and cut that led there.
+        reached: dict[tuple[int, ...], tuple[Figure, Figure, Figure]] = {(): (first, None, None)}
+
+        def back(cards: tuple[int, ...], end: int) -> Route:
+            if not cards:
+                return ((None, 0, end),) if end else ()
+            _, lasts, starts = reached[cards]
+            return step_back(cards, cards[lasts[end]], int(starts[lasts[end], end]), end)
+
+        def step_back(cards: tuple[int, ...], last: int, start: int, end: int) -> Route:
+            return (*back(tuple(gpu for gpu in cards if gpu != last), start), (last, start, end))
+
+        found = [back((), self.end)] if first[-1] < np.inf else []
+        for count in range(1, len(self.gpus) + 1):
+            for cards in combinations(self.gpus, count):
+                before = [reached[tuple(g for g in cards if g != last)][0] for last in cards]
+                totals = np.stack(
+                    [b[:, None] + scores[g] for b, g in zip(before, cards, strict=True)]
+                )
+                least, starts = totals.min(1), totals.argmin(1)
+                reached[cards] = (least.min(0), least.argmin(0), starts)
+                for index, last in enumerate(cards):
+                    if least[index, -1] < np.inf:
+                        found.append(step_back(cards, last, int(starts[index, -1]), self.end))
+        return found
+
+    def host_bytes(self, route: Route) -> float:
+        return float(sum(self._tables[gpu][start, end, 4] for gpu, start, end in route))
+
+    def score(self, route: Route) -> float:
+        if route not in self._scores:
+            rows = [self._tables[gpu][start, end].tolist() for gpu, start, end in route]
+            score = np.inf
+            if all(row[0] < np.inf for row in rows):
+                stages = [Times(span[0], *row[1:4]) for span, row in zip(route, rows, strict=True)]
+                # Stages that are not frugal can still give some host memory back.
+                host_bytes = (sum if self.frugal else max)(row[4] for row in rows)
+                over = misfit_s(host_bytes - self.fitter.host_room_bytes, sum(r[5] for r in rows))
+                score = self.request.total_s(stages) + over
+            self._scores[route] = score
+        return self._scores[route]
+
+    def ranked(self, polished: int) -> list[Route]:
+        """Best first. The first few are balanced for the pipeline, which `routes` cannot see."""
+        routes = sorted(self.routes(), key=self.score)
+        steps = (1, 2, 4, 12)
+        shared = [r for r in routes if len(r) > 1 and self.score(r) < 1e3 * MISFIT_S][:polished]
+        better = [descend(r, self.score, lambda r: neighbours(r, self.gpus, steps)) for r in shared]
+        alone = [((gpu, 0, self.end),) for gpu in self.gpus]
+        found = (r for r in dict.fromkeys(better + routes + alone) if self.score(r) < np.inf)
+        return sorted(found, key=self.score)

@@ -1,0 +1,130 @@
+"""What the user's constraints mean for each layer and card."""
+
+import re
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from ..errors import UsageError
+from ..machine import Machine
+from ..models import Program
+from ..runtime import LayerCost
+from .wishes import Constraints
+
+ALIKE = 1.15
+"""Links within this factor count as equal, so that noise in the probe cannot move KV."""
+
+Span = tuple[int | None, int, int]
+"""A GPU, or None for the CPU, with its first layer and the one after its last."""
+
+
+class Rules:
+    """Layers are numbered so that the output layer is the last of them."""
+
+    def __init__(
+        self, program: Program, costs: Sequence[LayerCost], machine: Machine, limits: Constraints
+    ) -> None:
+        self.costs = costs
+        self.machine = machine
+        self.limits = limits
+        self.notices: list[str] = []
+        count = len(costs) - 1
+
+        listed = list(range(len(machine.gpus)) if limits.gpus is None else limits.gpus)
+        self._check(listed, range(len(machine.gpus)), "-dev")
+        self.shares: dict[int, float] = {}
+        self.homes: dict[int, int] = {}
+        """The layers that have to be on a certain GPU."""
+        self.gpus = [] if limits.gpu_layers == 0 else listed
+        if self.gpus:
+            self._choose_gpus(listed)
+        ceiling = count if limits.gpu_layers is None else limits.gpu_layers
+        self.cpu_layers = max(count - ceiling, 0)
+
+        self.host_experts = set(range(min(limits.host_expert_layers or 0, count)))
+        self.host_dense = set(range(min(limits.host_dense_layers or 0, count)))
+        self.kept_experts: set[int] = set()
+        self.kept_dense = {count}
+        self._override(program)
+        self.host_experts = {n for n in self.host_experts - self.kept_experts if costs[n].experts}
+        self.host_dense -= self.kept_dense
+
+    def _check(self, wanted: Sequence[int], present: Sequence[int], flag: str) -> None:
+        for gpu in wanted:
+            if gpu not in present:
+                names = [f"CUDA{n}" for n in present] or ["none"]
+                raise UsageError(f"there is no GPU {gpu} ({flag}); use {' or '.join(names)}")
+
+    def _choose_gpus(self, listed: list[int]) -> None:
+        limits = self.limits
+        if limits.main_gpu is not None:
+            self._check([limits.main_gpu], range(len(listed)), "-mg")
+        main = listed[limits.main_gpu or 0]
+        if limits.one_gpu:
+            self.gpus = [main]
+        elif limits.shares is not None:
+            if any(limits.shares[len(listed) :]):
+                raise UsageError(
+                    f"-ts has {len(limits.shares)} shares for {len(listed)} GPUs; give one each"
+                )
+            self.shares = {
+                n: share for n, share in zip(listed, limits.shares, strict=False) if share
+            }
+            self.gpus = list(self.shares)
+            if limits.main_gpu is not None and main in self.shares:
+                self.shares[main] = self.shares.pop(main)
+        elif limits.main_gpu is not None:
+            self.homes[len(self.costs) - 1] = main
+
+    def _override(self, program: Program) -> None:
+        """A layer's experts move together, and so do its dense matrices."""
+        names = {weight.name for weight in program.weights if not weight.as_floats}
+        others = {weight.name for weight in program.weights} - names | {"token_embd.weight"}
+        taken: set[str] = set()
+        for pattern, gpu in self.limits.overrides or ():
+            matched = set(filter(re.compile(pattern).search, names | others))
+            if not matched:
+                self.notices.append(f"-ot {pattern} matches no tensor of this model.")
+            if gpu is not None:
+                self._check([gpu], self.gpus, "-ot")
+            for name in (matched & names) - taken:
+                if found := re.match(r"blk\.(\d+)\.", name):
+                    layer, routed = int(found[1]), "_exps" in name
+                    if gpu is None:
+                        (self.host_experts if routed else self.host_dense).add(layer)
+                    else:
+                        (self.kept_experts if routed else self.kept_dense).add(layer)
+                        self.homes[layer] = gpu
+                elif name.startswith("output") and gpu is not None:
+                    self.homes[len(self.costs) - 1] = gpu
+                elif name.startswith("output"):
+                    self.notices.append(f"-ot {pattern} cannot move {name} off the last device.")
+            taken |= matched
+
+    def allows(self, gpu: int | None, start: int, end: int) -> bool:
+        if gpu is not None and start < self.cpu_layers:
+            return False
+        return all(home == gpu for layer, home in self.homes.items() if start <= layer < end)
+
+    def banned_kv(self, spans: Sequence[Span]) -> set[int]:
+        """The layers whose KV --kv-gpu-layers keeps out of VRAM.
+
+        The allowance goes to the card behind the slowest link first, and alike cards take turns.
+        On each card the largest caches come first.
+        """
+        allowed = self.limits.kv_gpu_layers
+        if allowed is None:
+            return set()
+        queues = []
+        for gpu, start, end in spans:
+            if gpu is not None:
+                owners = [n for n in range(start, end) if self.costs[n].kv_bytes]
+                owners.sort(key=lambda n: -self.costs[n].kv_bytes)
+                queues.append((self.machine.host_flow_gbs(gpu), start, owners))
+        order: list[int] = []
+        while queues:
+            slowest_gbs = min(queues)[0]
+            alike = [q for q in queues if self.limits.kv_in_turns or q[0] <= ALIKE * slowest_gbs]
+            queues = [queue for queue in queues if queue not in alike]
+            for turn in zip_longest(*(owners for _, _, owners in alike)):
+                order += [layer for layer in turn if layer is not None]
+        return set(order[allowed:])

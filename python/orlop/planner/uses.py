@@ -1,0 +1,49 @@
+"""What each memory holds at full context, for drawing."""
+
+from typing import NamedTuple
+
+from .explain import card_name
+from .layout import Layout, Part, process_bytes
+
+
+class Bar(NamedTuple):
+    name: str
+    capacity_bytes: int
+    uses: dict[str, int]
+    """They add up to the peak."""
+
+
+def memory_bars(layout: Layout) -> list[Bar]:
+    """Every GPU in the rig's order, and then the host."""
+    machine, bars = layout.machine, []
+    for index, gpu in enumerate(machine.gpus):
+        uses = {}
+        if part := layout.part_on(index):
+            uses = {**_pool_uses(part), "overhead": layout.gpu_peak_bytes(index) - part.pool_bytes}
+        bars.append(Bar(card_name(machine, index), gpu.free_bytes, uses))
+    return [*bars, Bar("Host memory", machine.host.free_bytes, _host_uses(layout))]
+
+
+def _pool_uses(part: Part) -> dict[str, int]:
+    uses = {
+        "weights": part.sizes.weights_bytes + part.held_weights_bytes(),
+        "expert cache": part.expert_cache_bytes,
+        "KV": part.memory.kv_limit_bytes,
+    }
+    return {**uses, "buffers": part.pool_bytes - sum(uses.values())}
+
+
+def _host_uses(layout: Layout) -> dict[str, int]:
+    on_cpu = layout.part_on(None)
+    dense_bytes = sum(part.sizes.host_weights_bytes for part in layout.parts)
+    kv_bytes = sum(part.sizes.host_kv_bytes for part in layout.parts)
+    uses = {
+        "weights": layout.mapped_bytes + dense_bytes,
+        "experts": 0,
+        "KV": kv_bytes + (on_cpu.memory.kv_limit_bytes if on_cpu else 0),
+    }
+    if any(part.stage.cached_layers for part in layout.parts):
+        uses["experts"] = layout.arena_bytes - dense_bytes
+    overhead_bytes = process_bytes(layout.machine.host)
+    buffer_bytes = layout.host_peak_bytes - sum(uses.values()) - overhead_bytes
+    return {**uses, "buffers": buffer_bytes, "overhead": overhead_bytes}
