@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from files.builders import model_tensors, write_folder
+from orlop import models
 from orlop.errors import FileError, UnsupportedError
 from orlop.files import cache_dir, open_model, resolve
 from orlop.text import Tokenizer
@@ -61,6 +62,12 @@ def test_yarn_becomes_metadata(folder):
     metadata = open_model(resolve(folder)).metadata
     keys = ("freq_base", "scaling.type", "scaling.factor", "scaling.original_context_length")
     assert [metadata[f"qwen2.rope.{key}"] for key in keys] == [1e6, "yarn", 4, 512]
+
+
+def test_a_stated_attention_factor_replaces_yarns_own(folder):
+    write_folder(folder, rope_parameters={"type": "yarn", "factor": 4, "attention_factor": 1.5})
+    (first,) = models.build(open_model(resolve(folder))).layers
+    assert next(op for op in first if op["op"] == "attention")["rope"].scale == pytest.approx(1.5)
 
 
 def test_the_tokenizer_and_template_come_along(folder):

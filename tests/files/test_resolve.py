@@ -169,7 +169,7 @@ def test_a_mistyped_path_does_not_go_to_the_network(hub, model):
 def test_a_folder_stands_for_its_only_model(hub):
     with pytest.raises(FileError, match="holds no"):
         resolve(hub.folder)
-    offer(hub, "a.gguf", "mmproj-a.gguf")
+    offer(hub, "a.gguf", "mmproj-a.gguf", "dflash-a.gguf", "dspark-a.gguf", "mtp-a.gguf")
     assert resolve(hub.folder) == hub.folder / "a.gguf"
     offer(hub, "b.gguf")
     with pytest.raises(FileError, match="holds 2 models"):

@@ -8,7 +8,7 @@ from orlop import models
 from orlop.errors import FileError, UnsupportedError
 from orlop.files import open_model
 from synth_gguf.families import tables
-from synth_gguf.tables import Norm
+from synth_gguf.tables import Matrix, Norm
 from synth_gguf.write import write_table
 
 
@@ -27,8 +27,11 @@ def build(folder, table):
         ("deepseek2-v2", "attention.value_length", 64, FileError, "attn_kv_b"),
         ("gemma4-e", "attention.shared_kv_layers", 3, FileError, "no cache to share"),
         ("gemma4-e", "attention.sliding_window_pattern", [True], FileError, "layer 1"),
-        ("gemma4-e", "embedding_length_per_layer_input", 32, FileError, "per_layer_model_proj"),
+        ("gemma4-e", "embedding_length_per_layer_input", 32, FileError, "inp_gate"),
         ("gpt-oss", "rope.scaling.type", "longrope", UnsupportedError, "longrope"),
+        ("glm4moe", "nextn_predict_layers", 3, FileError, "no layers"),
+        ("llama", "attention.causal", False, UnsupportedError, "embedding model"),
+        ("qwen4exp-merged", "ssm.v_head_reordered", False, FileError, "v_head_reordered"),
     ],
 )
 def test_metadata(tmp_path, preset, key, value, error, cause):
@@ -41,3 +44,19 @@ def test_a_tensor_that_would_be_left_out(tmp_path):
     table = replace(tables()["gpt-oss"], tensors={"blk.1.ffn_norm": Norm(128)})
     with pytest.raises(UnsupportedError, match=r"blk\.1\.ffn_norm"):
         build(tmp_path, table)
+
+
+@pytest.mark.parametrize(
+    ("preset", "name", "entry"),
+    [("gemma4-e", "inp_gate", Matrix(32, 128)), ("nemotron-h", "ssm_norm", Norm(240))],
+)
+def test_a_tensor_of_half_its_size(tmp_path, preset, name, entry):
+    first, *others = (table := tables()[preset]).layers
+    with pytest.raises(FileError, match=name):
+        build(tmp_path, replace(table, layers=[{**first, name: entry}, *others]))
+
+
+def test_a_draft_head_alone(tmp_path):
+    table = tables()["glm4moe"]
+    with pytest.raises(FileError, match="only a draft"):
+        build(tmp_path, replace(table, layers=[{}, {}, table.layers[-1]]))

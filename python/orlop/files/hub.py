@@ -15,7 +15,7 @@ from orlop.progress import Progress
 PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_K_XL", "IQ4_XS", "Q4_0", "MXFP4", "Q5_K_M", "Q8_0")
 LIST_TIMEOUT_S = 20
 
-_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|^imatrix|^mtp-|^eagle3-", re.IGNORECASE)
+_COMPANION = re.compile(r"(?i)mmproj|imatrix\.gguf$|^imatrix|^(?:mtp|eagle3|dflash|dspark)-")
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)", re.IGNORECASE)
 
 

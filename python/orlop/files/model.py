@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orlop.errors import FileError, UnsupportedError
+from orlop.files import ollama
 from orlop.files.foreign import describe_companion
 from orlop.files.header import Header, TensorInfo, read_header
 
@@ -81,8 +82,7 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
     metadata = headers[0].metadata
     if companion := describe_companion(metadata):
         raise FileError(f"{path} is {companion}")
-    architecture = metadata.get("general.architecture")
-    if not isinstance(architecture, str):
+    if not isinstance(metadata.get("general.architecture"), str):
         raise FileError(f"{path} names no architecture, so it is not a model; check the path")
 
     tensors: dict[str, TensorInfo] = {}
@@ -92,12 +92,13 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
                 raise FileError(f"{path} holds tensor {tensor.name!r} twice; download it again")
     if len(paths) > 1 and metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise FileError(f"the parts of {path} do not add up to one model; download them again")
+    metadata, tensors = ollama.translate(metadata, tensors)
     name = metadata.get("general.name")
     return ModelFile(
         paths=paths,
         metadata=metadata,
         tensors=tensors,
-        architecture=architecture,
+        architecture=metadata["general.architecture"],
         name=name if isinstance(name, str) and name else paths[0].stem,
         size_bytes=sum(header.size_bytes for header in headers),
     )

@@ -20,7 +20,7 @@ def build(graph: Graph) -> None:
         layer.map(layer.norm(mixed, "post_attention_norm"), into=onto(x))
         layer.map(layer.norm(_feed_forward(layer, x), "post_ffw_norm"), into=onto(x))
         if per_layer:
-            gate = layer.linear(x, "inp_gate")
+            gate = layer.linear(x, "inp_gate", layer.output(None, per_layer))
             gated = layer.map(_own_input(layer, embedding, per_layer), gate=gate, activation="gelu")
             layer.map(layer.norm(layer.linear(gated, "proj"), "post_norm"), into=onto(x))
         if layer.has("layer_output_scale"):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ..errors import UnsupportedError
+from ..errors import FileError, UnsupportedError
 from ..files import ModelFile
 from .hyper import Hyper
 from .layer import Layer
@@ -28,6 +28,21 @@ class Graph:
         # Draft blocks follow the layers, and are not loaded.
         self.layer_count = self.hyper.count("block_count")
         self.layer_count -= self.hyper.optional_count("nextn_predict_layers")
+        self._check_is_whole_model()
+
+    def _check_is_whole_model(self) -> None:
+        path, names = self.file.paths[0], self.file.tensors
+        if not names:
+            raise FileError(f"{path} holds no weights, only metadata; name the model itself")
+        has_first_layer = any(name.startswith("blk.0.") for name in names)
+        if not has_first_layer and any(".nextn." in name for name in names):
+            raise FileError(f"{path} is only a draft (MTP) head; name the model that came with it")
+        if self.layer_count < 1:
+            raise self.hyper.refuse("nextn_predict_layers", "leaves the model no layers")
+        if not self.hyper.flag("attention.causal", True):
+            raise UnsupportedError(
+                f"{path} is an embedding model, which cannot generate text; use a chat model"
+            )
 
     def value(self, width: int) -> View:
         self.values.append(width)

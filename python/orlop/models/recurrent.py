@@ -59,6 +59,9 @@ def recur(layer: Layer, op: str, q: View, k: View, v: View, step: View, **more: 
 def delta_net(layer: Layer, x: Input, into: Output, *, gate: Activation = "silu") -> None:
     """Gated delta-net. Each pair of its input projections may be merged into one tensor."""
     heads, inner, keys = _sizes(layer)
+    grouped = not layer.hyper.flag("ssm.v_head_reordered", True)
+    if grouped and heads != layer.hyper.count("ssm.group_count"):
+        raise layer.hyper.refuse("ssm.v_head_reordered", "is false, which orlop cannot compute")
     pairs = {
         "attn_qkv_gate": {"attn_qkv": 2 * keys + inner, "attn_gate": inner},
         "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
@@ -88,6 +91,8 @@ def mamba(layer: Layer, x: Input, into: Output) -> None:
     taps = layer.hyper.count("ssm.conv_kernel")
     v, k, q = conv(layer, vkq, "ssm_conv1d", taps).split(inner, keys, keys)
     mixed = recur(layer, "scan", q, k, v, step, skip=layer.floats("ssm_d", heads), gate=z)
+    # A norm as wide as one group would pass for one that all groups share.
+    layer.optional_floats("ssm_norm", inner)
     result: Input = layer.norm(mixed, "ssm_norm") if layer.has("ssm_norm") else mixed
     if layer.has("ssm_norm") and (groups := layer.hyper.count("ssm.group_count")) > 1:
         result = layer.map(result, group=inner // groups, into=Output(mixed))

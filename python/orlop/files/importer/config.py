@@ -27,7 +27,6 @@ _GRANITE_SCALES = {
 _YARN_OPTIONS = {
     "extrapolation_factor": "yarn_ext_factor",
     "attn_factor": "yarn_attn_factor",
-    "attention_factor": "yarn_attn_factor",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
 }
@@ -126,6 +125,10 @@ class Config:
             for name, key in _YARN_OPTIONS.items():
                 if rope.get(name) is not None:
                     keys[key] = float(rope[name])
+            if rope.get("attention_factor") is not None:
+                # It replaces YaRN's own factor, which GGUF's key multiplies.
+                own = 1 + 0.1 * math.log(max(float(rope["factor"]), 1.0))
+                keys["attn_factor"] = float(rope["attention_factor"]) / own
             if rope.get("truncate") is not None:
                 keys["yarn_truncate"] = bool(rope["truncate"])
         return {f"rope.scaling.{key}": value for key, value in keys.items()}

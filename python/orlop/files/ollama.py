@@ -1,0 +1,73 @@
+"""Reads what Ollama's own converter writes as if llama.cpp's had written it.
+
+The weights are the same. Names differ, and one blob also holds the encoders and the draft head.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from orlop.files.header import TensorInfo
+
+Metadata = dict[str, Any]
+Tensors = dict[str, TensorInfo]
+
+_NOT_THE_TEXT_MODEL = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
+_ARCHITECTURES = {
+    "gptoss": "gpt-oss",
+    "glm4moelite": "deepseek2",
+    "nemotron_h_omni": "nemotron_h_moe",
+}
+_DELTA_NET = {".ssm_dt": ".ssm_dt.bias"}
+_LATENT = {
+    ".ffn_latent_in.weight": ".ffn_latent_down.weight",
+    ".ffn_latent_out.weight": ".ffn_latent_up.weight",
+}
+_TENSOR_ENDINGS = {
+    "qwen35": _DELTA_NET,
+    "qwen35moe": _DELTA_NET,
+    "gemma4": {".ffn_gate_inp.per_expert_scale": ".ffn_down_exps.scale"},
+    "nemotron_h_moe": _LATENT,
+    "nemotron_h_omni": _LATENT,
+    "gptoss": {
+        ".attn_out.weight": ".attn_output.weight",
+        ".attn_out.bias": ".attn_output.bias",
+        ".attn_sinks": ".attn_sinks.weight",
+        ".ffn_norm.weight": ".post_attention_norm.weight",
+    },
+}
+
+
+def translate(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors]:
+    """A file from another converter comes back as it is."""
+    given = metadata["general.architecture"]
+    endings = _TENSOR_ENDINGS.get(given, {})
+    kept = {}
+    for name, tensor in tensors.items():
+        if name.startswith(_NOT_THE_TEXT_MODEL):
+            continue
+        for old, new in endings.items():
+            if name.endswith(old) and (usual := name.removesuffix(old) + new) not in tensors:
+                tensor = replace(tensor, name=usual)
+        kept[tensor.name] = tensor
+    return _metadata(metadata, given), kept
+
+
+def _metadata(metadata: Metadata, given: str) -> Metadata:
+    usual = _ARCHITECTURES.get(given, given)
+    keys = {
+        usual + key.removeprefix(given) if key.startswith(f"{given}.") else key: value
+        for key, value in metadata.items()
+    }
+    keys["general.architecture"] = usual
+    if given == "gptoss":
+        keys.setdefault("gpt-oss.rope.scaling.type", "yarn")
+        keys["tokenizer.ggml.pre"] = "gpt-4o"
+    elif given == "glm4moelite":
+        # Its plain keys have a head's size and its `_mla` keys the latent one: the other way round.
+        head_size = keys.get("deepseek2.attention.key_length")
+        keys["deepseek2.attention.key_length_mla"] = head_size
+        keys["deepseek2.attention.value_length_mla"] = head_size
+        keys["tokenizer.ggml.pre"] = "glm4"
+    elif given == "gemma4" and keys.get("tokenizer.ggml.model") == "llama":
+        keys["tokenizer.ggml.model"] = "gemma4" if "tokenizer.ggml.merges" in keys else "llama"
+    return keys
