@@ -134,6 +134,14 @@ def test_exact_logits_with_everything_on_the_host(trial, preset, pin_limit_bytes
     assert (stats["pinned_bytes"] > stats["arena_bytes"]) == (pin_limit_bytes is None)
 
 
+def test_the_cpu_serves_experts_kv_and_weights_in_one_step(trial):
+    trial = trial("qwen3-30b-a3b", cpu_gbs=12)
+    layers = trial.layers
+    logits, stats = trial.run(cached_layers=layers, host_layers=layers, host_kv_layers=layers)
+    assert last_error(logits, trial.run()[0]) < 0.03
+    assert stats["cpu_bytes"] > 0 < stats["expert_uses"]
+
+
 def test_sparse_attention_reads_its_picks_where_they_are(trial):
     trial = trial("qwen3.8-flash-next")
     logits, stats = trial.run(kv_slabs=0)

@@ -252,10 +252,9 @@ impl Layout {
         !self.states.is_empty()
     }
 
-    /// With cached experts, the host's threads are their clerk's for the whole step.
     pub fn cpu_runs_errands(&self) -> bool {
         let on_host = self.sizes.host_kv_bytes + self.sizes.host_weights_bytes > 0;
-        on_host && self.settings.cpu_takes_misses() && self.cached.is_empty()
+        on_host && self.settings.cpu_takes_misses()
     }
 
     fn place_layers(&mut self, pool: &mut Counter) -> Result<()> {

@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use orlop_cpu::{Expert, Pool};
 
+use super::lock;
 use super::mailbox::{FetchOrder, Line, Mailbox};
+use crate::device::SharedPool;
 use crate::kernels::{Addr, Rows, Target};
 use crate::layout::CachedLayer;
 use crate::memory::cache::{ExpertCache, Victims};
@@ -111,14 +113,14 @@ impl Clerk {
     }
 
     /// Answers every cached layer of a step of `rows` tokens. None if it was cancelled.
-    pub fn serve(&mut self, rows: usize, pool: &mut Pool, cancel: &AtomicBool) -> Option<Traffic> {
+    pub fn serve(&mut self, rows: usize, pool: &SharedPool, cancel: &AtomicBool) -> Option<Traffic> {
         let mut traffic = Traffic::default();
         self.cache.age(rows);
         for layer in 0..self.layers.len() {
             let pairs = rows * self.layers[layer].spec.usage.used;
             let mailbox = self.mailbox(pairs);
             if self.line.cpu_share != 0 {
-                pool.wake();
+                lock(pool).wake();
             }
             let victims = self.cache.victims(layer, pairs);
             self.ticket = self.ticket.wrapping_add(1);
@@ -130,7 +132,7 @@ impl Clerk {
             let for_cpu = self.answer(layer, mailbox, pairs, victims, &mut traffic);
             flags.answered.post(self.ticket);
             if !for_cpu.is_empty() {
-                self.compute(layer, mailbox, rows, &for_cpu, pool);
+                self.compute(layer, mailbox, rows, &for_cpu, &mut lock(pool));
                 flags.computed.post(self.ticket);
             }
         }

@@ -38,7 +38,7 @@ impl Office {
         let (shared, cancelled) = (clerk.clone(), cancel.clone());
         let thread = std::thread::spawn(move || {
             for rows in inbox {
-                let serve = || lock(&shared).serve(rows, &mut lock(&pool), &cancelled);
+                let serve = || lock(&shared).serve(rows, &pool, &cancelled);
                 let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(serve));
                 let _ = outbox.send(outcome.unwrap_or(None));
             }

@@ -103,15 +103,14 @@ pub unsafe fn serve<T>(
     let (flags, over) = (unsafe { Flags::at(tray) }, AtomicBool::new(false));
     [&flags.posted, &flags.failed, &flags.done].into_iter().for_each(|flag| flag.post(0));
     let run_all = || {
-        let mut pool = lock(threads);
         for (errand, ticket) in errands.iter().zip(1..) {
-            pool.wake();
+            lock(threads).wake();
             let give_up = |_| over.load(Ordering::Relaxed) || flags.failed.read() != 0;
             if !flags.posted.wait(ticket, give_up) {
                 return false;
             }
             // SAFETY: the flags pass the tray back and forth.
-            unsafe { errand.run(&mut pool) };
+            unsafe { errand.run(&mut lock(threads)) };
             flags.done.post(ticket);
         }
         true
