@@ -49,7 +49,7 @@ def test_a_habitual_command_line_starts(start):
     seen = start(*line.split())
     assert seen.status == 0, seen.log
     assert (seen.workload.context, seen.workload.sequences) == (8192, 4)
-    assert (seen.constraints.chunk, seen.constraints.gpus) == (512, (1,))
+    assert (seen.constraints.chunk, seen.constraints.main_gpu) == (512, 1)
     assert (seen.constraints.spare_vram_mib, seen.constraints.kv_gpu_layers) == (1024, 0)
     settings = seen.settings
     assert (settings.aliases, settings.access.port, settings.slots) == (("one", "two"), 9931, False)

@@ -66,9 +66,10 @@ def serve(
     from ..server import run
     from ..server.service import Service
 
+    slots = DEFAULT_SLOTS if planning.sequences == -1 else planning.sequences
     job, access, folder, fields, changes, _ = _all_or_refuse(
         invocation.meta["refusals"],
-        _with_slots(planning, caching).job,
+        replace(planning, sequences=slots).job,
         network.access,
         operation.slot_folder,
         replies.fields,
@@ -101,12 +102,6 @@ def serve(
 
     with _logging(operation), Meter() as meter:
         run.serve(settings, load, meter)
-
-
-def _with_slots(planning: Planning, caching: Caching) -> Planning:
-    ceilings = [tokens for tokens in (planning.chunk, caching.batch) if tokens is not None]
-    slots = DEFAULT_SLOTS if planning.sequences == -1 else planning.sequences
-    return replace(planning, sequences=slots, chunk=min(ceilings, default=None))
 
 
 def _all_or_refuse(refusals: list[str], *steps: Callable[[], Any]) -> list[Any]:

@@ -8,7 +8,6 @@ values that ask for what orlop does anyway. An option of `orlop serve` overrides
 NO_EFFECT = {
     "orlop picks its own attention kernels": "-fa|--flash-attn=",
     "orlop always fits the model to the machine": "-fit|--fit=",
-    "the planner chooses the context; fix it with -c": "-fitc|--fit-ctx=",
     "requests are always batched continuously": "-cb|--cont-batching -nocb|--no-cont-batching",
     "kernels are always warmed while the model loads": "--warmup --no-warmup",
     "history is never discarded": "--no-context-shift --keep=",
@@ -18,19 +17,15 @@ NO_EFFECT = {
     ),
     "KV is paged, so it does not fragment": "-dt|--defrag-thold=",
     "the pool stays unified; cap one request with --kv-unified-per-slot": "-no-kvu|--no-kv-unified",
-    "the planner places every tensor; see `orlop plan`": (
-        "-ot|--override-tensor= -cmoe|--cpu-moe -ncmoe|--n-cpu-moe= -ncffn|--n-cpu-ffn= "
+    "the planner decides what computes where; see `orlop plan`": (
         "--moe-cache-cpu-share= --op-offload --no-op-offload --repack -nr|--no-repack --no-host"
-    ),
-    "the planner shares layers among the GPUs of -dev": (
-        "-sm|--split-mode=layer -ts|--tensor-split= -mg|--main-gpu="
     ),
     "the planner decides how weights are held": (
         "-lm|--load-mode= -lzm|--lazy-mode= --mlock --mmap --no-mmap -dio|--direct-io "
         "-ndio|--no-direct-io --check-tensors --sleep-idle-seconds="
     ),
     "orlop arranges its own threads, up to -t": (
-        "-tb|--threads-batch= --numa= --prio= --prio-batch= --poll= --poll-batch= -C|--cpu-mask= "
+        "--numa= --prio= --prio-batch= --poll= --poll-batch= -C|--cpu-mask= "
         "-Cb|--cpu-mask-batch= -Cr|--cpu-range= -Crb|--cpu-range-batch= --cpu-strict= "
         "--cpu-strict-batch= --threads-http= -bs|--backend-sampling"
     ),
@@ -112,11 +107,6 @@ ALREADY_SO = (
     "--no-models-autoload"
 )
 """Accepted in silence."""
-
-SAME_AS = {
-    "-nkvo": ["--kv-gpu-layers", "0"],
-    "--no-kv-offload": ["--kv-gpu-layers", "0"],
-}
 
 VARIABLE_PREFIX = "LLAMA_ARG_"
 VARIABLES = {

@@ -56,7 +56,7 @@ def _entries(text: str, reason: str = "", refused: bool = False) -> Iterator[Fla
 
 
 def foreign_flags() -> Iterator[Flag]:
-    yield from _entries(" ".join([tables.ALREADY_SO, *tables.SAME_AS]))
+    yield from _entries(tables.ALREADY_SO)
     for table in (tables.NO_EFFECT, tables.REFUSED):
         for reason, text in table.items():
             yield from _entries(text, reason, table is tables.REFUSED)
@@ -71,9 +71,6 @@ class Flags:
     def find(self, name: str) -> Flag | None:
         families = (flag for known, flag in self._by_name.items() if fnmatchcase(name, known))
         return self._by_name.get(name) or next(families, None)
-
-    def declares(self, name: str) -> bool:
-        return name in self._by_name and self._by_name[name].declared
 
     def nearest(self, name: str) -> str:
         names = [known for known in self._by_name if "*" not in known]
@@ -93,7 +90,7 @@ def translate(
     inherited = _from_variables(variables, flags, result.notices, problems)
     line = [*(given for given in inherited if given.name not in overridden), *typed]
 
-    for given in _with_one_gpu(line, flags):
+    for given in line:
         flag, label = given.flag, given.variable or given.name
         if "-fitt" in flag.spellings and given.value:
             # llama-server takes a margin for each GPU, and the largest is safe for all.
@@ -101,8 +98,6 @@ def translate(
             result.arguments += [given.name, max(margins, key=lambda mib: (len(mib), mib))]
         elif flag.declared:
             result.arguments += [given.name] if given.value is None else [given.name, given.value]
-        elif given.name in tables.SAME_AS:
-            result.arguments += tables.SAME_AS[given.name]
         elif not flag.reason or flag.is_harmless(given.value):
             continue
         elif flag.refused:
@@ -169,16 +164,3 @@ def _from_variables(
         elif opposite := flags.find(_opposite(name)):
             found.append(Given(opposite, _opposite(name), None, variable))
     return found
-
-
-def _with_one_gpu(line: list[Given], flags: Flags) -> list[Given]:
-    """`-sm none` asks for one GPU, which `-mg` picks out of `-dev`."""
-    last = {name: given.value or "" for given in line for name in given.flag.spellings}
-    device = flags.find("-dev")
-    if last.get("-sm") != "none" or flags.declares("-sm") or device is None:
-        return line
-    main = last.get("-mg", "0")
-    listed = dict(enumerate(last["-dev"].split(","))) if "-dev" in last else {}
-    chosen = listed.get(int(main), main) if main.isdecimal() else "none"
-    others = [given for given in line if not {"-sm", "-mg", "-dev"} & {*given.flag.spellings}]
-    return [*others, Given(device, "-dev", chosen)]

@@ -157,9 +157,6 @@ class Caching:
     context_per_request: Annotated[
         int | None, option("--kv-unified-per-slot", min=0, help="The most tokens of one request.")
     ] = None
-    batch: Annotated[
-        int | None, option("-b", "--batch-size", min=1, help="A second ceiling on -ub.")
-    ] = None
 
     def serving(self) -> "Serving":
         from ..engine.status import Serving
