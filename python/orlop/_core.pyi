@@ -87,8 +87,33 @@ class Sampler:
     def accept(self, tokens: Sequence[int]) -> None:
         """Add tokens to the history that penalties look at."""
 
+    def set_bias(self, bias: Sequence[tuple[int, float]]) -> None:
+        """Add to these tokens' logits. A ban gives way where the mask would leave nothing else."""
+
+    def allow(self, mask: NDArray[np.uint32] | None) -> None:
+        """Draw only tokens whose bit `id % 32` is set in word `id // 32`. None allows all."""
+
+    def report(self, likeliest: int | None) -> None:
+        """Have each draw find its log-probability, and those of so many likeliest tokens."""
+
+    def logprobs(self) -> tuple[float, list[tuple[int, float]]]:
+        """Of the latest draw, in the model's own distribution."""
+
     def sample(self, logits: NDArray[np.float32]) -> int:
         """Draw a token, and accept it."""
+
+class Saved:
+    """A sequence's pages or its state, in host memory that is free once nothing refers to it."""
+
+    def __init__(self, size_bytes: int) -> None:
+        """Loose bytes: ordinary memory outside the store's budget, which `write` can fill."""
+
+    @property
+    def size_bytes(self) -> int: ...
+    def read(self, start: int, count: int) -> bytes:
+        """Fewer than `count` at the end."""
+
+    def write(self, start: int, data: bytes) -> None: ...
 
 class Runtime:
     """A loaded model. Calls release the GIL, and take turns."""
@@ -108,6 +133,11 @@ class Runtime:
         arguments raise UsageError and a full pool ContextError, with nothing changed.
         """
 
+    def advance(
+        self, spans: Sequence[tuple[int, Sequence[int], int]], samplers: Sequence[Sampler | None]
+    ) -> list[int | None]:
+        """`step`, then a token for each output that has a sampler. None where `sample` raises."""
+
     def logits(self) -> NDArray[np.float32]:
         """The last step's, as [outputs, vocabulary]."""
 
@@ -120,6 +150,45 @@ class Runtime:
 
         That is 0 when the state at `length` is gone, as with recurrent layers.
         """
+
+    def earliest(self, sequence: int) -> int:
+        """The shortest length that a sequence can go on from without a saved state."""
+
+    def used_tokens(self, sequences: Sequence[int]) -> int:
+        """What these take of the context together, with shared tokens counted once."""
+
+    def shareable_tokens(self, length: int) -> int:
+        """The part of a prefix that `share` adds to no count."""
+
+    def share(self, source: int, target: int, length: int, state: Saved | None) -> None:
+        """Make `target` the first `length` tokens of `source`, which may be the same sequence.
+
+        Full pages are shared. Below `earliest(source)` it needs the state saved at that length.
+        """
+
+    def open_store(self, budget_bytes: int) -> None:
+        """Allow this much host memory for saving. It is taken as it is needed."""
+
+    def prepare_store(self, free_bytes: int) -> bool:
+        """Touch and pin one more piece unless so much is ready. False if nothing was added."""
+
+    def stored_bytes(self) -> int: ...
+    def saved_bytes(self, length: int) -> tuple[int, int]:
+        """The sizes of a sequence's pages, and of its recurrent and windowed state."""
+
+    def save_pages(
+        self, sequence: int, base: Saved | None = None, base_tokens: int = 0, loose: bool = False
+    ) -> Saved | None:
+        """None if the store is full. It shares what `base` holds of the first `base_tokens`."""
+
+    def save_state(self, sequence: int, loose: bool = False) -> Saved | None: ...
+    def adopt(self, saved: Saved) -> Saved | None:
+        """A copy inside the store."""
+
+    def restore(
+        self, sequence: int, tokens: Sequence[int], pages: Saved, state: Saved | None
+    ) -> None:
+        """Replace a sequence. `pages` may be a longer one's, but `state` is that after `tokens`."""
 
     def stats(self) -> Stats: ...
     def reset_stats(self) -> None: ...

@@ -2,10 +2,9 @@
 #include "prelude.cuh"
 
 // A read over the link takes a microsecond or two, so each thread keeps several in flight.
-template <class T> DEVICE void grid_copy(T *to, const T *from, u64 count) {
+template <class T> DEVICE void strided_copy(T *to, const T *from, u64 count, u64 thread, u64 threads) {
     constexpr int IN_FLIGHT = 4;
-    const u64 threads = u64(gridDim.x) * blockDim.x;
-    for (u64 first = blockIdx.x * blockDim.x + threadIdx.x; first < count; first += IN_FLIGHT * threads) {
+    for (u64 first = thread; first < count; first += IN_FLIGHT * threads) {
         T held[IN_FLIGHT];
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
@@ -14,4 +13,12 @@ template <class T> DEVICE void grid_copy(T *to, const T *from, u64 count) {
         for (int i = 0; i < IN_FLIGHT; i++)
             if (first + i * threads < count) to[first + i * threads] = held[i];
     }
+}
+
+template <class T> DEVICE void grid_copy(T *to, const T *from, u64 count) {
+    strided_copy(to, from, count, blockIdx.x * blockDim.x + threadIdx.x, u64(gridDim.x) * blockDim.x);
+}
+
+template <class T> DEVICE void block_copy(T *to, const T *from, u64 count) {
+    strided_copy(to, from, count, threadIdx.x, blockDim.x);
 }

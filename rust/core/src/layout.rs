@@ -157,7 +157,7 @@ pub struct Layout {
     pub streams: Vec<(usize, Stream)>,
     /// The most that a row of any errand takes in the tray.
     errand_floats: usize,
-    states: Vec<(usize, u64)>,
+    pub states: Vec<(usize, u64)>,
     /// What the host looks up for each token, with its offset in the staging memory.
     pub lookups: Vec<(TableRows, u64)>,
     pub page_table: u64,
@@ -246,10 +246,6 @@ impl Layout {
 
     pub fn has_head(&self) -> bool {
         self.spec.layers().end == self.program.layers.len() && !self.spec.hands_off
-    }
-
-    pub fn has_state(&self) -> bool {
-        !self.states.is_empty()
     }
 
     pub fn cpu_runs_errands(&self) -> bool {

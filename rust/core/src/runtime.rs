@@ -1,5 +1,7 @@
 //! A loaded model: its stages, and the sequences that run through them.
 
+mod sequences;
+
 use std::sync::{Arc, Mutex};
 
 use orlop_cpu::Pool;
@@ -14,8 +16,11 @@ use crate::host::PinBudget;
 use crate::kernels::{Rows, Span, slice, slice_mut};
 use crate::layout::Layout;
 use crate::load::Loader;
+use crate::memory::lineage::Lineage;
+use crate::memory::store::Store;
 use crate::placement::{Settings, StageSpec};
 use crate::program::Program;
+use crate::sampler::Sampler;
 use crate::stage::{Stage, Step, Usage};
 use crate::step::Shape;
 use crate::weights::Weights;
@@ -50,15 +55,17 @@ pub struct Stats {
 }
 
 pub struct Runtime {
-    /// Before `weights`, whose mappings they read.
+    /// Before `weights`, whose mappings they read, and `store`, which they unpin.
     stages: Vec<Stage>,
     weights: Weights,
+    store: Store,
     program: Arc<Program>,
     settings: Settings,
     threads: SharedPool,
     pin_budget: PinBudget,
     /// Of each sequence.
     tokens: Vec<Vec<u32>>,
+    lineage: Lineage,
     decode_tokens: usize,
     traffic: Traffic,
 }
@@ -106,6 +113,8 @@ impl Runtime {
         Ok(Self {
             stages,
             weights,
+            store: Store::default(),
+            lineage: Lineage::new(settings.sequences),
             program,
             settings,
             threads,
@@ -136,7 +145,7 @@ impl Runtime {
     }
 
     fn prepare(&self, appends: &[Append], replay: bool) -> Result<Step> {
-        let Settings { context, chunk, .. } = self.settings;
+        let Settings { chunk, .. } = self.settings;
         let vocabulary = self.program.token_ids();
         let (mut spans, mut outputs, mut rows) = (Vec::<Span>::new(), Vec::new(), 0);
         for &Append { sequence, ref tokens, outputs: wanted } in appends {
@@ -162,12 +171,7 @@ impl Runtime {
             outputs.push(rows - wanted..rows);
         }
         ensure!((1..=chunk).contains(&rows), Usage, "a step takes 1 to {chunk} tokens, not {rows}");
-        let total = self.tokens.iter().map(Vec::len).sum::<usize>() + rows;
-        ensure!(
-            total <= context,
-            Context,
-            "{total} tokens do not fit the context of {context}; raise -c"
-        );
+        self.check_room(rows, None)?;
 
         let one_each = rows == spans.len() && outputs.iter().all(|rows| rows.len() == 1);
         let shape = match one_each && rows <= self.settings.decode_rows() {
@@ -226,14 +230,25 @@ impl Runtime {
         for stage in &mut self.stages {
             // A device that cannot be reset fails the next step too, with its own error.
             let _ = stage.reset();
-            step.spans.iter().for_each(|span| stage.trim(span.sequence, 0));
         }
-        step.spans.iter().for_each(|span| self.tokens[span.sequence].clear());
+        step.spans.iter().for_each(|span| self.forget(span.sequence));
     }
 
     /// The last step's logits, a row at a time.
     pub fn logits(&self) -> impl Iterator<Item = &[f32]> {
         self.stages.last().into_iter().flat_map(Stage::logits)
+    }
+
+    /// Draws a token from each of the last step's outputs that has a sampler. None stands for an
+    /// error, which sampling that output alone reports.
+    pub fn sample_all(&self, samplers: Vec<Option<&mut Sampler>>) -> Vec<Option<u32>> {
+        let draws = samplers.into_iter().zip(self.logits());
+        let draws: Vec<_> = draws.map(|draw| Mutex::new((draw, None))).collect();
+        lock(&self.threads).for_each(draws.len(), |index| {
+            let ((sampler, logits), token) = &mut *lock(&draws[index]);
+            *token = sampler.as_mut().and_then(|sampler| sampler.sample(logits).ok());
+        });
+        draws.iter().map(|draw| lock(draw).1).collect()
     }
 
     pub fn vocabulary(&self) -> usize {
@@ -247,11 +262,10 @@ impl Runtime {
 
     /// Forgets a sequence's end and returns the length left: zero if the state there is gone.
     pub fn truncate(&mut self, sequence: usize, length: usize) -> Result<usize> {
-        if length < self.length(sequence)? {
-            let possible = self.stages.iter().all(|stage| stage.can_rewind(sequence, length));
-            let length = if possible { length } else { 0 };
-            self.tokens[sequence].truncate(length);
-            self.stages.iter_mut().for_each(|stage| stage.trim(sequence, length));
+        if length < self.earliest(sequence)?.max(1) {
+            self.forget(sequence);
+        } else if length < self.length(sequence)? {
+            self.share(sequence, sequence, length, None)?;
         }
         self.length(sequence)
     }

@@ -1,5 +1,6 @@
-//! Draws a token from logits: penalties, top-k, top-p, min-p, then temperature.
+//! Draws a token from logits: bias and mask, penalties, top-k, top-p, min-p, then temperature.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 
 use crate::Result;
@@ -26,17 +27,93 @@ fn likelier(a: &Candidate, b: &Candidate) -> std::cmp::Ordering {
     b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
 }
 
+/// Of the model's own distribution, before anything that sampling does to it.
+#[derive(Clone, Default)]
+pub struct Logprobs {
+    pub chosen: f32,
+    /// The likeliest first.
+    pub top: Vec<(u32, f32)>,
+}
+
+impl Logprobs {
+    fn new(logits: &[f32], chosen: u32, count: usize) -> Result<Self> {
+        let mut best = likeliest(logits, count.clamp(1, logits.len()), Vec::new(), |_| true)?;
+        best.sort_unstable_by(likelier);
+        let most = best.first().map_or(0.0, |candidate| candidate.0);
+        let total: f64 = logits.iter().map(|logit| f64::from((logit - most).exp())).sum();
+        let logprob = |logit: f32| logit - most - total.ln() as f32;
+        let top = best.iter().take(count).map(|&(logit, token)| (token, logprob(logit))).collect();
+        Ok(Self { chosen: logprob(logits[chosen as usize]), top })
+    }
+}
+
+/// The `count` likeliest of `best` and the tokens that are `wanted`, in no order.
+fn likeliest(
+    logits: &[f32],
+    count: usize,
+    mut best: Vec<Candidate>,
+    wanted: impl Fn(u32) -> bool,
+) -> Result<Vec<Candidate>> {
+    let (mut floor, mut broken) = (f32::NEG_INFINITY, false);
+    let keep = |best: &mut Vec<Candidate>| {
+        let last = best.select_nth_unstable_by(count - 1, likelier).1.0;
+        best.truncate(count);
+        last
+    };
+    // Once the floor has risen nearly every block lies below it, and that test vectorises.
+    for (block, values) in logits.chunks(64).enumerate() {
+        if values.iter().fold(true, |below, &logit| below & (logit <= floor)) {
+            continue;
+        }
+        for (&logit, token) in values.iter().zip(block as u32 * 64..) {
+            broken |= logit.is_nan() || logit == f32::INFINITY;
+            if logit > floor && wanted(token) {
+                best.push((logit, token));
+            }
+        }
+        if best.len() >= 2 * count {
+            floor = keep(&mut best);
+        }
+    }
+    ensure!(
+        !broken && !best.is_empty(),
+        Device,
+        "the model's logits are not numbers; the file may be damaged"
+    );
+    if best.len() > count {
+        keep(&mut best);
+    }
+    Ok(best)
+}
+
 pub struct Sampler {
     options: Sampling,
     random: fastrand::Rng,
     history: VecDeque<u32>,
     counts: HashMap<u32, u32>,
+    /// Added to the logits of these tokens.
+    pub bias: Vec<(u32, f32)>,
+    /// A bit for each token that may be drawn. Tokens past its end may not.
+    pub mask: Option<Vec<u32>>,
+    /// How many of the likeliest tokens to report with each draw.
+    pub reported: Option<usize>,
+    /// Of the latest draw.
+    pub logprobs: Logprobs,
 }
 
 impl Sampler {
     pub fn new(options: Sampling, seed: u64) -> Self {
         let random = fastrand::Rng::with_seed(seed);
-        Self { options, random, history: VecDeque::new(), counts: HashMap::new() }
+        Self {
+            options,
+            random,
+            history: VecDeque::new(),
+            counts: HashMap::new(),
+            bias: Vec::new(),
+            mask: None,
+            reported: None,
+            logprobs: Logprobs::default(),
+        }
     }
 
     pub fn accept(&mut self, token: u32) {
@@ -64,42 +141,54 @@ impl Sampler {
     /// The `count` likeliest after penalties, in no order.
     fn candidates(&self, logits: &[f32], count: usize) -> Result<Vec<Candidate>> {
         let penalised = self.counts.keys().filter_map(|&t| Some((*logits.get(t as usize)?, t)));
-        let mut best: Vec<Candidate> =
-            penalised.map(|candidate| self.penalise(candidate)).collect();
-        let (mut floor, mut broken) = (f32::NEG_INFINITY, false);
-        let keep = |best: &mut Vec<Candidate>| {
-            let last = best.select_nth_unstable_by(count - 1, likelier).1.0;
-            best.truncate(count);
-            last
-        };
-        // Once the floor has risen nearly every block lies below it, and that test vectorises.
-        for (block, values) in logits.chunks(64).enumerate() {
-            if values.iter().fold(true, |below, &logit| below & (logit <= floor)) {
-                continue;
-            }
-            for (&logit, token) in values.iter().zip(block as u32 * 64..) {
-                broken |= logit.is_nan() || logit == f32::INFINITY;
-                if logit > floor && (self.counts.is_empty() || !self.counts.contains_key(&token)) {
-                    best.push((logit, token));
+        let allowed = penalised.filter(|candidate| candidate.0 != f32::NEG_INFINITY);
+        let best = allowed.map(|candidate| self.penalise(candidate));
+        likeliest(logits, count, best.collect(), |token| {
+            self.counts.is_empty() || !self.counts.contains_key(&token)
+        })
+    }
+
+    /// A ban gives way where the mask would leave nothing else.
+    fn adjusted<'a>(&self, logits: &'a [f32]) -> Result<Cow<'a, [f32]>> {
+        if self.bias.is_empty() && self.mask.is_none() {
+            return Ok(logits.into());
+        }
+        let mut adjusted = logits.to_vec();
+        if let Some(mask) = &self.mask {
+            let words = mask.iter().chain(std::iter::repeat(&0));
+            for (values, &word) in adjusted.chunks_mut(32).zip(words) {
+                for (bit, value) in values.iter_mut().enumerate() {
+                    *value = if word >> bit & 1 == 1 { *value } else { f32::NEG_INFINITY };
                 }
             }
-            if best.len() >= 2 * count {
-                floor = keep(&mut best);
-            }
+        }
+        let known = self.bias.iter().filter(|&&(token, _)| (token as usize) < logits.len());
+        let before: Vec<_> =
+            known.map(|&(t, bias)| (t as usize, adjusted[t as usize], bias)).collect();
+        before.iter().for_each(|&(token, logit, bias)| adjusted[token] = logit + bias);
+        let is_empty = |logits: &[f32]| logits.iter().all(|&logit| logit == f32::NEG_INFINITY);
+        if self.mask.is_some() && is_empty(&adjusted) {
+            before.iter().for_each(|&(token, logit, _)| adjusted[token] = logit);
         }
         ensure!(
-            !broken && !best.is_empty(),
-            Device,
-            "the model's logits are not numbers; the file may be damaged"
+            !is_empty(&adjusted),
+            Usage,
+            "every token is banned; loosen the bias or the grammar"
         );
-        if best.len() > count {
-            keep(&mut best);
-        }
-        Ok(best)
+        Ok(adjusted.into())
     }
 
     /// Draws a token, and accepts it.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
+        let token = self.draw(&self.adjusted(logits)?)?;
+        if let Some(count) = self.reported {
+            self.logprobs = Logprobs::new(logits, token, count)?;
+        }
+        self.accept(token);
+        Ok(token)
+    }
+
+    fn draw(&mut self, logits: &[f32]) -> Result<u32> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.options;
         let count = match top_k {
             _ if temperature <= 0.0 => 1,
@@ -133,8 +222,6 @@ impl Sampler {
             point -= weight(candidate);
             point < 0.0
         };
-        let token = candidates.iter().find(reached).unwrap_or(&candidates[0]).1;
-        self.accept(token);
-        Ok(token)
+        Ok(candidates.iter().find(reached).unwrap_or(&candidates[0]).1)
     }
 }

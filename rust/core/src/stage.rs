@@ -1,6 +1,7 @@
 //! Consecutive layers on one device: their memory, and how it is filled.
 
 mod run;
+mod saving;
 
 use crate::device::driver::Card;
 use crate::device::{Cpu, Cuda, Device, Lane, Module, SharedPool, Virtual};
@@ -22,6 +23,8 @@ use crate::placement::DeviceSpec;
 use crate::step::{Lowered, Shape, Site, kernels_needed};
 use crate::sys::HostMemory;
 use crate::{Error, Result};
+
+pub use saving::{Conveyor, End};
 
 /// The most tokens whose misses the CPU takes unaided, when the link cannot read the arena.
 const UNPINNED_ROWS_ON_DEMAND: usize = 32;
@@ -259,11 +262,6 @@ impl Stage {
     pub fn logits(&self) -> impl Iterator<Item = &[f32]> {
         let width = self.layout.program.vocabulary();
         self.collected.chunks(width).chain(self.staged_logits(self.staged_logits).chunks(width))
-    }
-
-    /// Whether a sequence could be cut back to `length` tokens and go on from there.
-    pub fn can_rewind(&self, sequence: usize, length: usize) -> bool {
-        !self.layout.has_state() && self.pages.reaches(sequence, length)
     }
 
     /// Keeps only what a sequence of `length` tokens needs, and gives the rest to the cache.

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::experts::mailbox::Line;
 use crate::host::errands::{Errand, Tray};
 use crate::kernels::errand;
-use crate::kernels::transfer::{Transfer, pace};
+use crate::kernels::transfer::{Transfer, Transfers, pace};
 use crate::kernels::{Addr, Batch, Context, Gpu, Kernel, Span, Unit};
 use crate::layout::Layout;
 use crate::lowering::{Action, Addresses, Lowering, NOWHERE, Routes, Supply};
@@ -159,7 +159,7 @@ impl<'a> Site<'a> {
     fn lower_head(&self, step: &mut Lowering, outputs: &[Range<usize>]) -> Result<usize> {
         let (program, residual) = (&self.layout.program, step.residual);
         let (width, mut staged) = (program.vocabulary(), 0);
-        for rows in outputs {
+        for rows in gather_outputs(step, outputs) {
             for first in rows.clone().step_by(HEAD_ROWS) {
                 let count = HEAD_ROWS.min(rows.end - first);
                 if staged + count > HEAD_ROWS {
@@ -175,6 +175,24 @@ impl<'a> Site<'a> {
         }
         Ok(staged)
     }
+}
+
+/// Moves each lone output row up to the outputs before it, so that the output layer reads its
+/// weights once for them all. Returns the runs of rows that then hold the outputs, in order.
+fn gather_outputs(step: &mut Lowering, outputs: &[Range<usize>]) -> Vec<Range<usize>> {
+    let (residual, mut runs) = (step.residual, Vec::<Range<usize>>::new());
+    for rows in outputs.iter().filter(|rows| !rows.is_empty()) {
+        match runs.last_mut() {
+            Some(last) if last.end == rows.start => last.end = rows.end,
+            Some(last) if rows.len() == 1 => {
+                let [to, from] = [last.end, rows.start].map(|row| residual.skip(row).addr);
+                step.push(Transfer::new(to, from, residual.width as usize * 4));
+                last.end += 1;
+            }
+            _ => runs.push(rows.clone()),
+        }
+    }
+    runs
 }
 
 /// Every CUDA kernel that a stage's steps can launch, by its unit.
@@ -193,7 +211,7 @@ pub fn kernels_needed(
         shapes.push(shape);
     }
     let pace = pace(0, 0);
-    let mut units = BTreeMap::from([(pace.unit, BTreeSet::from([pace.name]))]);
+    let mut units = BTreeMap::from([(pace.unit, BTreeSet::from([pace.name, Transfers::NAME]))]);
     if layout.cpu_runs_errands() {
         units.insert(Unit::new(errand::UNIT_FILE), errand::KERNEL_NAMES.into());
     }

@@ -206,7 +206,7 @@ impl Pool {
                 let length = length.min(self.lengths[sequence]);
                 self.resize(
                     sequence,
-                    if self.pages.reaches(sequence, length) { length } else { 0 },
+                    if length >= self.pages.earliest(sequence) { length } else { 0 },
                 );
             }
             Event::Route { layer, choices } => {

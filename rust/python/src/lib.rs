@@ -4,6 +4,7 @@ mod convert;
 mod machine;
 mod program;
 mod runtime;
+mod saved;
 
 #[pyo3::pymodule]
 mod _core {
@@ -15,4 +16,6 @@ mod _core {
     use super::program::{Program, dequantize, set_table, weight_types};
     #[pymodule_export]
     use super::runtime::{Runtime, Sampler};
+    #[pymodule_export]
+    use super::saved::Saved;
 }

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 
 use crate::convert::{from_json, raise, to_python, usage};
 use crate::program::Program;
+use crate::saved::Saved;
 
 type Spans = Vec<(usize, Vec<i64>, usize)>;
 
@@ -62,6 +63,22 @@ impl Sampler {
 
     fn accept(&mut self, tokens: Vec<i64>) -> PyResult<()> {
         tokens.into_iter().try_for_each(|id| token(id).map(|token| self.0.accept(token)))
+    }
+
+    fn set_bias(&mut self, bias: Vec<(u32, f32)>) {
+        self.0.bias = bias;
+    }
+
+    fn allow(&mut self, mask: Option<PyReadonlyArray1<'_, u32>>) {
+        self.0.mask = mask.map(|mask| mask.as_array().to_vec());
+    }
+
+    fn report(&mut self, likeliest: Option<usize>) {
+        self.0.reported = likeliest;
+    }
+
+    fn logprobs(&self) -> (f32, Vec<(u32, f32)>) {
+        (self.0.logprobs.chosen, self.0.logprobs.top.clone())
     }
 
     fn sample(&mut self, logits: PyReadonlyArray1<'_, f32>) -> PyResult<u32> {
@@ -121,6 +138,17 @@ impl Runtime {
         self.with(py, |runtime| runtime.step(&appends))
     }
 
+    fn advance(
+        &self,
+        py: Python<'_>,
+        spans: Spans,
+        mut samplers: Vec<Option<PyRefMut<'_, Sampler>>>,
+    ) -> PyResult<Vec<Option<u32>>> {
+        let appends = appends(spans)?;
+        let samplers = samplers.iter_mut().map(|s| s.as_mut().map(|s| &mut s.0)).collect();
+        self.with(py, |runtime| runtime.step(&appends).map(|()| runtime.sample_all(samplers)))
+    }
+
     fn profile<'py>(&self, py: Python<'py>, spans: Spans) -> PyResult<Bound<'py, PyAny>> {
         let appends = appends(spans)?;
         to_python(py, &self.with(py, |runtime| runtime.profile(&appends))?)
@@ -148,6 +176,78 @@ impl Runtime {
 
     fn truncate(&self, py: Python<'_>, sequence: usize, length: usize) -> PyResult<usize> {
         self.with(py, |runtime| runtime.truncate(sequence, length))
+    }
+
+    fn earliest(&self, py: Python<'_>, sequence: usize) -> PyResult<usize> {
+        self.with(py, |runtime| runtime.earliest(sequence))
+    }
+
+    fn used_tokens(&self, py: Python<'_>, sequences: Vec<usize>) -> PyResult<usize> {
+        self.with(py, |runtime| runtime.used_tokens(&sequences))
+    }
+
+    fn shareable_tokens(&self, py: Python<'_>, length: u32) -> PyResult<usize> {
+        self.with(py, |runtime| Ok(runtime.shareable_tokens(length as usize)))
+    }
+
+    fn share(
+        &self,
+        py: Python<'_>,
+        source: usize,
+        target: usize,
+        length: usize,
+        state: Option<&Saved>,
+    ) -> PyResult<()> {
+        self.with(py, |runtime| runtime.share(source, target, length, state.map(|s| &s.0)))
+    }
+
+    fn open_store(&self, py: Python<'_>, budget_bytes: usize) -> PyResult<()> {
+        self.with(py, |runtime| runtime.open_store(budget_bytes))
+    }
+
+    fn prepare_store(&self, py: Python<'_>, free_bytes: usize) -> PyResult<bool> {
+        self.with(py, |runtime| Ok(runtime.prepare_store(free_bytes)))
+    }
+
+    fn stored_bytes(&self, py: Python<'_>) -> PyResult<usize> {
+        self.with(py, |runtime| Ok(runtime.stored_bytes()))
+    }
+
+    fn saved_bytes(&self, py: Python<'_>, length: u32) -> PyResult<(usize, usize)> {
+        self.with(py, |runtime| Ok(runtime.saved_bytes(length as usize)))
+    }
+
+    #[pyo3(signature = (sequence, base=None, base_tokens=0, loose=false))]
+    fn save_pages(
+        &self,
+        py: Python<'_>,
+        sequence: usize,
+        base: Option<&Saved>,
+        base_tokens: usize,
+        loose: bool,
+    ) -> PyResult<Option<Saved>> {
+        let base = base.map(|base| (&base.0, base_tokens));
+        Ok(self.with(py, |runtime| runtime.save_pages(sequence, base, loose))?.map(Saved))
+    }
+
+    #[pyo3(signature = (sequence, loose=false))]
+    fn save_state(&self, py: Python<'_>, sequence: usize, loose: bool) -> PyResult<Option<Saved>> {
+        Ok(self.with(py, |runtime| runtime.save_state(sequence, loose))?.map(Saved))
+    }
+
+    fn adopt(&self, py: Python<'_>, saved: &Saved) -> PyResult<Option<Saved>> {
+        Ok(self.with(py, |runtime| runtime.adopt(&saved.0))?.map(Saved))
+    }
+
+    fn restore(
+        &self,
+        py: Python<'_>,
+        sequence: usize,
+        tokens: Vec<u32>,
+        pages: &Saved,
+        state: Option<&Saved>,
+    ) -> PyResult<()> {
+        self.with(py, |runtime| runtime.restore(sequence, tokens, &pages.0, state.map(|s| &s.0)))
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

@@ -103,7 +103,8 @@ impl HostKv {
         device.finish(Lane::Compute)
     }
 
-    fn commit(
+    /// Makes a slot usable.
+    pub fn commit(
         &mut self,
         cache: usize,
         slot: usize,

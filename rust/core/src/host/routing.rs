@@ -51,6 +51,7 @@ impl HostPages {
                     }
                 }
             }
+            found.sort_by_key(|page: &HostPage| page.slot);
         }
         Self(found)
     }
@@ -59,8 +60,9 @@ impl HostPages {
         self.0.iter().all(Vec::is_empty)
     }
 
+    /// A page that several spans share is fetched once.
     pub fn count(&self, cache: usize) -> usize {
-        self.0[cache].len()
+        self.0[cache].chunk_by(|a, b| a.slot == b.slot).count()
     }
 }
 
@@ -164,6 +166,7 @@ impl Router<'_> {
         let page_bytes = self.layout.caches[cache].kind.page_bytes;
         if let Some(balance) = self.balance.filter(|_| self.layout.caches[cache].cpu_can_help) {
             let before = pages.len();
+            pages.sort_by_key(|page| (page.span, page.index));
             route.oldest = self.take_oldest(&mut pages, balance);
             self.itinerary.cpu_bytes += (before - pages.len()) * page_bytes;
         }
@@ -171,11 +174,14 @@ impl Router<'_> {
             return (!route.oldest.is_empty()).then_some(route);
         }
         pages.sort_by_key(|page| page.slot);
-        let bytes = (pages.len() * page_bytes).next_multiple_of(ALIGNMENT);
+        let distinct = pages.chunk_by(|a, b| a.slot == b.slot);
+        let bytes = (distinct.clone().count() * page_bytes).next_multiple_of(ALIGNMENT);
         let ((start, after), mut runs) = (ring.place(self.next_item(), bytes), Runs::default());
-        for (page, addr) in pages.iter().zip((start..).step_by(page_bytes)) {
-            self.kv.copy(cache, page.slot, addr, &mut runs);
-            self.table.set(self.spans[page.span].sequence, page.index, cache, addr);
+        for (sharers, addr) in distinct.zip((start..).step_by(page_bytes)) {
+            self.kv.copy(cache, sharers[0].slot, addr, &mut runs);
+            for page in sharers {
+                self.table.set(self.spans[page.span].sequence, page.index, cache, addr);
+            }
         }
         Some(Route { item: self.push(runs, after), ..route })
     }

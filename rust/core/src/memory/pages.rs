@@ -1,9 +1,12 @@
 //! The KV pages of every sequence of one stage: which are on the device, and which on the host.
 //!
 //! Each cache has a quota of pages on the device. The pages that a step writes are always among
-//! them, and so are the newest of the others. A page keeps its identity wherever it moves.
+//! them, and so are the newest of the others. A page keeps its identity wherever it moves,
+//! and a full one may belong to several sequences.
 
-use std::collections::{BTreeSet, VecDeque};
+mod sharing;
+
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::ops::Range;
 
 use orlop_cpu::PAGE_TOKENS;
@@ -11,6 +14,8 @@ use orlop_cpu::PAGE_TOKENS;
 use super::cache::ExpertCache;
 use super::slabs::Slabs;
 use crate::kernels::Addr;
+
+pub use sharing::{NewPage, Sources};
 
 #[derive(Clone, Copy, Debug)]
 pub struct PageKind {
@@ -25,7 +30,7 @@ pub struct PageKind {
 
 impl PageKind {
     /// The pages that a sequence of `length` tokens needs in order to go on.
-    fn needed(&self, length: usize) -> Range<usize> {
+    pub fn needed(&self, length: usize) -> Range<usize> {
         let first = if self.window == 0 { 0 } else { (length + 1).saturating_sub(self.window) };
         first / PAGE_TOKENS..length.div_ceil(PAGE_TOKENS)
     }
@@ -112,6 +117,8 @@ struct Cache {
     lists: Vec<List>,
     /// By [`PageId`].
     places: Vec<Place>,
+    /// By [`PageId`]: the number of lists that have it.
+    owners: Vec<usize>,
     ids: Numbers,
     slots: Numbers,
 }
@@ -158,16 +165,31 @@ impl Cache {
                 leaving.extend(oldest.map(|(index, id)| (busy, index, id)));
             }
             leaving.sort_unstable();
+            let mut seen = HashSet::new();
+            leaving.retain(|&(_, _, id)| seen.insert(id));
             leaving.truncate(excess);
         } else if room > 0 && self.slots.in_use() > 0 {
             let mut away: Vec<_> = step.iter().flat_map(|&(s, _)| full_pages(s, true)).collect();
             away.sort_unstable();
+            away.dedup();
             returning.extend(away[away.len().saturating_sub(room)..].iter().map(|&(_, id)| id));
         }
         Shuffle { leaving: leaving.into_iter().map(|(_, _, id)| id).collect(), returning, new }
     }
 
+    fn append(&mut self, sequence: usize, place: Place) {
+        let id = self.ids.take();
+        self.places.resize(self.ids.end, place);
+        self.owners.resize(self.ids.end, 0);
+        (self.places[id], self.owners[id]) = (place, 1);
+        self.lists[sequence].ids.push_back(id);
+    }
+
     fn release(&mut self, id: PageId, slabs: &mut Slabs) {
+        self.owners[id] -= 1;
+        if self.owners[id] > 0 {
+            return;
+        }
         match self.places[id] {
             Place::Device(addr) => slabs.release_page(addr),
             Place::Host { slot } => drop(self.slots.free.insert(slot)),
@@ -187,6 +209,7 @@ impl Pages {
             kind,
             lists: vec![List::default(); sequences],
             places: Vec::new(),
+            owners: Vec::new(),
             ids: Numbers::default(),
             slots: Numbers::default(),
         };
@@ -258,23 +281,15 @@ impl Pages {
             for &(sequence, length) in step {
                 while cache.lists[sequence].end() < length.div_ceil(PAGE_TOKENS) {
                     let place = Place::Device(slabs.take_page(cache.kind.page_bytes, experts)?);
-                    let id = cache.ids.take();
-                    cache.places.resize(cache.ids.end, place);
-                    cache.places[id] = place;
-                    cache.lists[sequence].ids.push_back(id);
+                    cache.append(sequence, place);
                 }
             }
         }
         Some(())
     }
 
-    /// Whether the sequence could go on from `length` tokens, which a window may have moved past.
-    pub fn reaches(&self, sequence: usize, length: usize) -> bool {
-        let kept = |cache: &Cache| cache.kind.needed(length).start >= cache.lists[sequence].first;
-        length == 0 || self.caches.iter().all(kept)
-    }
-
     /// Sets a sequence's length, and releases the pages that it does not need, at either end.
+    /// Only [`Self::rebuild`] may cut it back to the middle of a page, which could be shared.
     pub fn trim(&mut self, sequence: usize, length: usize, slabs: &mut Slabs) {
         self.lengths[sequence] = length;
         for cache in &mut self.caches {

@@ -206,6 +206,6 @@ impl Stage {
     }
 }
 
-fn outgrown() -> Error {
+pub fn outgrown() -> Error {
     Error::Device("a step outgrew its plan; please report this, and try a smaller -ub".into())
 }
