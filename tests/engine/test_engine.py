@@ -1,15 +1,14 @@
 import json
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from threading import Event
 
 import numpy as np
 import pytest
 
 import orlop
+from engine.loading import load
 from orlop import runtime
-from orlop.engine.sequence import SharedSequence
 from orlop.errors import ContextError, OutOfMemoryError, UsageError
 from planner.samples import DENSE, EXPERTS, rig_file, rig_too_small_for, tiny
 
@@ -20,12 +19,12 @@ IDS = list(range(40, 110))
 
 @pytest.fixture(scope="module")
 def llm():
-    with orlop.load(tiny(EXPERTS), context=CONTEXT, exact=True) as llm:
+    with load(EXPERTS, CONTEXT, cache_ram_mib=0) as llm:
         yield llm
 
 
 def cold(llm, prompt):
-    llm.logits([])
+    llm.erase_slot(0).result()
     return llm.generate(prompt, **GREEDY)
 
 
@@ -76,7 +75,7 @@ def test_a_stop_string_ends_the_reply(llm):
 
 def test_an_end_token_ends_the_reply(llm, monkeypatch):
     tokens = llm.generate(IDS, **GREEDY).tokens
-    monkeypatch.setattr(llm._tokenizer, "end_ids", frozenset([tokens[3]]))
+    monkeypatch.setattr(llm.tokenizer, "end_ids", frozenset([tokens[3]]))
     reply = llm.generate(IDS, **GREEDY)
     assert (reply.tokens, reply.finish_reason) == (tokens[: tokens.index(tokens[3])], "stop")
 
@@ -98,17 +97,13 @@ def test_threads_get_their_own_replies(llm):
         assert list(pool.map(lambda p: "".join(llm.stream(p, **GREEDY)), prompts)) == expected
 
 
-def test_an_interrupted_step_does_not_spoil_the_next_call(llm, monkeypatch):
-    expected = cold(llm, IDS).tokens
-
-    def interrupted(self, piece, outputs):
-        self._runtime.step([(0, piece, outputs)])
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(SharedSequence, "_step", interrupted)
-        llm.generate([*IDS[:20], 5, 6], **GREEDY)
-    assert llm.generate(IDS, **GREEDY).tokens == expected
+def test_a_dropped_stream_stops_its_work(llm):
+    before = llm.metrics().generated_tokens
+    stream = llm.stream([50], temperature=0)
+    next(stream)
+    del stream
+    llm.erase_slot(0).result()
+    assert llm.metrics().generated_tokens - before < CONTEXT // 2
 
 
 def test_the_context_bounds_prompt_and_reply(llm):
@@ -162,14 +157,16 @@ def test_an_emulated_small_card_gives_the_same_bits_inside_its_plan(llm, caplog)
 
 
 @pytest.mark.parametrize("kv_gpu_layers", [None, 0])
-def test_a_dense_model_splits_between_cpu_and_card(kv_gpu_layers):
+def test_a_dense_model_larger_than_its_card_runs(kv_gpu_layers):
     rig = rig_too_small_for(tiny(DENSE), CONTEXT)
     with orlop.load(tiny(DENSE), context=CONTEXT) as whole:
         expected = whole.logits(IDS)
     with orlop.load(
         tiny(DENSE), context=CONTEXT, emulate=rig, kv_gpu_layers=kv_gpu_layers
     ) as split:
-        assert [part.gpu for part in split.plan.layout.parts] == [None, 0]
+        layout = split.plan.layout
+        assert layout.parts[-1].gpu == 0
+        assert layout.arena_bytes + layout.mapped_bytes > 0
         np.testing.assert_allclose(split.logits(IDS), expected, atol=0.1 * expected.std())
 
 
@@ -203,22 +200,16 @@ def test_refused_memory_means_a_smaller_plan(monkeypatch, caplog, refusals):
     assert "Planning again" in caplog.text
 
 
-def test_closing_from_another_thread_ends_a_running_call(monkeypatch):
-    llm, running, real = orlop.load(tiny(DENSE), context=CONTEXT), Event(), SharedSequence._step
-
-    def step(self, piece, outputs):
-        real(self, piece, outputs)
-        running.set()
-        while not self._closed:
-            time.sleep(0.001)
-
-    monkeypatch.setattr(SharedSequence, "_step", step)
-    with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(llm.generate, IDS, **GREEDY)
-        running.wait(timeout=60)
-        llm.close()
-        with pytest.raises(UsageError, match="closed"):
-            call.result()
+def test_an_engine_that_is_dropped_ends_its_threads():
+    before = set(threading.enumerate())
+    llm = load(DENSE, CONTEXT)
+    llm.generate(IDS, **GREEDY)
+    threads = set(threading.enumerate()) - before
+    del llm
+    for thread in threads:
+        thread.join(60)
+    assert threads
+    assert not any(thread.is_alive() for thread in threads)
 
 
 def test_pinning_that_fails_at_load_runs_and_says_what_it_costs(monkeypatch, caplog):

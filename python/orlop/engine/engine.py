@@ -1,28 +1,31 @@
 """A loaded model."""
 
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from ..errors import ContextError, UsageError
-from ..files import ModelFile
 from ..planner import Plan
-from ..progress import Progress, silent
-from ..text import ChatTemplate, ReplyDecoder, Tokenizer
-from .job import Job, Model, make_job_plan
+from ..progress import Progress
+from ..text import ChatTemplate, Tokenizer
+from .intake import Intake
+from .job import Model
 from .reply import Completion, Reply
 from .request import Listener, Request, Ticket
-from .sampling import Sampling, make_sampler
-from .sequence import SharedSequence
-from .start import start
+from .sampling import Sampling
+from .scheduler import Chore, Limits
+from .service import Service
+from .slot_file import SlotFiles
+from .slots import Slot
 from .status import Metrics, Serving, SlotFile, SlotView
+from .task import Task
 
 if TYPE_CHECKING:
     from .._core import Stats
@@ -30,10 +33,14 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Iterable[int] | Messages
 Stop = str | Sequence[str] | None
+T = TypeVar("T")
+
+LOGITS_PER_STEP = 1 << 27
+"""Bounds the copy that a step's logits take, at half a gibibyte."""
 
 
 class Engine:
-    """What `orlop.load` returns. Calls from several threads take turns."""
+    """What `orlop.load` returns. Any thread may call it, and calls share its slots and steps."""
 
     def __init__(
         self,
@@ -41,18 +48,39 @@ class Engine:
         plan: Plan,
         runtime: _core.Runtime,
         tokenizer: Tokenizer,
-        progress: Progress = silent,
+        progress: Progress,
+        serving: Serving,
+        cache_bytes: int,
     ) -> None:
         program, settings = model.dry_run.program, plan.layout.settings
         self.plan = plan
         self.file = model.file
         self.tokenizer = tokenizer
-        self._progress = progress
-        self._vocabulary = program.vocabulary
-        self._trained_context = program.trained_context
-        self.context = min(settings.context, program.trained_context)
+        cap = serving.context_per_request or settings.context
+        self.context = min(settings.context, program.trained_context, cap)
         """The most tokens that one request may use."""
-        self._sequence = SharedSequence(runtime, settings.chunk, program.vocabulary)
+        self._progress = progress
+        self._intake = Intake(
+            tokenizer,
+            model.file.metadata,
+            program.vocabulary,
+            self.context,
+            program.trained_context,
+            settings.sequences,
+        )
+        limits = Limits(
+            slots=settings.sequences,
+            pool_tokens=settings.context,
+            chunk=settings.chunk,
+            cache_bytes=cache_bytes,
+            checkpoints=serving.checkpoints,
+            logit_rows=max(LOGITS_PER_STEP // program.vocabulary, 1),
+        )
+        self._files = SlotFiles(model, settings, self.context, runtime.saved_bytes)
+        self._file_work = ThreadPoolExecutor(1, "orlop files")
+        """One at a time, since each may hold a whole sequence outside the cache's budget."""
+        self._service = Service(runtime, limits, serving.queue)
+        weakref.finalize(self, self._service.close)
 
     def __enter__(self) -> Self:
         return self
@@ -62,20 +90,26 @@ class Engine:
 
     def close(self) -> None:
         """Free all memory. A call running in another thread ends with an error."""
-        self._sequence.close()
+        self._service.close()
+        self._file_work.shutdown(wait=False)
 
     def tokenize(self, text: str) -> list[int]:
         """Adds no start or end token."""
         return self.tokenizer.encode(text)
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return self.tokenizer.decode(self._ids(ids))
+        return self.tokenizer.decode(self._intake.ids(ids).tolist())
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """An array of [len(ids), vocabulary], computed from an empty context."""
-        tokens = self._ids(ids)
-        self._check_length(tokens)
-        return self._sequence.logits(tokens)
+        self._service.check_open()
+        tokens, vocabulary = self._intake.ids(ids), self._intake.vocabulary
+        if not tokens:
+            return np.empty((0, vocabulary), np.float32)
+        task = self._intake.task(Request(tokens, max_tokens=0), _unheard)
+        task.sampler, task.logits = None, np.empty((len(tokens), vocabulary), np.float32)
+        self._reply_to(task).complete()
+        return task.logits
 
     def generate(
         self,
@@ -112,47 +146,69 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         """Counts of all decode steps since loading, and the memory in use now."""
-        with self._sequence.turn() as runtime:
-            return with_ratios(runtime.stats())
+        self._service.check_open()
+        return with_ratios(self._service.stats)
 
     def submit(self, request: Request, listener: Listener) -> Ticket:
         """Queue a request without waiting. Events may arrive before this returns.
 
         Raises PromptTooLongError, QueueFullError, UsageError, or DeviceError when unhealthy.
         """
-        raise NotImplementedError
+        task = self._intake.task(request, listener)
+        self._service.submit(task)
+        return task
 
     def health(self) -> str | None:
         """None, or why no request can be served: the engine is closed, broken or hung."""
-        raise NotImplementedError
+        return self._service.health()
 
     def metrics(self) -> Metrics:
         """Like `slots`, `stats` and `health`, it never waits for a step."""
-        raise NotImplementedError
+        return self._service.metrics()
 
     def slots(self) -> list[SlotView]:
-        raise NotImplementedError
+        return self._service.slots()
 
     def save_slot(self, slot: int, path: Path) -> Future[SlotFile]:
         """Write a slot's sequence atomically, once it is idle.
 
         A bad slot number raises UsageError at once. The future may fail with FileError.
         """
-        raise NotImplementedError
+        self._intake.check_slot(slot)
+        self._service.check_open()
+
+        def save() -> SlotFile:
+            began = time.perf_counter()
+            snapshot = self._on_slot(slot, self._service.scheduler.slots.snapshot).result()
+            size_bytes = self._files.write(path, snapshot)
+            return SlotFile(len(snapshot.history.tokens), size_bytes, time.perf_counter() - began)
+
+        return self._file_work.submit(save)
 
     def restore_slot(self, slot: int, path: Path) -> Future[SlotFile]:
         """A link, or a missing, damaged or foreign file, gives FileError and changes nothing."""
-        raise NotImplementedError
+        self._intake.check_slot(slot)
+        self._service.check_open()
+
+        def restore() -> SlotFile:
+            began, slots = time.perf_counter(), self._service.scheduler.slots
+            snapshot, size_bytes = self._files.read(path)
+            count = len(snapshot.history.tokens)
+            self._on_slot(slot, lambda idle: slots.install(idle, snapshot), count).result()
+            return SlotFile(count, size_bytes, time.perf_counter() - began)
+
+        return self._file_work.submit(restore)
 
     def erase_slot(self, slot: int) -> Future[int]:
         """Forget a slot's sequence, and count its tokens."""
-        raise NotImplementedError
+        self._intake.check_slot(slot)
+        return self._on_slot(slot, self._service.scheduler.slots.erase)
 
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate.from_file(self.file, self.tokenizer)
 
-    def _prompt(self, prompt: Prompt) -> list[int]:
+    def _prompt(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt, str):
             ids, first = self.tokenize(prompt), self.tokenizer.bos_id
             if self.tokenizer.add_bos and first is not None and ids[:1] != [first]:
@@ -160,51 +216,36 @@ class Engine:
             return ids
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             return self.template.encode(prompt)  # type: ignore[arg-type]
-        return self._ids(prompt)
+        return self._intake.ids(prompt)
 
-    def _ids(self, ids: Iterable[Any]) -> list[int]:
-        try:
-            if isinstance(ids, str | bytes):
-                raise TypeError
-            tokens = list(map(operator.index, ids))
-        except TypeError:
-            raise UsageError("token ids must be a list of whole numbers; see `tokenize`") from None
-        for token in tokens:
-            if not 0 <= token < self._vocabulary:
-                raise UsageError(
-                    f"there is no token {token}; ids run from 0 to {self._vocabulary - 1}"
-                )
-        return tokens
-
-    def _check_length(self, tokens: list[int]) -> None:
-        if len(tokens) > self.context:
-            advice = " or raise the context (-c)" if len(tokens) <= self._trained_context else ""
-            raise ContextError(
-                f"the prompt has {len(tokens)} tokens and the context holds {self.context}; "
-                f"shorten it{advice}"
-            )
+    def _on_slot(self, slot: int, work: Callable[[Slot], T], tokens: int = 0) -> Future[T]:
+        result: Future[T] = Future()
+        self._service.add_chore(Chore(slot, work, result, tokens))
+        return result
 
     def _reply(
-        self, prompt: list[int], max_tokens: int | None, stop: Stop, sampling: Mapping[str, object]
+        self,
+        prompt: Sequence[int],
+        max_tokens: int | None,
+        stop: Stop,
+        sampling: Mapping[str, object],
     ) -> Reply:
-        self._sequence.check_open()
-        if not prompt:
-            raise UsageError("the prompt is empty; give at least one token")
-        self._check_length(prompt)
-        # The last token is sampled and never fed back, so it needs no room.
-        limit = self.context - len(prompt) + 1
-        if max_tokens is not None:
-            if not hasattr(max_tokens, "__index__") or max_tokens < 0:
-                raise UsageError(
-                    f"max_tokens is {max_tokens!r}; give a whole number from 0, or None"
-                )
-            limit = min(limit, max_tokens)
+        self._service.check_open()
         stops = [stop] if isinstance(stop, str) else stop or []
-        if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
-            raise UsageError(f"stop is {stop!r}; give a string or a list of strings")
-        sampler = make_sampler(sampling, self.file.metadata, self.context)
-        decoder, end_ids = ReplyDecoder(self.tokenizer, stops), self.tokenizer.end_ids
-        return Reply(self._sequence, prompt, limit, sampler, decoder, end_ids, self._progress)
+        request = Request(prompt, max_tokens, sampling, stops)
+        return self._reply_to(self._intake.task(request, _unheard))
+
+    def _reply_to(self, task: Task) -> Reply:
+        def submit(listener: Listener) -> Ticket:
+            task.listener = listener
+            self._service.submit(task)
+            return task
+
+        return Reply(submit, self._service.check_open, self._progress)
+
+
+def _unheard(event: object) -> None:
+    """Stands in for the listener of a reply that has not been started."""
 
 
 def begin_reply(
@@ -227,40 +268,3 @@ def with_ratios(counts: "Stats") -> dict[str, Any]:
         "host_bytes_per_token": host_bytes / tokens if tokens else 0.0,
         **counts,
     }
-
-
-def load_engine(
-    model: Model,
-    job: Job,
-    progress: Progress = silent,
-    chat: bool = False,
-    serving: Serving | None = None,
-) -> Engine:
-    """Plan and load. With `chat`, a missing or broken template fails before the weights load.
-
-    The number of slots is the workload's `sequences`.
-    """
-    with ThreadPoolExecutor(1) as pool:
-        tokenizer = pool.submit(_tokenizer, model.file, chat)
-        plan = make_job_plan(model, job)
-
-        def report(activity: str, done: int, total: int) -> None:
-            if tokenizer.done():
-                tokenizer.result()
-            progress(activity, done, total)
-
-        if tokenizer.done():
-            tokenizer.result()
-        runtime, plan = start(model, job, plan, report)
-        try:
-            return Engine(model, plan, runtime, tokenizer.result(), progress)
-        except BaseException:
-            runtime.close()
-            raise
-
-
-def _tokenizer(file: ModelFile, chat: bool) -> Tokenizer:
-    tokenizer = Tokenizer.from_file(file)
-    if chat:
-        ChatTemplate.from_file(file, tokenizer)
-    return tokenizer

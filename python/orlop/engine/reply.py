@@ -1,13 +1,14 @@
-"""One reply, from its prompt to its end."""
+"""One reply, for a caller that waits for it."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from queue import SimpleQueue
 
-from .. import _core
 from ..progress import Progress
-from ..text import ReplyDecoder
-from .sequence import SharedSequence
+from .request import Event, Failed, Finished, Listener, PromptProgress, Ticket, Token
+
+QUIET_TOKENS = 64
+"""A prompt with no more than this left after its first chunk shows no progress."""
 
 
 @dataclass(frozen=True)
@@ -21,72 +22,57 @@ class Completion:
 
 
 class Reply:
-    """Generates as it is read. It holds no lock between pieces, so it can be dropped."""
+    """It starts when it is first read, and is cancelled if it is dropped before its end."""
 
     def __init__(
-        self,
-        sequence: SharedSequence,
-        prompt: list[int],
-        limit: int,
-        sampler: _core.Sampler,
-        decoder: ReplyDecoder,
-        end_ids: frozenset[int],
-        progress: Progress,
+        self, submit: Callable[[Listener], Ticket], check: Callable[[], None], progress: Progress
     ) -> None:
-        self._sequence = sequence
-        self._tokens = list(prompt)
-        self._prompt_length = len(prompt)
-        self._sampler = sampler
-        self._progress = progress
-        self._text: list[str] = []
-        self._finish_reason = "length"
-        self._reused = 0
-        self._step_seconds: list[float] = []
-        self.pieces = self._generate(limit, decoder, end_ids)
-
-    def _generate(
-        self, limit: int, decoder: ReplyDecoder, end_ids: frozenset[int]
-    ) -> Iterator[str]:
-        self._sampler.accept(self._tokens)
-        for _ in range(limit):
-            token = self._next_token()
-            if token in end_ids:
-                self._finish_reason = "stop"
-                break
-            self._tokens.append(token)
-            yield from self._record(decoder.push(token))
-            if decoder.stopped:
-                self._finish_reason = "stop"
-                break
-        yield from self._record(decoder.finish())
-
-    def _record(self, piece: str) -> Iterator[str]:
-        if piece:
-            self._text.append(piece)
-            yield piece
-
-    def _next_token(self) -> int:
-        began = time.perf_counter()
-        token, reused = self._sequence.next_token(self._tokens, self._sampler, self._progress)
-        if not self._step_seconds:
-            self._reused = reused
-        self._step_seconds.append(time.perf_counter() - began)
-        return token
+        # The generator must not refer to `self`, or only the cycle collector could cancel it.
+        self._seen: list[Token | Finished] = []
+        self.pieces = _pieces(submit, check, progress, self._seen)
 
     def complete(self) -> Completion:
-        """Generate whatever is left, with no other thread in between."""
-        with self._sequence.turn():
-            for _ in self.pieces:
-                pass
-        tokens = self._tokens[self._prompt_length :]
-        prefill_s, steps = sum(self._step_seconds[:1]), self._step_seconds[1:]
+        for _ in self.pieces:
+            pass
+        end = self._seen[-1]
+        assert isinstance(end, Finished)
+        tokens = [event.id for event in self._seen if isinstance(event, Token)]
+        steps = len(tokens) + (end.reason == "end") - 1
+        computed = end.prompt_tokens - end.cached_tokens
         timings = {
-            "prompt_tokens": self._prompt_length,
-            "reused_tokens": self._reused,
+            "prompt_tokens": end.prompt_tokens,
+            "reused_tokens": end.cached_tokens,
             "generated_tokens": len(tokens),
-            "prefill_s": prefill_s,
-            "decode_s": sum(steps),
-            "prefill_tps": (self._prompt_length - self._reused) / prefill_s if prefill_s else 0.0,
-            "decode_tps": len(steps) / sum(steps) if steps else 0.0,
+            "prefill_s": end.prefill_s,
+            "decode_s": end.decode_s,
+            "prefill_tps": computed / end.prefill_s if end.prefill_s else 0.0,
+            "decode_tps": steps / end.decode_s if steps > 0 else 0.0,
         }
-        return Completion("".join(self._text), tokens, self._finish_reason, timings)
+        reason = "stop" if end.reason in ("end", "stop") else "length"
+        return Completion("".join(event.text for event in self._seen), tokens, reason, timings)
+
+
+def _pieces(
+    submit: Callable[[Listener], Ticket],
+    check: Callable[[], None],
+    progress: Progress,
+    seen: list[Token | Finished],
+) -> Iterator[str]:
+    events: SimpleQueue[Event] = SimpleQueue()
+    ticket, event, shown = submit(events.put), None, False
+    try:
+        while not isinstance(event, Finished):
+            event = events.get()
+            if isinstance(event, Failed):
+                raise event.error
+            check()
+            if not isinstance(event, PromptProgress):
+                seen.append(event)
+                if event.text:
+                    yield event.text
+            elif shown or event.cached < event.processed < event.total - QUIET_TOKENS:
+                shown = True
+                progress("Reading the prompt", event.processed, event.total)
+    finally:
+        if not isinstance(event, Finished | Failed):
+            ticket.cancel()

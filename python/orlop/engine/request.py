@@ -11,15 +11,17 @@ from ..errors import ContextError, Error
 
 MOST_LOGPROBS = 100
 
+Reason = Literal["end", "stop", "limit", "context", "cancelled"]
+
 
 class Constraint(Protocol):
     """A grammar's state for one reply. Only the scheduler's thread calls it."""
 
-    def mask(self) -> NDArray[np.int32] | None:
+    def mask(self) -> NDArray[np.uint32] | None:
         """The tokens that may come next, as bit `id % 32` of word `id // 32`. None allows all."""
 
-    def accept(self, token: int) -> None:
-        """Called with each sampled token but an end token."""
+    def accept(self, token: int) -> bool:
+        """Called with each sampled token but an end token. False fails the request."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Finished:
-    reason: Literal["end", "stop", "limit", "context", "cancelled"]
+    reason: Reason
     """An end token, a stop string, `max_tokens`, the end of the context, or `Ticket.cancel`."""
     text: str
     """What was still held back. The reply is the `Token` texts and then this."""
@@ -107,7 +109,7 @@ class Failed:
 
 Event = PromptProgress | Token | Finished | Failed
 Listener = Callable[[Event], None]
-"""Runs on the scheduler's thread between steps, so it must only hand the event on. The last
+"""One thread calls all listeners, so each must only hand the event on. The last
 event is always one `Finished` or one `Failed`. A listener that raises cancels its request."""
 
 

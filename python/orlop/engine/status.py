@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..errors import UsageError
+
 
 @dataclass(frozen=True)
 class Serving:
@@ -15,6 +17,16 @@ class Serving:
     """A cap below the pool's size (--kv-unified-per-slot)."""
     queue: int | None = None
     """The most requests that may wait for a slot."""
+
+    def __post_init__(self) -> None:
+        for label, value, least in (
+            ("--cache-ram", self.cache_ram_mib, -1),
+            ("--ctx-checkpoints", self.checkpoints, 0),
+            ("--kv-unified-per-slot", self.context_per_request, 1),
+            ("the queue's length", self.queue, 0),
+        ):
+            if value is not None and value < least:
+                raise UsageError(f"{label} is {value}; give a whole number from {least}")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,68 @@
+"""A sequence's tokens, and the earlier points that it can go on from."""
+
+from array import array
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .backend import PAGE_TOKENS, Saved
+
+TEMPLATE_TOKENS = 16
+"""A chat template may rewrite about this much of a prompt's end once the reply is history."""
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """Recurrent and windowed state, valid for every sequence that begins with the same tokens."""
+
+    length: int
+    state: Saved | None
+    """None once it has been evicted."""
+    used: int = 0
+
+
+@dataclass(eq=False)
+class History:
+    tokens: "array[int]" = field(default_factory=lambda: array("I"))
+    prompt_length: int = 0
+    """Of the latest request. What follows is its reply."""
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    """By rising length."""
+
+    def checkpoints_within(self, length: int) -> list[Checkpoint]:
+        return [c for c in self.checkpoints if c.length <= length and c.state is not None]
+
+    def is_superseded(self, common: int) -> bool:
+        """Whether a prompt with this much in common is the same conversation's next turn."""
+        asked = min(self.prompt_length, len(self.tokens))
+        return common >= max(asked - TEMPLATE_TOKENS, asked * 3 // 4, 1)
+
+    def add(self, checkpoint: Checkpoint, most: int) -> None:
+        """Beyond `most`, checkpoints thin out with their distance from the end."""
+        kept = [*self.checkpoints_within(checkpoint.length - 1), checkpoint]
+        if len(kept) > most:
+            ends = [0, *(c.length for c in kept)]
+
+            def loss(n: int) -> float:
+                return (ends[n + 2] - ends[n]) / (checkpoint.length - ends[n])
+
+            del kept[min(range(len(kept) - 1), key=loss)]
+        self.checkpoints = kept
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A whole sequence in host memory."""
+
+    history: History
+    pages: Saved
+    state: Saved | None
+    """At its end. None for a model that has only pages."""
+
+
+def common_length(first: "array[int]", second: "array[int]") -> int:
+    count = min(len(first), len(second))
+    if first[:PAGE_TOKENS] != second[:PAGE_TOKENS]:
+        count = min(count, PAGE_TOKENS)
+    differs = np.frombuffer(first, np.uint32, count) != np.frombuffer(second, np.uint32, count)
+    return int(differs.argmax()) if differs.any() else count

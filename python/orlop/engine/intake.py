@@ -1,0 +1,113 @@
+"""Checks a request on the caller's thread, and makes the scheduler's task of it."""
+
+import math
+import numbers
+import operator
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .. import _core
+from ..errors import UsageError
+from ..text import ReplyDecoder, Tokenizer
+from .request import MOST_LOGPROBS, Listener, PromptTooLongError, Request
+from .sampling import resolve_sampling
+from .task import Task
+
+MOST_HINTS = 8
+"""Each checkpoint ends a chunk early. The first hint and the latest ones are kept."""
+LARGEST_BIAS = 1e30
+
+
+@dataclass(frozen=True)
+class Intake:
+    tokenizer: Tokenizer
+    metadata: Mapping[str, Any]
+    vocabulary: int
+    context: int
+    trained_context: int
+    slots: int
+
+    def ids(self, ids: Iterable[Any]) -> "array[int]":
+        try:
+            if isinstance(ids, str | bytes):
+                raise TypeError
+            tokens = list(map(operator.index, ids))
+        except TypeError:
+            raise UsageError("token ids must be a list of whole numbers; see `tokenize`") from None
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.vocabulary:
+                raise UsageError(
+                    f"there is no token {token}; ids run from 0 to {self.vocabulary - 1}"
+                )
+        return array("I", tokens)
+
+    def check_slot(self, slot: int) -> None:
+        if not _is_count(slot) or slot >= self.slots:
+            raise UsageError(f"there is no slot {slot!r}; they run from 0 to {self.slots - 1}")
+
+    def task(self, request: Request, listener: Listener) -> Task:
+        tokens, most = self.ids(request.prompt), request.max_tokens
+        if not tokens:
+            raise UsageError("the prompt is empty; give at least one token")
+        if most is not None and not _is_count(most):
+            raise UsageError(f"max_tokens is {most!r}; give a whole number from 0, or None")
+        self._check_length(len(tokens), min(request.reply_room, math.inf if most is None else most))
+        stops = request.stop
+        if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
+            raise UsageError(f"stop is {stops!r}; give a string or a list of strings")
+        if request.slot is not None:
+            self.check_slot(request.slot)
+
+        # The last token is sampled and never fed back, so it needs no room.
+        room = self.context - len(tokens) + 1
+        end_ids = self.tokenizer.end_ids | request.stop_ids
+        sampling = resolve_sampling(request.sampling, self.metadata, self.context)
+        hints = sorted({n for n in request.checkpoints if _is_count(n) and 0 < n <= len(tokens)})
+        return Task(
+            replace(request, prompt=(), checkpoints=hints[:1] + hints[1:][1 - MOST_HINTS :]),
+            listener,
+            tokens,
+            room if most is None else min(room, most),
+            self._sampler(request, sampling, tokens, end_ids),
+            ReplyDecoder(self.tokenizer, stops),
+            end_ids,
+            sampling,
+        )
+
+    def _check_length(self, count: int, reply_room: float) -> None:
+        # In a context hardly larger than the room asked for, no prompt would fit at all.
+        most = self.context - int(min(reply_room, self.context // 2))
+        if count > most:
+            beside = f" beside a reply of {self.context - most}" if most < self.context else ""
+            advice = " or raise the context (-c)" if self.context < self.trained_context else ""
+            message = f"the prompt has {count} tokens and the context holds {most}{beside}"
+            raise PromptTooLongError(f"{message}; shorten it{advice}", count, most, self.context)
+
+    def _sampler(
+        self,
+        request: Request,
+        sampling: Mapping[str, Any],
+        tokens: "array[int]",
+        end_ids: frozenset[int],
+    ) -> _core.Sampler:
+        sampler = _core.Sampler(**sampling)
+        sampler.accept(tokens[max(len(tokens) - sampling["repeat_last_n"], 0) :])
+        bias = dict(zip(self.ids(request.logit_bias), request.logit_bias.values(), strict=True))
+        for token, value in bias.items():
+            if not isinstance(value, numbers.Real) or not value <= LARGEST_BIAS:
+                raise UsageError(f"the bias of token {token} is {value!r}; give a number")
+            bias[token] = value if value >= -LARGEST_BIAS else -math.inf
+        if request.ignore_eos:
+            bias |= dict.fromkeys(end_ids, -math.inf)
+        sampler.set_bias(list(bias.items()))
+        count = request.logprobs
+        if count is not None and not (_is_count(count) and count <= MOST_LOGPROBS):
+            raise UsageError(f"logprobs is {count!r}; give a number from 0 to {MOST_LOGPROBS}")
+        sampler.report(count)
+        return sampler
+
+
+def _is_count(value: Any) -> bool:
+    return hasattr(value, "__index__") and value >= 0

@@ -1,0 +1,195 @@
+"""Runs the scheduler on a thread of its own, for callers on any other."""
+
+import itertools
+import logging
+import threading
+import time
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+from .. import _core
+from ..errors import DeviceError, Error, UsageError
+from .request import Failed, Finished, QueueFullError
+from .scheduler import Chore, Limits, Mail, Scheduler
+from .status import Metrics, SlotView
+from .task import Task
+
+if TYPE_CHECKING:
+    from .._core import Stats
+
+log = logging.getLogger("orlop")
+
+STATS_PERIOD_S = 0.25
+HUNG_S, HUNG_S_PER_ROW = 120.0, 1.0
+SPARE_CHECKPOINTS = 3
+CLOSED = "the model is closed; load it again"
+
+
+class Service:
+    """A second thread calls the listeners, and so does that while the next step runs."""
+
+    def __init__(self, runtime: _core.Runtime, limits: Limits, queue: int | None) -> None:
+        runtime.open_store(limits.cache_bytes)
+        self.scheduler = Scheduler(runtime, limits, self._post)
+        self.stats: Stats = runtime.stats()
+        self._runtime = runtime
+        self._most_tasks = None if queue is None else limits.slots + queue
+        self._ids = itertools.count()
+        self._tasks: set[Task] = set()
+        self._lock = threading.RLock()
+        """Orders new work against `_error`, so that none is left unanswered."""
+        self._error: Error | None = None
+        self._inbox: SimpleQueue[Task | Chore | None] = SimpleQueue()
+        self._outbox: SimpleQueue[Mail | None] = SimpleQueue()
+        self._stats_at = 0.0
+        self._threads = [
+            threading.Thread(target=work, name=f"orlop {name}", daemon=True)
+            for name, work in (("scheduler", self._schedule), ("events", self._call_listeners))
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def check_open(self) -> None:
+        if self._error is not None:
+            raise type(self._error)(str(self._error))
+
+    def submit(self, task: Task) -> None:
+        with self._lock:
+            self.check_open()
+            if self._most_tasks is not None and len(self._tasks) >= self._most_tasks:
+                raise QueueFullError("too many requests are waiting; try again shortly")
+            task.id, task.wake = next(self._ids), self._wake
+            self._tasks.add(task)
+            self._inbox.put(task)
+
+    def add_chore(self, chore: Chore) -> None:
+        with self._lock:
+            self.check_open()
+            chore.result.set_running_or_notify_cancel()
+            self._inbox.put(chore)
+
+    def close(self) -> None:
+        """Returns after the current step, with all memory freed."""
+        with self._lock:
+            self._error = UsageError(CLOSED)
+        self._wake()
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                thread.join()
+
+    def health(self) -> str | None:
+        if self._error is not None:
+            return str(self._error)
+        if step := self.scheduler.step_began:
+            seconds = time.perf_counter() - step[0]
+            if seconds > HUNG_S + HUNG_S_PER_ROW * step[1]:
+                return f"a step has been running for {seconds:.0f} s; restart orlop"
+        return None
+
+    def metrics(self) -> Metrics:
+        scheduler = self.scheduler
+        running = len(scheduler.running)
+        return replace(
+            scheduler.metrics,
+            running=running,
+            waiting=max(len(self._tasks) - running, 0),
+            pool_used_tokens=scheduler.slots.pool_tokens - scheduler.slots.free_tokens,
+            cached_sequences=len(scheduler.cache.parked),
+        )
+
+    def slots(self) -> list[SlotView]:
+        running = {task.last_slot: task for task in list(self.scheduler.running)}
+        views = []
+        for slot in self.scheduler.slots.all:
+            count = len(slot.history.tokens)
+            view = SlotView(slot.id, "idle" if count else "empty", count)
+            if task := running.get(slot.id):
+                view = replace(
+                    view,
+                    state="decode" if count + 1 >= len(task.tokens) else "prefill",
+                    request=task.id,
+                    prompt_tokens=task.prompt_length,
+                    cached_tokens=task.cached,
+                    generated_tokens=task.generated,
+                    max_tokens=task.limit,
+                    sampling=task.sampling,
+                )
+            views.append(view)
+        return views
+
+    def _wake(self) -> None:
+        self._inbox.put(None)
+
+    def _schedule(self) -> None:
+        scheduler = self.scheduler
+        try:
+            while self._error is None:
+                if scheduler.idle:
+                    self._rest()
+                if not self._inbox.empty():
+                    self._read_inbox()
+                scheduler.tick()
+        except BaseException as error:
+            log.debug("The scheduler stopped.", exc_info=True)
+            with self._lock:
+                cause = error if isinstance(error, Error) else repr(error)
+                self._error = self._error or DeviceError(f"the engine has stopped: {cause}")
+        self._read_inbox()
+        scheduler.abandon(self._error)
+        self._outbox.put(None)
+        for slot in scheduler.slots.all:
+            slot.history.checkpoints.clear()
+        scheduler.cache.parked.clear()
+        self._runtime.close()
+
+    def _read_inbox(self) -> None:
+        try:
+            while True:
+                self._take(self._inbox.get_nowait())
+        except Empty:
+            pass
+
+    def _take(self, work: Task | Chore | None) -> None:
+        self.scheduler.changed = True
+        if work is not None:
+            self.scheduler.add(work)
+
+    def _rest(self) -> None:
+        """Get host memory ready for parking what is in the pool, a piece at a time. Then sleep."""
+        self._read_stats()
+        lengths = [len(slot.history.tokens) for slot in self.scheduler.slots.all]
+        sizes = [self._runtime.saved_bytes(length) for length in lengths if length]
+        wanted_bytes = sum(map(sum, sizes))
+        if self.scheduler.cache.takes_checkpoints:
+            wanted_bytes += SPARE_CHECKPOINTS * self._runtime.saved_bytes(max(*lengths, 1))[1]
+        while self._inbox.empty() and self._runtime.prepare_store(wanted_bytes):
+            pass
+        self._take(self._inbox.get())
+
+    def _read_stats(self) -> None:
+        if self._error is None:
+            self.stats, self._stats_at = self._runtime.stats(), time.perf_counter()
+            self.scheduler.metrics.cache_bytes = self._runtime.stored_bytes()
+
+    def _post(self, mail: Mail) -> None:
+        ended = [task for task, event in mail if isinstance(event, Finished | Failed)]
+        if ended or time.perf_counter() > self._stats_at + STATS_PERIOD_S:
+            self._read_stats()
+            self._tasks.difference_update(ended)
+        self._outbox.put(mail)
+
+    def _call_listeners(self) -> None:
+        while (mail := self._outbox.get()) is not None:
+            _hand_out(mail)
+            # A listener may refer to the engine, which has to be free to go.
+            del mail
+
+
+def _hand_out(mail: Mail) -> None:
+    for task, event in mail:
+        try:
+            task.listener(event)
+        except Exception:
+            log.debug("A listener failed.", exc_info=True)
+            task.cancel()

@@ -1,0 +1,164 @@
+"""A sequence as a file, whatever the placement that computed it.
+
+After the header come the checkpoints' lengths, the tokens, the pages, the state at the end, each
+checkpoint's state, and the SHA-256 of all that precedes it. Numbers are little-endian.
+"""
+
+import hashlib
+import os
+import stat
+import struct
+import tempfile
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO
+
+from .. import _core
+from ..errors import FileError
+from ..runtime import Settings
+from .history import Checkpoint, History, Snapshot
+from .job import Model
+
+MAGIC = b"orlopseq"
+VERSION = 1
+HEADER = struct.Struct("<8sI32s8s8sIII")
+"""Magic, version, the model's fingerprint, K and V types, tokens, prompt length, checkpoints."""
+DIGEST_BYTES = 32
+PIECE_BYTES = 8 << 20
+SAMPLE_BYTES = 256
+
+
+@dataclass
+class SlotFiles:
+    """Reads and writes the files of one loaded model."""
+
+    model: Model
+    settings: Settings
+    context: int
+    saved_bytes: Callable[[int], tuple[int, int]]
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Covers a sample of each tensor, since fine-tunes of a model have the same header."""
+        file, program = self.model.file, self.model.dry_run.program
+        own = [item for item in file.metadata.items() if item[0].startswith(file.architecture)]
+        digest = hashlib.sha256(repr((sorted(own), program.caches, program.states)).encode())
+        for name, tensor in sorted(file.tensors.items()):
+            with file.paths[tensor.file].open("rb", buffering=0) as source:
+                source.seek(tensor.offset + tensor.nbytes // 2)
+                digest.update(name.encode() + source.read(min(SAMPLE_BYTES, tensor.nbytes // 2)))
+        return digest.digest()
+
+    def write(self, path: Path, snapshot: Snapshot) -> int:
+        """Returns the file's size. A failure leaves an earlier file of that name as it was."""
+        try:
+            descriptor, temporary = tempfile.mkstemp(prefix=".orlop-", dir=path.parent)
+            try:
+                with open(descriptor, "wb") as file:
+                    digest = hashlib.sha256()
+                    for piece in self._pieces(snapshot):
+                        digest.update(piece)
+                        file.write(piece)
+                    file.write(digest.digest())
+                    file.flush()
+                    os.fsync(descriptor)
+                    size_bytes = file.tell()
+                Path(temporary).replace(path)
+            finally:
+                Path(temporary).unlink(missing_ok=True)
+        except OSError as error:
+            raise FileError(
+                f"cannot write the slot file {path.name}: {error.strerror}; check its folder"
+            ) from error
+        return size_bytes
+
+    def _pieces(self, snapshot: Snapshot) -> Iterator[bytes]:
+        history = snapshot.history
+        counts = (len(history.tokens), history.prompt_length, len(history.checkpoints))
+        yield HEADER.pack(MAGIC, VERSION, self.fingerprint, *self._kv_types, *counts)
+        yield array("I", (checkpoint.length for checkpoint in history.checkpoints)).tobytes()
+        yield history.tokens.tobytes()
+        parts = (snapshot.pages, snapshot.state, *(c.state for c in history.checkpoints))
+        for saved in filter(None, parts):
+            for start in range(0, saved.size_bytes, PIECE_BYTES):
+                yield saved.read(start, PIECE_BYTES)
+
+    @property
+    def _kv_types(self) -> list[bytes]:
+        return [name.encode().ljust(8) for name in (self.settings.k_type, self.settings.v_type)]
+
+    def read(self, path: Path) -> tuple[Snapshot, int]:
+        """The sequence and the file's size, once everything about it has been checked."""
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                facts = os.fstat(descriptor)
+                _require(stat.S_ISREG(facts.st_mode), "is not a plain file")
+                with open(descriptor, "rb", closefd=False) as file:
+                    return self._parse(_Reader(file), facts.st_size), facts.st_size
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise FileError(
+                f"cannot read the slot file {path.name}: {error.strerror}; name a saved file"
+            ) from error
+        except _RefusedError as reason:
+            raise FileError(f"the slot file {path.name} {reason}; save the slot again") from None
+
+    def _parse(self, reader: "_Reader", size_bytes: int) -> Snapshot:
+        header = reader.file.read(HEADER.size)
+        _require(MAGIC.startswith(header[: len(MAGIC)]), "was not written by orlop")
+        _require(len(header) == HEADER.size, "is cut short")
+        reader.digest.update(header)
+        _, version, model, k_type, v_type, length, prompt_length, count = HEADER.unpack(header)
+        _require(version == VERSION, f"has format {version}, not {VERSION}")
+        _require(model == self.fingerprint, "belongs to another model")
+        _require([k_type, v_type] == self._kv_types, "has other KV types (-ctk, -ctv)")
+        _require(length <= self.context, f"has {length} tokens, and a slot holds {self.context}")
+        _require(count <= length, "is damaged")
+
+        lengths = array("I", reader.take(4 * count))
+        rising = list(lengths) == sorted(set(lengths))
+        _require(rising and all(0 < each < length for each in lengths), "is damaged")
+        sizes = [*self.saved_bytes(length), *(self.saved_bytes(each)[1] for each in lengths)]
+        expected_bytes = HEADER.size + 4 * (count + length) + sum(sizes) + DIGEST_BYTES
+        _require(size_bytes >= expected_bytes, "is cut short")
+        _require(size_bytes == expected_bytes, "is damaged")
+
+        tokens = array("I", reader.take(4 * length))
+        pages, state, *states = map(reader.saved, sizes)
+        _require(reader.file.read(DIGEST_BYTES) == reader.digest.digest(), "is damaged")
+        _require(max(tokens, default=0) < self.model.dry_run.program.vocabulary, "is damaged")
+        checkpoints = [Checkpoint(*pair) for pair in zip(lengths, states, strict=True)]
+        history = History(tokens, prompt_length, checkpoints)
+        return Snapshot(history, pages, state if state.size_bytes else None)
+
+
+class _RefusedError(Exception):
+    pass
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise _RefusedError(otherwise)
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.digest = hashlib.sha256()
+
+    def take(self, count: int) -> bytes:
+        data = self.file.read(count)
+        _require(len(data) == count, "is cut short")
+        self.digest.update(data)
+        return data
+
+    def saved(self, size_bytes: int) -> _core.Saved:
+        saved = _core.Saved(size_bytes)
+        for start in range(0, size_bytes, PIECE_BYTES):
+            saved.write(start, self.take(min(PIECE_BYTES, size_bytes - start)))
+        return saved

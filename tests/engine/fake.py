@@ -1,0 +1,112 @@
+"""A runtime that computes nothing, and checks every rule that the real one relies on."""
+
+import itertools
+import zlib
+from array import array
+from dataclasses import dataclass
+
+from orlop.errors import DeviceError
+
+PAGE = 64
+
+
+def next_token(tokens):
+    return zlib.crc32(array("I", tokens)) % 1000
+
+
+class Block:
+    def __init__(self, runtime, size):
+        self.runtime, self.size = runtime, size
+        runtime.stored += size
+
+    def __del__(self):
+        self.runtime.stored -= self.size
+
+
+@dataclass
+class Saved:
+    tokens: list
+    blocks: list
+
+
+class Runtime:
+    """A token of pages takes one byte. Each token of a sequence has a cell, which may be shared."""
+
+    def __init__(self, limits, kind):
+        self.limits = limits
+        self.window = 100 if kind == "windowed" else 0
+        self.state_bytes = 0 if kind == "dense" else 50
+        self.tokens = [[] for _ in range(limits.slots)]
+        self.cells = [[] for _ in range(limits.slots)]
+        self.stored = 0
+        self.steps = []
+        self.fail_next = False
+        self._new_cells = itertools.count()
+
+    def _set(self, sequence, tokens, shared_cells):
+        fresh = itertools.islice(self._new_cells, len(tokens) - len(shared_cells))
+        self.tokens[sequence], self.cells[sequence] = list(tokens), [*shared_cells, *fresh]
+
+    def _check_pool(self):
+        assert self.used_tokens(range(self.limits.slots)) <= self.limits.pool_tokens
+
+    def advance(self, spans, samplers):
+        assert 0 < sum(len(tokens) for _, tokens, _ in spans) <= self.limits.chunk
+        assert len({sequence for sequence, _, _ in spans}) == len(spans)
+        assert len(samplers) == sum(outputs for _, _, outputs in spans)
+        if self.fail_next:
+            self.fail_next = False
+            for sequence, _, _ in spans:
+                self.truncate(sequence, 0)
+            raise DeviceError("the step failed")
+        self.steps.append([(sequence, len(tokens)) for sequence, tokens, _ in spans])
+        for sequence, tokens, _ in spans:
+            assert tokens
+            self._set(sequence, [*self.tokens[sequence], *tokens], self.cells[sequence])
+        self._check_pool()
+        return [next_token(self.tokens[sequence]) for sequence, _, outputs in spans if outputs]
+
+    def truncate(self, sequence, length):
+        assert length == 0
+        self._set(sequence, [], [])
+
+    def earliest(self, sequence):
+        length = len(self.tokens[sequence])
+        return length if self.state_bytes and length > self.window else 0
+
+    def used_tokens(self, sequences):
+        return len({cell for sequence in sequences for cell in self.cells[sequence]})
+
+    def shareable_tokens(self, length):
+        return max(length - self.window, 0) // PAGE * PAGE
+
+    def share(self, source, target, length, state):
+        tokens = self.tokens[source][:length]
+        assert 0 < length == len(tokens)
+        assert state.tokens == tokens if state else length >= self.earliest(source)
+        self._set(target, tokens, self.cells[source][: self.shareable_tokens(length)])
+        self._check_pool()
+
+    def saved_bytes(self, length):
+        return length, self.state_bytes
+
+    def _save(self, tokens, size, shared=()):
+        if self.stored + size > self.limits.cache_bytes:
+            return None
+        blocks = [Block(self, min(PAGE, size - start)) for start in range(0, size, PAGE)]
+        return Saved(list(tokens), [*shared, *blocks])
+
+    def save_pages(self, sequence, base, base_tokens, loose):
+        tokens = self.tokens[sequence]
+        assert base is None or base.tokens[:base_tokens] == tokens[:base_tokens]
+        shared = base.blocks[: base_tokens // PAGE] if base else []
+        return self._save(tokens, len(tokens) - PAGE * len(shared), shared)
+
+    def save_state(self, sequence, loose):
+        return self._save(self.tokens[sequence], self.state_bytes)
+
+    def restore(self, sequence, tokens, pages, state):
+        assert pages.tokens[: len(tokens)] == list(tokens)
+        assert state.tokens == list(tokens) if self.state_bytes else state is None
+        self._set(sequence, tokens, [])
+        self._check_pool()

@@ -1,0 +1,64 @@
+"""Engines on tiny models, and requests to them."""
+
+from queue import SimpleQueue
+
+import numpy as np
+
+from orlop.engine import Job, Model, load_engine
+from orlop.engine.request import Failed, Finished, Request, Token
+from orlop.engine.status import Serving
+from orlop.planner import Constraints, Workload
+from planner.samples import DENSE, tiny
+
+HYBRID, WINDOWED = "qwen3.5-27b", "gemma4-26b-a4b"
+KINDS = (DENSE, HYBRID, WINDOWED)
+PATIENCE_S = 120
+
+
+def load(preset, context, slots=1, chunk=128, rig=None, k_type="f16", path=None, **serving):
+    workload = Workload(context, slots, k_type=k_type, exact=True)
+    job = Job.from_files(workload, Constraints(threads=1, chunk=chunk), emulate=rig)
+    return load_engine(Model.open(path or tiny(preset)), job, serving=Serving(**serving))
+
+
+def words(seed, count):
+    return np.random.default_rng(seed).integers(300, 1000, count).tolist()
+
+
+class Call:
+    """A request in flight. It is greedy, and runs to its limit."""
+
+    def __init__(self, engine, prompt, max_tokens=4, **options):
+        options = {"sampling": {"temperature": 0}, "ignore_eos": True, **options}
+        if "logprobs" not in options:
+            # A tiny model's text hardly depends on its context, but these do, in every bit.
+            options["logprobs"] = 0
+        self.events, self._queue = [], SimpleQueue()
+        self.ticket = engine.submit(Request(prompt, max_tokens, **options), self._queue.put)
+
+    def next(self):
+        self.events.append(self._queue.get(timeout=PATIENCE_S))
+        return self.events[-1]
+
+    @property
+    def end(self):
+        while not (self.events and isinstance(self.events[-1], Finished | Failed)):
+            self.next()
+        return self.events[-1]
+
+    @property
+    def reply(self):
+        assert isinstance(self.end, Finished), self.end
+        return [event for event in self.events if isinstance(event, Token)]
+
+    @property
+    def tokens(self):
+        return [event.id for event in self.reply]
+
+    @property
+    def text(self):
+        return "".join(event.text for event in self.reply) + self.end.text
+
+    @property
+    def cached(self):
+        return self.end.cached_tokens
