@@ -19,11 +19,15 @@ class Row:
     preset: str
     prompt: int
     free_gib: float | None = None
+    flags: tuple[str, ...] = ()
 
 
 ROWS = {
     "E1": Row("qwen3-30b-a3b", 4096, free_gib=8),
     "E2": Row("qwen3.5-35b-a3b", 4096, free_gib=8),
+    "K1": Row("qwen3.5-27b", 15216, flags=("--kv-gpu-layers", "0")),
+    "K2": Row("qwen3-8b", 32000, free_gib=7.5),
+    "D1": Row("qwen3.5-27b", 4096, free_gib=12),
     "R1": Row("qwen3-8b", 4096),
     "R2": Row("qwen3-30b-a3b", 4096),
     "R3": Row("qwen3.5-27b", 15216),
@@ -46,7 +50,7 @@ def model_for(row: Row, folder: Path) -> Path:
 
 def measure(row: Row, model: Path, extra: list[str]) -> dict[str, Any]:
     command = [sys.executable, "-m", "orlop", "bench", str(model), "--json", "-t", "8"]
-    command += ["--prompt", str(row.prompt), "--gen", "256", *extra]
+    command += ["--prompt", str(row.prompt), "--gen", "256", *row.flags, *extra]
     if row.free_gib:
         command = [sys.executable, str(HERE / "ballast.py"), str(row.free_gib), *command]
     result: dict[str, Any] = json.loads(subprocess.check_output(command))

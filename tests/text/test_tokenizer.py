@@ -107,7 +107,7 @@ def test_gemma4_merges_by_rank_keeps_line_breaks_whole_and_falls_back_to_bytes()
     assert tokenizer.add_bos
 
 
-def test_bad_vocabularies_and_arguments_are_named():
+def test_bad_vocabularies_and_arguments_are_named(caplog):
     with pytest.raises(UnsupportedError, match="'novel'"):
         make([], pre="novel")
     with pytest.raises(UnsupportedError, match="'bert'"):
@@ -116,8 +116,20 @@ def test_bad_vocabularies_and_arguments_are_named():
         make([], token_type=[1])
     with pytest.raises(FileError, match="no vocabulary"):
         Tokenizer({})
-    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
-        tokenizer = make([], pre="")
+    tokenizer = make([], pre="")
+    assert "names no pre-tokenizer" in caplog.text
     with pytest.raises(UsageError, match="no token -1"):
         tokenizer.decode([-1])
     assert tokenizer.decode(tokenizer.encode("a\ud800")) == "a\ufffd"
+
+
+def test_lists_of_end_and_suppressed_tokens_are_read():
+    tokenizer = make([], eos_token_ids=[5, 6, 10**9], suppress_tokens=[7, -1])
+    assert {5, 6} <= tokenizer.end_ids
+    assert tokenizer.suppressed_ids == {7}
+
+
+@pytest.mark.parametrize("path", [None, "a\0b"])
+def test_what_is_not_a_path_is_refused(path):
+    with pytest.raises(UsageError, match="is not a path"):
+        Tokenizer.load(path)

@@ -13,6 +13,7 @@ from orlop.errors import FileError, UnsupportedError
 from orlop.files import ollama
 from orlop.files.foreign import describe_companion
 from orlop.files.header import Header, TensorInfo, read_header
+from orlop.paths import user_path
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _PLAIN_TYPES = {
@@ -77,7 +78,7 @@ def part_names(name: str) -> list[str]:
 
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
     """Read the header of a GGUF file, or of the split model that it is a part of."""
-    path = Path(path)
+    path = user_path(path)
     paths, headers = _read_parts(path, read_header(path))
     metadata = headers[0].metadata
     if companion := describe_companion(metadata):

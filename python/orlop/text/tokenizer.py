@@ -1,8 +1,8 @@
 """The tokenizer that a GGUF file's metadata describes."""
 
+import logging
 import os
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -13,6 +13,8 @@ from orlop.text.piece_cache import PieceCache
 from orlop.text.pretokenizers import PRE_TOKENIZERS
 from orlop.text.sentencepiece import SentencePiece
 from orlop.text.special import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED, any_of, mark_endings
+
+log = logging.getLogger("orlop")
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -45,6 +47,11 @@ class _Keys:
         token = self.get(f"{role}_token_id", default)
         return token if isinstance(token, int) and 0 <= token < size else None
 
+    def tokens(self, key: str, size: int) -> set[int]:
+        listed = self.get(key)
+        listed = listed if isinstance(listed, list) else []
+        return {token for token in listed if isinstance(token, int) and 0 <= token < size}
+
 
 class Tokenizer:
     """Turns text into token ids and back. It may be shared between threads."""
@@ -55,6 +62,8 @@ class Tokenizer:
     """Whether the model expects `bos_id` before a prompt."""
     end_ids: frozenset[int]
     """Every token that ends a reply."""
+    suppressed_ids: frozenset[int]
+    """Tokens that the model's makers say must never be sampled."""
     controls: dict[str, int]
     """The control tokens, which `encode` recognises only with `special=True`."""
 
@@ -83,7 +92,8 @@ class Tokenizer:
         self.eos_id = keys.token("eos", size, 2 if scored else None)
         self.add_bos = add_bos and self.bos_id is not None
         named = {self.eos_id, keys.token("eot", size), keys.token("eom", size)}
-        endings = mark_endings(ids, self._types)
+        endings = mark_endings(ids, self._types) | keys.tokens("eos_token_ids", size)
+        self.suppressed_ids = frozenset(keys.tokens("suppress_tokens", size))
         self.end_ids = frozenset(token for token in endings | named if token is not None)
 
         marked = [(token, kind) for token, kind in enumerate(self._types) if kind != NORMAL]
@@ -133,10 +143,9 @@ class Tokenizer:
         name = keys.get("pre")
         if not name:
             name = "default"
-            warnings.warn(
+            log.warning(
                 f"{keys.source} names no pre-tokenizer, so it gets the generic one of old GGUF "
-                "files and may answer worse; use a newer conversion of it",
-                stacklevel=2,
+                "files and may answer worse; use a newer conversion of it"
             )
         family = PRE_TOKENIZERS.get(str(name))
         if family is None:

@@ -22,7 +22,8 @@ struct Ticket {
             for (u32 tries = 1; load_acquire(flag(DONE)) != number; tries++) {
                 if (tries % 16) continue;
                 if (load_acquire(flag(FAILED))) break;
-                if (nanoseconds() - start > PATIENCE_NS) store_release(flag(FAILED), 1);
+                if (nanoseconds() - start > PATIENCE_NS && load_acquire(flag(DONE)) != number)
+                    store_release(flag(FAILED), 1);
             }
         }
         __syncthreads();

@@ -29,7 +29,8 @@ struct Line {
         if (desk->failed) return;
         const u64 start = nanoseconds();
         while (load_acquire(flag(which)) != ticket) {
-            if (nanoseconds() - start > PATIENCE_NS) {
+            // The GPU itself may have been away, running another program.
+            if (nanoseconds() - start > PATIENCE_NS && load_acquire(flag(which)) != ticket) {
                 desk->failed = 1;
                 return store_release(flag(FAILED), 1);
             }

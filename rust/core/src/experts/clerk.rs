@@ -113,7 +113,12 @@ impl Clerk {
     }
 
     /// Answers every cached layer of a step of `rows` tokens. None if it was cancelled.
-    pub fn serve(&mut self, rows: usize, pool: &SharedPool, cancel: &AtomicBool) -> Option<Traffic> {
+    pub fn serve(
+        &mut self,
+        rows: usize,
+        pool: &SharedPool,
+        cancel: &AtomicBool,
+    ) -> Option<Traffic> {
         let mut traffic = Traffic::default();
         self.cache.age(rows);
         for layer in 0..self.layers.len() {
