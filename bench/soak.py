@@ -17,8 +17,8 @@ from pathlib import Path
 
 from served import CHAT, Json, Server, split_arguments
 
-LONGEST_PROMPT = 400
-LONGEST_REPLY = 200
+LONGEST_PROMPT = 200
+LONGEST_REPLY = 400
 TOPICS = 64
 PATHS = (CHAT, "/v1/messages", "/v1/responses", "/completion")
 HOST_CACHE_MIB = 32
@@ -28,7 +28,7 @@ MOST_GROWTH_BYTES = 32 << 20
 def server_arguments(clients: int) -> tuple[object, ...]:
     """Slots for half the clients, so that the pool and not the slots runs out."""
     demand = clients * (LONGEST_PROMPT + LONGEST_REPLY) // 2
-    context = max(demand // 4, LONGEST_PROMPT + LONGEST_REPLY + 168)
+    context = max(demand // 4, LONGEST_PROMPT + 2 * LONGEST_REPLY)
     return "-c", context, "-np", max(clients // 2, 1), "--cache-ram", HOST_CACHE_MIB, "--exact"
 
 

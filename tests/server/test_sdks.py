@@ -112,6 +112,7 @@ def test_a_schema_and_a_grammar_shape_the_reply(gpt):
 
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
     assert json.loads(ask(response_format=form)) in ({"city": "Paris"}, {"city": "Oslo"})
+    assert ask(response_format={"type": "json_object"}, max_tokens=2).lstrip().startswith("{")
     assert ask(grammar='root ::= "Lyon" | "Nice"') in ("Lyon", "Nice")
 
 

@@ -171,7 +171,7 @@ def test_a_crowd_on_a_small_pool_and_then_sigterm():
     with serve(DENSE, *soak.server_arguments(clients)) as server:
         result = soak.Soak(server, seed=1).run(clients, seconds=120, requests=3)
         assert result["finished"] and result["left_in_the_stream"] and result["left_early"]
-        assert result["parks"] + result["pauses"]
+        assert result["parks"]
 
         body = {"messages": HELLO, "stream": True, "ignore_eos": True}
         answers = [server.send("/v1/messages", body) for _ in range(clients)]

@@ -129,4 +129,5 @@ def schema(form: Fields) -> dict[str, Any] | None:
     kind = form.choice("type", ("text", "json_object", "json_schema"))
     if kind in (None, "text"):
         return None
-    return (form.child("json_schema") if "json_schema" in form else form).get("schema", dict, {})
+    holder = form.child("json_schema") if "json_schema" in form else form
+    return holder.get("schema", dict) or ({"type": "object"} if kind == "json_object" else {})

@@ -60,7 +60,7 @@ def props(service: Service) -> Json:
 
 
 def memory(service: Service) -> list[Json]:
-    """Each pool by use. With no GPU it is the CPU's."""
+    """Each stage's memory by use. The CPU's weights are mapped from the file, beside its pool."""
     layout, stats = service.engine.plan.layout, service.engine.stats()
     pools = []
     for stage, part in enumerate(layout.parts):
@@ -71,6 +71,8 @@ def memory(service: Service) -> list[Json]:
             "scratch": part.sizes.fixed_bytes - part.sizes.weights_bytes,
         }
         uses["free"] = max(stats["pool_bytes"][stage] - sum(uses.values()), 0)
+        if part.gpu is None:
+            uses["weights"] += part.sizes.mapped_bytes
         name = (
             "CPU" if part.gpu is None else f"GPU {part.gpu}: {layout.machine.gpus[part.gpu].name}"
         )
