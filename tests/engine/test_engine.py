@@ -97,15 +97,6 @@ def test_threads_get_their_own_replies(llm):
         assert list(pool.map(lambda p: "".join(llm.stream(p, **GREEDY)), prompts)) == expected
 
 
-def test_a_dropped_stream_stops_its_work(llm):
-    before = llm.metrics().generated_tokens
-    stream = llm.stream([50], temperature=0)
-    next(stream)
-    del stream
-    llm.erase_slot(0).result()
-    assert llm.metrics().generated_tokens - before < CONTEXT // 2
-
-
 def test_the_context_bounds_prompt_and_reply(llm):
     reply = llm.generate([50] * (CONTEXT - 2), temperature=0)
     assert (len(reply.tokens), reply.finish_reason) == (3, "length")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from engine.loading import DENSE, HYBRID, KINDS, words
-from harness import Backend, feed
+from harness import Backend, error, feed
 from orlop import _core
 from orlop.engine import Model
 from orlop.errors import ContextError, UsageError
@@ -26,7 +26,7 @@ def program(preset):
 
 def placements(backend, preset):
     layers = len(program(preset).layers)
-    whole = [Stage(backend.card, (0, layers))]
+    whole = [Stage(backend.card, (0, layers), cached_layers=tuple(range(layers)))]
     split = [Stage(backend.card, (0, 1)), Stage(backend.card, (1, layers))]
     return whole, split
 
@@ -127,7 +127,7 @@ def test_a_refused_call_changes_nothing():
     with start_on_cpu(HYBRID) as runtime:
         runtime.step([(0, TOKENS, 0), (1, TOKENS[:9], 0)])
         pages, state = runtime.save_pages(0, loose=True), runtime.save_state(0, loose=True)
-        for error, call in (
+        for refusal, call in (
             (UsageError, lambda: runtime.share(0, 1, 100, None)),
             (UsageError, lambda: runtime.share(0, 1, 151, state)),
             (UsageError, lambda: runtime.share(0, 1, 100, pages)),
@@ -139,7 +139,7 @@ def test_a_refused_call_changes_nothing():
             (ContextError, lambda: runtime.restore(1, TOKENS, pages, state)),
             (ContextError, lambda: runtime.share(0, 1, 127, state)),
         ):
-            with pytest.raises(error):
+            with pytest.raises(refusal):
                 call()
         assert [runtime.length(sequence) for sequence in range(3)] == [150, 9, 0]
 
@@ -203,3 +203,26 @@ def test_random_copies_with_kv_on_the_host_change_no_bit(preset, where):
         for sequence in range(3):
             runtime.truncate(sequence, 0)
         assert not any(runtime.stats()["kv_bytes"] + runtime.stats()["host_kv_bytes"])
+
+
+@pytest.mark.parametrize("preset", KINDS)
+def test_a_mixed_step_over_shared_host_pages_is_close_to_separate_ones(backend, preset):
+    """Without `exact`, so with the prefill kernels and the CPU's share of host pages."""
+    if backend.simulated and preset != DENSE:
+        pytest.skip("too slow for the simulator")
+    layers = tuple(range(len(program(preset).layers)))
+    stage = Stage(backend.card, (0, len(layers)), host_kv_layers=layers)
+    text, length = words(2, 160), 130
+    with start_on_cpu(preset) as plain:
+        expected = feed(plain, text[:length], [length])
+        saved = plain.save_pages(0, loose=True), plain.save_state(0, loose=True)
+        expected = np.concatenate([expected, feed(plain, text[length:], [30])])
+    with backend.start(program(preset), Settings(400, 64, sequences=3), stage) as runtime:
+        runtime.restore(0, text[:length], *saved)
+        for target in (1, 2):
+            runtime.share(0, target, length, None)
+        for counts in ((1, 1, 1), (1, 20, 3), (1, 1, 1)):
+            spans = [(s, text[runtime.length(s) :][:count], 1) for s, count in enumerate(counts)]
+            runtime.step(spans)
+            rows = [runtime.length(sequence) - 1 for sequence in range(3)]
+            assert error(runtime.logits(), expected[rows]) < 0.1

@@ -3,8 +3,10 @@
 import math
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import pytest
 from engine.loading import DENSE, HYBRID, KINDS, PATIENCE_S, WINDOWED, Call, load, words
 from orlop import _core
 from orlop.engine import service
-from orlop.engine.request import Failed, PromptTooLongError, QueueFullError, Request
+from orlop.engine.request import Failed, Finished, PromptTooLongError, QueueFullError, Request
 from orlop.errors import DeviceError, UsageError
 from orlop.text.grammar import Grammar
 
@@ -66,12 +68,16 @@ class Gate:
 @pytest.mark.parametrize(
     ("preset", "cache_ram_mib"), [(DENSE, 64), (HYBRID, 64), (WINDOWED, 64), (DENSE, 0)]
 )
-def test_requests_beyond_the_pool_all_finish_with_their_cold_text(cold, preset, cache_ram_mib):
+def test_requests_beyond_the_pool_all_finish_with_their_cold_text(
+    cold, monkeypatch, preset, cache_ram_mib
+):
+    gate = Gate(monkeypatch)
     # Half of the reported sizes fill the pool in the same way.
     scale = 1 if (preset, cache_ram_mib) == (DENSE, 64) else 2
     prompts, count = [words(seed, 200 // scale) for seed in range(4)], 400 // scale
     with load(preset, 1024 // scale, slots=4, cache_ram_mib=cache_ram_mib) as llm:
         calls = [Call(llm, prompt, count) for prompt in prompts]
+        gate.open()
         replies, metrics = [call.reply for call in calls], llm.metrics()
     assert replies == [cold(preset, prompt, count).reply for prompt in prompts]
     assert metrics.pauses > 0
@@ -165,12 +171,12 @@ def test_a_client_that_leaves_stops_within_a_chunk_and_can_resume(cold, monkeypa
 def test_checkpoints_of_ten_times_the_budget_stay_inside_it(cold):
     with load(HYBRID, 256, cache_ram_mib=4) as llm:
         state_bytes = llm._service._runtime.saved_bytes(1)[1]
-        for seed in range(math.ceil((40 << 20) / state_bytes / 8)):
-            prompt = words(seed, 72)
-            assert Call(llm, prompt, 1, checkpoints=range(8, 65, 8)).cached == 0
+        for seed in range(math.ceil((40 << 20) / state_bytes / 3)):
+            prompt = words(seed, 24)
+            assert Call(llm, prompt, 1, checkpoints=[4, 12, 20]).cached == 0
             assert 0 < llm.metrics().cache_bytes <= 4 << 20
         again = Call(llm, prompt)
-        assert (again.reply, again.cached) == (cold(HYBRID, prompt).reply, 64)
+        assert (again.reply, again.cached) == (cold(HYBRID, prompt).reply, 20)
 
 
 def test_a_windowed_prompt_is_reused_after_its_window_has_passed(cold):
@@ -217,11 +223,15 @@ def test_a_history_that_only_grows_is_never_computed_again(cold, preset):
 
 
 @pytest.mark.parametrize("preset", KINDS)
-def test_running_requests_share_a_prefix_that_the_pool_could_not_hold_twice(cold, preset):
+def test_running_requests_share_a_prefix_that_the_pool_could_not_hold_twice(
+    cold, monkeypatch, preset
+):
+    gate = Gate(monkeypatch)
     prompts = [words(0, 300) + words(seed, 5) for seed in (1, 2, 3)]
     with load(preset, 560, slots=3) as llm:
         calls = [Call(llm, prompt, 16) for prompt in prompts]
-        assert all(call.cached >= 297 for call in calls[1:])
+        gate.open()
+        assert [call.cached for call in calls] == [0, 300, 300]
         assert (llm.metrics().parks, llm.metrics().pauses) == (0, 0)
         assert [slot.tokens for slot in llm.slots()] == [320] * 3
     assert calls[2].reply == cold(preset, prompts[2], 16).reply
@@ -331,16 +341,32 @@ def test_no_tokens_asked_for_only_fills_the_cache(llm):
     assert llm.slots()[1].tokens == Call(llm, [*prompt, 5]).cached == 50
 
 
-def test_a_listener_that_raises_cancels_its_request(llm):
-    ended = threading.Event()
+def test_a_listener_that_raises_cancels_its_request(llm, monkeypatch):
+    gate, events = Gate(monkeypatch), SimpleQueue()
 
     def listener(event):
-        if getattr(event, "reason", None) == "cancelled":
-            ended.set()
+        events.put(event)
         raise RuntimeError
 
-    llm.submit(Request([400], ignore_eos=True), listener)
-    assert ended.wait(PATIENCE_S)
+    ticket = llm.submit(Request([400], ignore_eos=True), listener)
+    while not ticket.cancelled:
+        time.sleep(0.001)
+    gate.open()
+    while not isinstance(event := events.get(timeout=PATIENCE_S), Finished):
+        pass
+    assert (event.reason, event.generated_tokens <= 1) == ("cancelled", True)
+
+
+def test_a_dropped_stream_stops_its_work(llm, monkeypatch):
+    gate, before = Gate(monkeypatch), llm.metrics().generated_tokens
+    gate.passes.release(8)
+    stream = llm.stream([400], temperature=0)
+    next(stream)
+    del stream
+    gate.open()
+    for slot in (0, 1):
+        llm.erase_slot(slot).result()
+    assert 0 < llm.metrics().generated_tokens - before <= 9
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from engine.loading import DENSE, HYBRID, KINDS, Call, load, words
 from orlop.errors import FileError, UsageError
-from planner.samples import rig_too_small_for, tiny
+from planner.samples import rig_file, tiny
 
 PROMPT = words(0, 150)
 
@@ -29,7 +29,8 @@ def test_a_restart_on_another_placement_changes_neither_reuse_nor_text(tmp_path,
     assert [cached for cached, _ in expected] == (
         [169, 145, 80] if preset == DENSE else [169, 142, 70]
     )
-    with load(preset, 320, slots=2, rig=rig_too_small_for(tiny(preset), 320)) as llm:
+    with load(preset, 320, slots=2, rig=rig_file(1 << 30)) as llm:
+        assert llm.plan.layout.parts[-1].gpu == 0
         assert llm.restore_slot(1, path).result().tokens == llm.slots()[1].tokens == 169
         assert go_on(llm) == expected
 

@@ -15,8 +15,6 @@ from .request import MOST_LOGPROBS, Listener, PromptTooLongError, Request
 from .sampling import resolve_sampling
 from .task import Task
 
-MOST_HINTS = 8
-"""Each checkpoint ends a chunk early. The first hint and the latest ones are kept."""
 LARGEST_BIAS = 1e30
 
 
@@ -64,9 +62,10 @@ class Intake:
         room = self.context - len(tokens) + 1
         end_ids = self.tokenizer.end_ids | request.stop_ids
         sampling = resolve_sampling(request.sampling, self.metadata, self.context)
+        # A hint costs a step, and what lies between these two was an earlier request's last.
         hints = sorted({n for n in request.checkpoints if _is_count(n) and 0 < n <= len(tokens)})
         return Task(
-            replace(request, prompt=(), checkpoints=hints[:1] + hints[1:][1 - MOST_HINTS :]),
+            replace(request, prompt=(), checkpoints=hints[:1] + hints[-1:]),
             listener,
             tokens,
             room if most is None else min(room, most),

@@ -43,7 +43,7 @@ class Request:
     grammar: Constraint | None = None
     checkpoints: Sequence[int] = ()
     """Lengths of the prompt's prefixes that a later prompt may branch from, such as the end of
-    the system prompt and of the last user message. The prompt's end needs no hint."""
+    the system prompt and of the last user message. Only the first and the last are taken."""
     reuse: bool = True
     """False computes the whole prompt, whatever is cached."""
     slot: int | None = None

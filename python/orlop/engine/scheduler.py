@@ -307,7 +307,7 @@ class Scheduler:
             task.logits[end - rows : end] = self._runtime.logits()[output : output + rows]
         if task.first_token_at is None:
             self._report_progress(task, now)
-        if end < len(task.tokens) and rows > self._limits.chunk // 4:
+        if end + TEMPLATE_TOKENS < len(task.tokens) and rows > self._limits.chunk // 4:
             self._replies_alone_until = now + (now - began) * DECODE_SHARE
         last = history.checkpoints[-1].length if history.checkpoints else 0
         if task.stops[:1] == [end] or last + CHECKPOINT_SPACING <= end < task.prompt_length:
@@ -339,13 +339,14 @@ class Scheduler:
                 return
             if request.grammar is not None and request.grammar.accept(token) is False:
                 raise UsageError("the grammar cannot follow the reply any further; simplify it")
+            text = task.decoder.push(token)
         except Exception as error:
             self._fail(task, _grammar_error(error))
             return
         task.tokens.append(token)
         self.metrics.generated_tokens += 1
         logprobs = None if request.logprobs is None else Logprobs(*task.sampler.logprobs())
-        self._mail.append((task, Token(token, task.decoder.push(token), logprobs)))
+        self._mail.append((task, Token(token, text, logprobs)))
         if task.decoder.stopped:
             self._finish(task, "stop")
         elif len(task.tokens) - task.prompt_length == task.limit:
