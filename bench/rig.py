@@ -57,6 +57,7 @@ class Rig:
         self.job = Job.from_files(Workload(context), limits, emulate=args.emulate)
         self.pick = self.plan()
         self.machine = self.pick.layout.machine
+        self.shares = args.shares or (1.0,) * len(self.machine.gpus)
         self._measured: dict[str, Row] = {}
 
     def job_with(self, **limits: Any) -> Job:
@@ -136,7 +137,7 @@ class Rig:
 
     def kv(self) -> Iterator[Row]:
         """On one split throughout, so that only the choice of layers differs."""
-        shares = self.args.shares or (1.0,) * len(self.machine.gpus)
+        shares = self.shares
         for count in self.args.kv_layers if self.machine.gpus else ():
             turns, slowest = (
                 self.measure(f"{count}, {name}", kv_gpu_layers=count, shares=shares, kv_in_turns=t)
@@ -152,11 +153,12 @@ class Rig:
         return ({"setting": str(point["depth"]), "x": point["depth"], **point} for point in points)
 
     def fact(self) -> Iterator[Row]:
-        """With all KV that can stay in VRAM, and with none."""
+        """Over all cards, with as much KV in VRAM as fits, and with none."""
         model = self.model if self.args.fact_model is None else Model.open(self.args.fact_model)
         context = min(self.args.fact_tokens, model.dry_run.program.trained_context)
         for layers in (None, 0):
-            job = replace(self.job_with(kv_gpu_layers=layers), workload=Workload(context))
+            job = self.job_with(kv_gpu_layers=layers, shares=self.shares or None)
+            job = replace(job, workload=Workload(context))
             with load_engine(model, job) as llm:
                 for name in NAMES[: self.args.runs]:
                     filler = "".join(np.random.default_rng(len(name)).choice(FILLER, context // 4))
@@ -167,7 +169,7 @@ class Rig:
                     stats = llm.stats()
                     host_bytes = sum(stats["host_kv_bytes"])
                     yield {
-                        "setting": "the planner's" if layers is None else "--kv-gpu-layers 0",
+                        "setting": "as much as fits" if layers is None else "--kv-gpu-layers 0",
                         "prompt_tokens": len(ids),
                         "kv_on_host": host_bytes / (host_bytes + sum(stats["resident_kv_bytes"])),
                         "planted": name,
@@ -224,7 +226,7 @@ def arguments() -> argparse.Namespace:
     add("--no-cpu-share", action="store_true", help="send all host bytes over the link")
     add("--splits", type=int, default=5, help="split points to try")
     add("--kv-layers", type=listed(int), default=(0, 2, 4, 8, 16), help="0,2,4,8,16")
-    add("--shares", type=listed(float), help="the split for the kv sweep, as -ts; by default even")
+    add("--shares", type=listed(float), help="the split for kv and fact; by default even")
     add("--points", type=int, default=16, help="depths in the context sweep")
     add("--fact-model", help="a real model for the fact, if MODEL is synthetic")
     add("--fact-tokens", type=int, default=4096)
@@ -241,8 +243,7 @@ def arguments() -> argparse.Namespace:
 
 
 def main() -> int:
-    args, seen = arguments(), set()
-    logging.getLogger("orlop").addFilter(lambda r: not (r.msg in seen or seen.add(r.msg)))  # type: ignore[func-returns-value]
+    args = arguments()
     args.out.mkdir(parents=True, exist_ok=True)
     rig = Rig(args)
     results: dict[str, Any] = {
@@ -276,7 +277,21 @@ def main() -> int:
     return 0 if all(row["found"] for row in results["sweeps"].get("fact", ())) else 1
 
 
+class Once(logging.Filter):
+    """Every load would repeat the same notices."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in self.seen
+        self.seen.add(record.getMessage())
+        return new
+
+
 if __name__ == "__main__":
+    logging.getLogger("orlop").addFilter(Once())
     try:
         sys.exit(main())
     except (Error, OSError) as error:

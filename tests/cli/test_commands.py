@@ -3,15 +3,31 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from html.parser import HTMLParser
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 
 import orlop
+import rig as rig_benchmark
 from orlop.cli import main
 from orlop.engine import Model
-from orlop.machine import read_rig
-from planner.samples import DENSE, EXPERTS, RIGS, hollow, rig_file, rig_too_small_for, tiny
+from orlop.machine import Switch, read_rig, rig_text
+from planner.samples import (
+    DENSE,
+    EXPERTS,
+    RIGS,
+    card,
+    desktop,
+    hollow,
+    rig_file,
+    rig_too_small_for,
+    tiny,
+)
+from synth_gguf.models import PRESETS
+from synth_gguf.write import write_model
 
 SHORT = ("-c", "256", "-n", "6", "--temp", "0")
 
@@ -132,6 +148,10 @@ def test_bench_stays_inside_the_context(cli):
         ("plan MODEL -ctk q3_k", "q8_0"),
         ("plan MODEL -dev Vulkan0", "CUDA0"),
         ("plan MODEL -ngl some", "-ngl"),
+        ("plan MODEL -ts half", "3,1"),
+        ("plan MODEL -sm both", "layer or none"),
+        ("plan MODEL -ot exps", "PATTERN=CPU"),
+        ("plan MODEL --machine RIG --html absent/plan.html", "cannot write"),
         ("plan MODEL --machine absent.toml", "absent.toml"),
         ("plan MODEL --machine RIG --emulate RIG", "one of them"),
         ("plan MODEL --machine RIG -c 100000000", "fits"),
@@ -163,3 +183,58 @@ def test_a_closed_pipe_is_quiet():
     with os.fdopen(writer) as pipe:
         result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_the_page_stands_alone_and_shows_hostile_names_as_text(cli, tmp_path):
+    hostile = "</title></svg><script>alert(1)</script><img src=x onerror='alert(\"2\")'>&lt;"
+    path, rig, page = (tmp_path / name for name in ("model.gguf", "rig.toml", "plan.html"))
+    write_model(path, hostile, replace(PRESETS[DENSE], vocab=1024), False, 0, hollow=True)
+    gpu = replace(card(3, hostile), switch=Switch(hostile, 8))
+    rig.write_text(rig_text(replace(desktop(gpu, gpu), name=hostile)))
+    shown = cli("plan", path, "--machine", rig, "--html", page).out
+    assert "-ctk q8_0 -ctv q8_0: decode" in shown.partition("What would help most")[2]
+
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(page.read_text())
+    assert texts.count(f"{hostile} on {hostile}") == 2
+    assert not {"script", "img", "link"} & {tag for tag, _ in tags}
+    assert not any({"src", "href", "onerror"} & set(attributes) for _, attributes in tags)
+    assert [tag for tag, _ in tags].count("polyline") == 2
+    assert {"The machine", "Memory at full context", "Time per token, by cause"} <= set(texts)
+
+
+def test_placement_flags_reach_the_plan(cli):
+    flags = (
+        "-c 512 -ts 1,3 -sm row -ncmoe 2 -ncffn 1 -nkvo -b 64 -ot 5.ffn_up_exps=CPU,absent=CUDA0"
+    )
+    path, rig = hollow(EXPERTS, 12).file.paths[0], RIGS / "4070-3060.toml"
+    result = cli("plan", path, "--machine", rig, "--json", *flags.split())
+    plan = json.loads(result.out)
+    found = {key: [x["index"] for x in plan["layers"] if x[key]] for key in plan["layers"][0]}
+    assert found["device"] == list(range(3, 12))
+    assert (found["experts_cached"], found["dense_on_host"]) == ([0, 1, 5], [0])
+    assert (found["kv_resident"], plan["chunk"]) == ([], 64)
+    assert "-sm row has no effect" in result.err
+    assert "absent matches no tensor" in result.err
+
+
+def test_the_rig_benchmark_writes_figures_a_table_and_plots(monkeypatch, tmp_path):
+    (tmp_path / "rig.toml").write_text(rig_text(desktop(card(1), card(1, link_gbs=0.5))))
+    flags = "--prompt 130 --gen 2 --runs 1 --splits 1 --kv-layers 1 --points 2 --fact-tokens 200"
+    flags += f" --no-cpu-share --sweeps cards,split,kv,context,fact --out {tmp_path}"
+    arguments = [str(tiny(DENSE)), "--emulate", str(tmp_path / "rig.toml"), *flags.split()]
+    monkeypatch.setattr(sys, "argv", ["rig.py", *arguments])
+    assert rig_benchmark.main() == 1, "random weights cannot find the fact"
+
+    sweeps = json.loads((tmp_path / "results.json").read_text())["sweeps"]
+    assert [row["layers"] for row in sweeps["cards"][1:]] == ["2 on 0", "2 on 1"]
+    assert [row.get("pick") for row in sweeps["split"]] == [True, None]
+    residency = [[x["kv_resident"] for x in r["report"]["plan"]["layers"]] for r in sweeps["kv"]]
+    assert residency == [[1, 0], [0, 1]]
+    assert [row["depth"] for row in sweeps["context"]] == [7, 66, 132]
+    assert [row["kv_on_host"] > 0.3 for row in sweeps["fact"]] == [False, True]
+    assert "slowest link first" in (tmp_path / "results.md").read_text()
+    for name in ("split", "kv", "context"):
+        assert ElementTree.parse(tmp_path / f"{name}.svg").find("{*}polyline") is not None

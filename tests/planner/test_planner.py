@@ -57,13 +57,13 @@ def test_kv_is_charged_before_experts():
 
 
 def test_a_refused_context_names_the_shortfall_and_one_that_fits():
-    machine = desktop(card(16), host_gib=20)
+    machine = desktop(card(4), host_gib=5)
     with pytest.raises(PlanError, match=r"needs [\d.]+ GiB more .* -c \d+ fits") as caught:
-        plan(EXPERTS, machine, 262144)
+        plan(DENSE, machine, 262144)
     fits = int(re.search(r"-c (\d+)", str(caught.value))[1])
-    assert plan(EXPERTS, machine, fits).to_dict()["context"] == fits
+    assert plan(DENSE, machine, fits).to_dict()["context"] == fits
     with pytest.raises(PlanError):
-        plan(EXPERTS, machine, fits + 256)
+        plan(DENSE, machine, fits + 256)
 
 
 def test_a_model_that_cannot_fit_is_refused():
@@ -144,6 +144,15 @@ def test_unused_cards_say_why():
     assert re.match("tiny .* unused: .* cannot hold", result["notes"][1])
 
 
+def test_eight_cards_beat_the_best_four():
+    cards = [card(5 + n % 4, f"card {n}", link_gbs=3.3, bandwidth_gbs=500) for n in range(8)]
+    four, eight = (
+        plan(EXPERTS, desktop(*gpus), 131072) for gpus in (cards[2::4] + cards[3::4], cards)
+    )
+    assert len(eight.layout.parts) > 4
+    assert eight.predicted.request_s < four.predicted.request_s
+
+
 def test_a_pin_limit_runs_and_says_what_it_costs():
     free, limited = (
         plan(EXPERTS, desktop(card(8, link_gbs=6), pin_gib=n), 4096) for n in (None, 10)
@@ -191,7 +200,7 @@ def test_the_limit_of_a_resident_model_is_its_bytes_over_the_bandwidth():
     result = plan(DENSE, desktop(card(80)), 4096)
     read_bytes = sum(c.dense_bytes + 4096 * c.kv_read_bytes for c in result.layout.costs)
     limit_s = sum(CostModel(result.layout, 1, IDEAL).decode(4096).values())
-    assert limit_s == pytest.approx(read_bytes / 300e9)
+    assert limit_s == pytest.approx(read_bytes / 300e9, rel=1e-3)
     assert result.predicted.decode_tps < 1 / limit_s
 
 

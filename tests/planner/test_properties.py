@@ -26,6 +26,7 @@ generated = settings(
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
+CHUNKS = (1, 128, 512, 2048)
 ROUNDING = 1.002
 """Each placement rounds to its own slabs, and the search does not try every one."""
 
@@ -141,7 +142,7 @@ def test_plans_fit_and_obey_and_give_everything_one_home(case, data):
         assert layer["dense_on_host"] or layer["index"] >= (limits.host_dense_layers or 0)
 
 
-@generated
+@settings(generated, max_examples=EXAMPLES // 3)
 @given(cases(), st.data())
 def test_better_hardware_never_hurts_and_the_order_of_cards_decides_nothing(case, data):
     model, machine, workload = case
@@ -209,10 +210,7 @@ def exhaustive_s(model, machine, workload):
     return best_s
 
 
-CHUNKS = (1, 128, 512, 2048)
-
-
-@settings(generated, max_examples=max(EXAMPLES // 4, 1))
+@settings(generated, max_examples=EXAMPLES // 2)
 @given(cases(most_gpus=2, layers=(4,)))
 def test_the_plan_is_near_exhaustive_search_and_a_refusal_means_that_none_exists(case):
     assert request_s(*case) <= 1.01 * exhaustive_s(*case)

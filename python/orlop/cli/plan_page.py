@@ -39,7 +39,7 @@ h3 { font-size: 1rem; margin: 1rem 0 .3rem } body > svg { width: 100%; height: a
           grid-template-rows: repeat(3, 1.2rem); grid-template-columns: 5rem; font-size: .8rem }
 """
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-LONGEST_LABEL = 18
+LONGEST_LABEL = 16
 CURVE_POINTS = 32
 
 

@@ -37,7 +37,8 @@ def best_changes(model: DryRun, plan: Plan, constraints: Constraints) -> list[Ch
     changes = []
     for what, machine, workload in _trials(plan):
         assert workload.context is not None
-        if layout := Search(model, machine, workload, constraints, workload.context).best():
+        search = Search(model, machine, workload, constraints, workload.context)
+        if layout := search.like(plan.layout):
             predicted = CostModel(layout, workload.skew).predict(workload)
             changes.append(Change(what, predicted, plan.predicted.request_s / predicted.request_s))
     changes.sort(key=lambda change: -change.gain)

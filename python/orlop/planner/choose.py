@@ -81,7 +81,10 @@ def _choose_context(search: Callable[[int], Search], wanted: int) -> int:
     # KV takes room only as it grows, so it harms a short request only through what is fixed.
     if layout is None or wanted <= floor or not search(wanted).gpus:
         return wanted
-    if not layout.cpu_layers and layout.settings.chunk >= ROOMY_CHUNK:
+    # Several cards want small chunks anyway, and one card needs large ones only to stream weights.
+    streams = len(layout.parts) == 1 and layout.arena_bytes
+    enough = search(wanted).chunks[-1] if streams else ROOMY_CHUNK
+    if not layout.cpu_layers and layout.settings.chunk >= enough:
         return wanted
 
     def short_request_s(context: int) -> float:

@@ -153,7 +153,7 @@ class CostModel:
         """A stage's part in a decode step. Its layers count the output layer as the last one."""
         efficiency = self.efficiency
         shape = (sequences, sequences, depth, 1.0)
-        seconds, expert_bytes, kv_bytes, kv_flops = self._compute(gpu, start, end, pinned, *shape)
+        seconds, expert_bytes, kv_bytes, kv_flops = self._compute(gpu, start, end, *shape)
         if gpu is None:
             return seconds
         use = memory.use(depth * sequences / self.layout.settings.context)
@@ -163,15 +163,8 @@ class CostModel:
         miss_s = self._s_per_byte(gpu, self.cpu_gbs, efficiency.miss_split, pinned)
         attending_gbs = self.cpu_flops * efficiency.cpu_attention / 1e9 * ratio(kv_bytes, kv_flops)
         attending_gbs = np.minimum(attending_gbs + 1e-9, self.cpu_gbs)
-        kv_s, weight_s = (
-            # Beside cached experts, the CPU helps only with those.
-            np.where(
-                memory.cached_layers > 0,
-                link_s,
-                self._s_per_byte(gpu, cpu_gbs, efficiency.stream_split, pinned),
-            )
-            for cpu_gbs in (attending_gbs, self.cpu_gbs)
-        )
+        kv_s = self._s_per_byte(gpu, attending_gbs, efficiency.stream_split, pinned)
+        weight_s = self._s_per_byte(gpu, self.cpu_gbs, efficiency.stream_split, pinned)
 
         # While the GPU computes, the link fills the ring. The CPU has to wait for its inputs.
         host_kv_bytes = use.host_kv_share * kv_bytes
@@ -190,6 +183,7 @@ class CostModel:
             + memory.cached_layers * efficiency.exchange_s
             + use.host_kv_layers * efficiency.host_kv_layer_s
             + streamed_layers * efficiency.host_layer_s
+            + (host_bytes > 0) * efficiency.unrecorded_s
             + memory.host_layers * efficiency.launch_s
         )
         return seconds
@@ -208,7 +202,7 @@ class CostModel:
     ) -> tuple[dict[str, Figure], Figure]:
         """A stage's part in one chunk around `depth`, and the bytes that it streams for it."""
         shape = (rows, 0, depth, head_share)
-        seconds, expert_bytes, kv_bytes, _ = self._compute(gpu, start, end, pinned, *shape)
+        seconds, expert_bytes, kv_bytes, _ = self._compute(gpu, start, end, *shape)
         if gpu is None:
             return seconds, 0.0
         use = memory.use((depth + rows / 2) / self.layout.settings.context, lent)
@@ -225,7 +219,6 @@ class CostModel:
         gpu: int | None,
         start: Figure,
         end: Figure,
-        pinned: Figure,
         rows: float,
         sequences: int,
         depth: float,
@@ -238,7 +231,7 @@ class CostModel:
         if gpu is None:
             seconds = {RAM: read_s, CPU_ARITHMETIC: work_s, LAUNCHES: launch_s}
         else:
-            crossings = 1.0 * (start > 0) + (end < len(self.layout.costs))
+            crossings = 1 + (end < len(self.layout.costs))
             hand_off_s = crossings * rows * self.layout.row_bytes * self._link_s_per_byte(gpu, 1.0)
             seconds = {VRAM: read_s, GPU_ARITHMETIC: work_s, LAUNCHES: launch_s + hand_off_s}
         return seconds, amounts[0], amounts[1], amounts[2]

@@ -34,6 +34,8 @@ class Efficiency:
     """Waits and merges in decode, per layer with KV on the host."""
     host_layer_s: float = 45e-6
     """The same per layer whose dense weights come from the host."""
+    unrecorded_s: float = 300e-6
+    """A decode step with either is launched kernel by kernel. This much of that is not hidden."""
     step_s: float = 60e-6
     """Python, the launch and sampling or the hand-off, per step and stage."""
     ramp_rows: float = 32
@@ -59,6 +61,7 @@ IDEAL = Efficiency(
     exchange_s=0,
     host_kv_layer_s=0,
     host_layer_s=0,
+    unrecorded_s=0,
     step_s=0,
     ramp_rows=0,
     cpu_at_bandwidth=True,

@@ -75,6 +75,10 @@ class Estimator:
         self._least_kv = min(ratio(kv_bytes, cost["kv_bytes"].sum()), 1)
         self._scratch_bytes = plain.fixed_bytes - fixed.sum()
         self._staging_bytes = plain.staging_bytes
+        # A few layers need less than the whole model, and only a hopeful guess gets checked.
+        self._doubt_bytes = self._scratch_bytes + 3 * cached.slab_bytes
+        if base.settings.pin_limit_bytes is not None:
+            self._doubt_bytes += self._expert_ring_bytes
         self._all_experts_bytes = experts.sum()
         self._cache_mib = rules.limits.expert_cache_mib
 
@@ -126,7 +130,8 @@ class Estimator:
             host_weights_bytes=dense_out,
         )
         host_bytes = experts_out + dense_out + sums.kv_bytes - kv_bytes + self._staging_bytes
-        return Guess(memory, host_bytes, np.maximum(kv_bytes + prompt_bytes - elastic_bytes - 1, 0))
+        lacking_bytes = kv_bytes + prompt_bytes - elastic_bytes - self._doubt_bytes
+        return Guess(memory, host_bytes, np.maximum(lacking_bytes, 0))
 
     def _kv_bytes(self, sums: Sums, banned: Figure) -> Figure:
         """A banned layer still keeps the pages that are being written."""

@@ -22,6 +22,7 @@ MISFIT_S = 1e12
 """Added to the time of what does not fit, so that one number ranks every candidate."""
 PATIENCE = 2
 """Rounding to slabs makes times wiggle, so a walk ends only after so many steps with no gain."""
+CALL_EFFORT = 12
 KV_SHARES = (1.0, 0.99, 0.9, 0.6, 0.0)
 GOLDEN = 0.618034
 
@@ -71,7 +72,8 @@ class Fitter:
         self.base = Layout(machine, settings, (), self.costs, 4 * model.program.values[0])
         self.rules = Rules(model.program, self.costs, machine, limits)
         self.host_room_bytes = host.free_bytes - process_bytes(host)
-        self.dry_runs = 0
+        self.effort = 0
+        """The work done so far, in layers put through a dry run."""
 
         prices = CostModel(self.base, workload.skew)
         self.request = cache(lambda chunk: Request(prices, workload, chunk, context))
@@ -90,7 +92,7 @@ class Fitter:
         return replace(self.base, settings=settings, costs=tuple(costs))
 
     def _sizes(self, chunk: int, stage: Stage) -> Sizes:
-        self.dry_runs += 1
+        self.effort += CALL_EFFORT + stage.layers[1] - stage.layers[0]
         return self.model.sizes(self._at(chunk).settings, stage)
 
     def cuts(self) -> list[int]:
@@ -177,6 +179,7 @@ class Fitter:
     def times(self, span: Span, chunk: int, memory: Memory, host_bytes: Figure) -> Times:
         """Under a pin limit, a stage alone counts on its layers' share of it."""
         (gpu, start, end), limit_bytes = span, self.base.settings.pin_limit_bytes
+        self.effort += 3 * CALL_EFFORT
         pinned: Figure = 1.0
         if limit_bytes is not None:
             share_bytes = limit_bytes * (end - start) / len(self.costs)

@@ -6,7 +6,7 @@ from itertools import accumulate, combinations, permutations
 import numpy as np
 
 from .cost import Times
-from .fit import MISFIT_S, Fitter, misfit_s
+from .fit import CALL_EFFORT, MISFIT_S, Fit, Fitter, misfit_s
 from .memory import Figure
 from .rules import Span
 
@@ -18,7 +18,7 @@ HOST_PRICE_S = 1e-5
 
 
 def neighbours(route: Route, gpus: Sequence[int], steps: Sequence[int]) -> Iterator[Route]:
-    """Layers moved from one stage to another, two stages swapped, or a card exchanged."""
+    """Layers moved from one stage to another, two stages swapped, or a card added or changed."""
     stages = [(gpu, end - start) for gpu, start, end in route]
     if route[0][0] is not None:
         stages.insert(0, (None, 0))
@@ -35,6 +35,8 @@ def neighbours(route: Route, gpus: Sequence[int], steps: Sequence[int]) -> Itera
         yield to_route(swapped)
     for gpu in gpus:
         if all(gpu != used for used, _ in stages):
+            last, has = stages[-1]
+            yield to_route([*stages[:-1], (last, has - 1), (gpu, 1)])
             for index in range(1, len(stages)):
                 yield to_route([*stages[:index], (gpu, stages[index][1]), *stages[index + 1 :]])
 
@@ -131,10 +133,20 @@ class Tables:
                 )
                 least, starts = totals.min(1), totals.argmin(1)
                 reached[cards] = (least.min(0), least.argmin(0), starts)
-                for index, last in enumerate(cards):
+                for index, last in reversed(list(enumerate(cards))):
                     if least[index, -1] < np.inf:
                         found.append(step_back(cards, last, int(starts[index, -1]), self.end))
         return found
+
+    def correct(self, fits: Sequence[Fit]) -> None:
+        """Replace estimates by what the dry run found."""
+        for fit in fits:
+            host_bytes = fit.part.host_bytes
+            score = fit.alone_s + self.frugal * HOST_PRICE_S * host_bytes
+            score += misfit_s(host_bytes - self.fitter.host_room_bytes, fit.lacking_bytes)
+            row = (score, *fit.times[1:], host_bytes, fit.lacking_bytes)
+            self._tables[fit.part.gpu][fit.part.span] = row
+        self._scores.clear()
 
     def host_bytes(self, route: Route) -> float:
         return float(sum(self._tables[gpu][start, end, 4] for gpu, start, end in route))
@@ -154,10 +166,11 @@ class Tables:
 
     def ranked(self, polished: int) -> list[Route]:
         """Best first. The first few are balanced for the pipeline, which `routes` cannot see."""
+        self.fitter.effort += CALL_EFFORT << len(self.gpus)
         routes = sorted(self.routes(), key=self.score)
         steps = (1, 2, 4, 12)
         shared = [r for r in routes if len(r) > 1 and self.score(r) < 1e3 * MISFIT_S][:polished]
         better = [descend(r, self.score, lambda r: neighbours(r, self.gpus, steps)) for r in shared]
         alone = [((gpu, 0, self.end),) for gpu in self.gpus]
-        found = (r for r in dict.fromkeys(better + routes + alone) if self.score(r) < np.inf)
+        found = (r for r in dict.fromkeys(alone + better + routes) if self.score(r) < np.inf)
         return sorted(found, key=self.score)

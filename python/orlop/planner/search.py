@@ -24,8 +24,8 @@ CHUNKS = (1, 8, 32, 128, 256, 512, 1024, 2048, 4096, 8192)
 PROMISING = 1.06
 """A candidate is sized if its estimate comes this near to the best time found."""
 POLISHED = 3
-EFFORT = 30_000
-"""Layers to put through dry runs, after which only what is needed for an answer is tried."""
+EFFORT = 32_000
+"""After so much work, only what is needed for an answer is tried. A clock would not repeat."""
 
 
 class Found(NamedTuple):
@@ -79,6 +79,17 @@ class Search:
             found = self._polish(min((self.size(found.route, n) for n in self.chunks), key=_score))
         return self._widened(found)
 
+    def like(self, layout: Layout) -> Layout | None:
+        """A quick answer where `layout` is the best for inputs that differ a little."""
+        if len(self.gpus) < 2 or self.rules.shares or self.workload.exact:
+            return self.best()
+        route = tuple((part.gpu, *part.span) for part in layout.parts)
+        chunk = max(size for size in self.chunks if size <= layout.settings.chunk)
+        tables = self._tables(chunk, False)
+        routes = [route, *tables.ranked(1)[:1]]
+        found = min((self.size(route, chunk) for route in routes), key=_score)
+        return self._widened(found) if found.score < MISFIT_S else None
+
     def fits(self) -> bool:
         return self._leanest.score < MISFIT_S
 
@@ -96,7 +107,8 @@ class Search:
     def best_with(self, gpu: int) -> float | None:
         """The request's time on the likeliest layouts that use this card, if any of them fits."""
         self.best()
-        using = [(r, n) for _, r, n in self._ranked if any(span[0] == gpu for span in r)]
+        ranked = dict.fromkeys(entry[1:] for entry in self._ranked)
+        using = [(r, n) for r, n in ranked if any(span[0] == gpu for span in r)]
         score = min((self.size(*candidate).score for candidate in using[:2]), default=math.inf)
         return score if score < MISFIT_S else None
 
@@ -111,44 +123,61 @@ class Search:
             route = self._shared_route(0)
             return min((self.size(route, chunk) for chunk in reversed(self.chunks)), key=_score)
 
-        for chunk in reversed(self.chunks):
-            if self._ranked and self._floor_s(chunk) > min(self._ranked, key=_score)[0]:
-                break
-            tables = self._tables(chunk, False)
-            routes = tables.ranked(POLISHED)
-            self._ranked += [(tables.score(route), route, chunk) for route in routes]
-            if routes and tables.host_bytes(routes[0]) > 0.95 * self.fitter.host_room_bytes:
-                tables = self._tables(chunk, True)
-                self._ranked += [(tables.score(r), r, chunk) for r in tables.ranked(POLISHED)]
-        self._ranked.sort(key=_score)
-
+        self._rank()
+        self.fitter.effort = 0
         if not self._ranked or (self._ranked[0][0] >= MISFIT_S and not self.fits()):
             return on_cpu
-
-        # A card alone is sized on a looser test, so that no estimate lets a second one do harm.
-        alone = {r: (s, n) for s, r, n in reversed(self._ranked) if len(r) == 1}
-        loose_s = 2 * self._ranked[0][0]
-        sized = [
-            self.size(r, n) for r, (s, n) in alone.items() if s <= loose_s and r[0][0] is not None
-        ]
-        best_s = min(map(_score, sized), default=math.inf)
-        for estimate_s, route, chunk in self._ranked:
-            if estimate_s > PROMISING * best_s or self._spent() > (0.5 if best_s < MISFIT_S else 1):
-                break
-            sized.append(self.size(route, chunk))
-            best_s = min(best_s, sized[-1].score)
-        starts = sorted(dict.fromkeys((f.score, f.route, f.chunk) for f in sized), key=_score)
-        if best_s >= MISFIT_S and not self.fits():
+        sized = self._size_the_promising() + [on_cpu] * (not self.workload.exact)
+        starts = sorted({found[1:3]: found for found in sized}.values(), key=_score)[:POLISHED]
+        if not starts or (starts[0].score >= MISFIT_S and not self.fits()):
             return on_cpu
         found = min(
-            (self._polish(self.size(*start[1:])) for start in starts[:POLISHED]),
+            (self._polish(start) for start in starts if start.score <= 2 * starts[0].score),
             key=_score,
-            default=on_cpu,
         )
         # Processors round differently, so under `exact` noise must not choose between them.
         if self.workload.exact and self._leanest.route != self.cpu_route:
             return found
         return min(found, on_cpu, key=_score)
+
+    def _rank(self) -> None:
+        for chunk in reversed(self.chunks):
+            if self._ranked and self._floor_s(chunk) > self._ranked[0][0]:
+                return
+            tables = self._tables(chunk, False)
+            routes = self._add_routes(tables, chunk, POLISHED)
+            if routes and tables.host_bytes(routes[0]) > 0.95 * self.fitter.host_room_bytes:
+                self._add_routes(self._tables(chunk, True), chunk, POLISHED)
+
+    def _add_routes(self, tables: Tables, chunk: int, polished: int) -> list[Route]:
+        routes = tables.ranked(polished)
+        self._ranked += [(tables.score(route), route, chunk) for route in routes]
+        self._ranked.sort(key=_score)
+        return routes
+
+    def _size_the_promising(self) -> list[Found]:
+        # A card alone is sized on a looser test, so that no estimate lets a second one do harm.
+        alone: dict[Route, int] = {}
+        for estimate_s, route, chunk in self._ranked:
+            if len(route) == 1 and route != self.cpu_route and estimate_s <= 2 * self._ranked[0][0]:
+                alone.setdefault(route, chunk)
+        sized = [self.size(route, chunk) for route, chunk in alone.items()]
+        seen: set[tuple[Route, int]] = set()
+        while waiting := next((entry for entry in self._ranked if entry[1:] not in seen), None):
+            estimate_s, route, chunk = waiting
+            best_s = min(map(_score, sized), default=math.inf)
+            if estimate_s > PROMISING * best_s or self._spent() > (0.6 if best_s < MISFIT_S else 1):
+                break
+            seen.add((route, chunk))
+            sized.append(found := self.size(route, chunk))
+            # A hopeful estimate may have hidden a better split of the same cards.
+            if found.score > PROMISING * estimate_s and found.fits:
+                tables = self._tables(chunk, False)
+                tables.correct(found.fits)
+                near = neighbours(route, self.gpus, (1,))
+                self._ranked += [(tables.score(other), other, chunk) for other in near]
+                self._add_routes(tables, chunk, 1)
+        return sized
 
     def _floor_s(self, chunk: int) -> float:
         """No layout with this chunk beats the best device for each phase with all at hand."""
@@ -159,7 +188,7 @@ class Search:
         return float(request.generated * min(t.decode_s for t in times) + prompt_s)
 
     def _spent(self) -> float:
-        return self.fitter.dry_runs * (self.cuts[-1] / max(len(self.gpus), 1) + 30) / EFFORT
+        return self.fitter.effort / EFFORT
 
     def _polish(self, found: Found) -> Found:
         """Estimates are a little off, so the exact best may be a step away."""
@@ -174,7 +203,7 @@ class Search:
                     return
                 guessed_s = tables.score(other)
                 promising = guessed_s < max(now_s, tables.score(route)) * PROMISING
-                doubtful = guessed_s >= MISFIT_S and len(other) == len(route)
+                doubtful = guessed_s >= MISFIT_S and len(other) >= len(route)
                 if not trusted or promising or (doubtful and self._spent() < 0.5):
                     yield other
 
