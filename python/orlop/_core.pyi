@@ -144,6 +144,9 @@ class Runtime:
     def sample(self, output: int, sampler: Sampler) -> int:
         """`sampler.sample(self.logits()[output])`, without the copy."""
 
+    def longest_span(self) -> int:
+        """The most tokens in a step of one span: `chunk`, or several chunks on several cards."""
+
     def length(self, sequence: int) -> int: ...
     def truncate(self, sequence: int, length: int) -> int:
         """Forget a sequence's end, and return the length left.

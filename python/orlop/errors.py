@@ -43,3 +43,7 @@ class DeviceError(Error):
 
 class OutOfMemoryError(DeviceError):
     """An allocation was refused at load."""
+
+
+class StalledError(DeviceError):
+    """The GPU gave up waiting for the CPU, as when the process is suspended during a step."""

@@ -15,7 +15,7 @@ from engine.loading import DENSE, HYBRID, KINDS, PATIENCE_S, WINDOWED, Call, loa
 from orlop import _core
 from orlop.engine import service
 from orlop.engine.request import Failed, Finished, PromptTooLongError, QueueFullError, Request
-from orlop.errors import DeviceError, UsageError
+from orlop.errors import DeviceError, StalledError, UsageError
 from orlop.text.grammar import Grammar
 
 
@@ -113,6 +113,15 @@ def test_a_failed_step_fails_its_request_and_a_crash_fails_all(cold, monkeypatch
         assert "MemoryError" in llm.health()
         with pytest.raises(DeviceError, match="stopped"):
             Call(llm, [1])
+
+
+def test_a_stalled_step_is_computed_again(cold, monkeypatch):
+    expected, gate = cold(DENSE, words(1, 20)).reply, Gate(monkeypatch)
+    with load(DENSE, 256) as llm:
+        gate.errors.append(StalledError("the process was suspended"))
+        call = Call(llm, words(1, 20))
+        gate.open()
+        assert (call.reply, gate.errors) == (expected, [])
 
 
 def test_status_answers_during_a_step_and_the_queue_is_bounded(monkeypatch):

@@ -123,3 +123,17 @@ def test_kv_takes_slabs_from_the_cache_and_gives_them_back(backend, program):
         assert full["expert_cache_bytes"] == [(stage.slabs - sizes.kv_slabs) * sizes.slab_bytes]
         assert runtime.truncate(0, 0) == 0
         assert runtime.stats()["expert_cache_bytes"] == empty["expert_cache_bytes"]
+
+
+@pytest.mark.parametrize(("tokens", "outputs"), [(9, 1), (25, 8), (31, 0)])
+def test_a_long_prompt_flows_through_several_cards(backend, program, tokens, outputs):
+    ids = workload(backend)[0][:32].tolist()
+    settings = Settings(context=32, chunk=8, exact=True, threads=2)
+    with backend.start(program, settings) as runtime:
+        assert runtime.longest_span() == 8
+        expected = feed(runtime, ids[: tokens + 1], [8])
+    stages = [Stage(backend.card, (n, n + 1 + n // 2), (n,)) for n in (0, 1, 2)]
+    with backend.start(program, settings, *stages) as runtime:
+        runtime.step([(0, ids[:tokens], outputs)])
+        assert np.array_equal(runtime.logits(), expected[tokens - outputs : tokens])
+        assert np.array_equal(feed(runtime, [ids[tokens]], []), expected[tokens:])

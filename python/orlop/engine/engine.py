@@ -75,6 +75,7 @@ class Engine:
             cache_bytes=cache_bytes,
             checkpoints=serving.checkpoints,
             logit_rows=max(LOGITS_PER_STEP // program.vocabulary, 1),
+            longest_span=runtime.longest_span(),
         )
         self._files = SlotFiles(model, settings, self.context, runtime.saved_bytes)
         self._file_work = ThreadPoolExecutor(1, "orlop files")

@@ -98,6 +98,7 @@ class Intake:
             if not isinstance(value, numbers.Real) or not value <= LARGEST_BIAS:
                 raise UsageError(f"the bias of token {token} is {value!r}; give a number")
             bias[token] = value if value >= -LARGEST_BIAS else -math.inf
+        bias |= dict.fromkeys(self.tokenizer.suppressed_ids, -math.inf)
         if request.ignore_eos:
             bias |= dict.fromkeys(end_ids, -math.inf)
         sampler.set_bias(list(bias.items()))

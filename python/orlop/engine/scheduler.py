@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import Error, UsageError
+from ..errors import Error, StalledError, UsageError
 from .backend import PAGE_TOKENS, Backend, Span
 from .history import TEMPLATE_TOKENS, common_length
 from .host_cache import HostCache
@@ -42,6 +42,8 @@ class Limits:
     checkpoints: int
     logit_rows: int
     """The most rows of logits that a step hands back for one task."""
+    longest_span: int = 0
+    """Several chunks, if a lone prompt can flow through several cards as a pipeline."""
 
 
 @dataclass(frozen=True)
@@ -227,6 +229,8 @@ class Scheduler:
             return rows
 
         wanted = {task: self._wanted_rows(task) for task in tasks if task not in rows}
+        if len(tasks) == 1 and not self.waiting and tasks[0].logits is None:
+            chunk = max(chunk, self._limits.longest_span)
         total = min(len(rows) + sum(wanted.values()), chunk)
         while slots.free_tokens < total and slots.evict_idle():
             pass
@@ -251,11 +255,14 @@ class Scheduler:
         task.parked = self.slots.evict(slot)
         if task.parked is not None:
             task.parked.held = True
+        self._requeue(task, slot)
+        self.metrics.pauses += 1
+
+    def _requeue(self, task: Task, slot: Slot) -> None:
         self.slots.release(slot)
         self.running.remove(task)
         task.slot = None
         bisect.insort(self.waiting, task, key=lambda task: task.id)
-        self.metrics.pauses += 1
 
     def _step(self, rows: dict[Task, int]) -> None:
         spans: list[Span] = []
@@ -366,14 +373,21 @@ class Scheduler:
             metrics.decode_tps = self._recent_rows / max(self._recent_s, 1e-9)
 
     def _recover(self, tasks: list[Task], error: Error) -> None:
-        """The runtime has forgotten the step's sequences. All others are sound."""
+        """The runtime has forgotten the step's sequences. All others are sound.
+
+        A stall is no fault of the requests, so their tokens are computed again.
+        """
         self._failed_steps += 1
         if self._failed_steps == MOST_FAILED_STEPS:
             raise error
         for task in tasks:
             assert task.slot is not None
             self.slots.clear(task.slot)
-            self._fail(task, error)
+            if isinstance(error, StalledError):
+                self._requeue(task, task.slot)
+                self.changed = True
+            else:
+                self._fail(task, error)
 
     def _report_progress(self, task: Task, now: float) -> None:
         assert task.slot is not None and task.started_at is not None

@@ -14,6 +14,9 @@ pub enum Error {
     Device(String),
     #[error("{0}")]
     OutOfMemory(String),
+    /// The device gave up waiting for the host. Trying again may well succeed.
+    #[error("the CPU did not answer the GPU in time; try again, or close busy programs")]
+    Stalled,
     /// The caller's progress callback asked to stop.
     #[error("cancelled")]
     Cancelled,

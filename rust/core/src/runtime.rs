@@ -1,5 +1,6 @@
 //! A loaded model: its stages, and the sequences that run through them.
 
+mod pipeline;
 mod sequences;
 
 use std::sync::{Arc, Mutex};
@@ -13,7 +14,7 @@ use crate::error::ensure;
 use crate::experts::clerk::Traffic;
 use crate::experts::lock;
 use crate::host::PinBudget;
-use crate::kernels::{Rows, Span, slice, slice_mut};
+use crate::kernels::Span;
 use crate::layout::Layout;
 use crate::load::Loader;
 use crate::memory::lineage::Lineage;
@@ -102,7 +103,7 @@ impl Runtime {
             threads: Pool::new(cores.min(MOST_LOADING_THREADS)),
             progress: &mut |done| progress(done, total),
             loaded_bytes: 0,
-            pin_budget: PinBudget(settings.pin_limit_bytes.unwrap_or(usize::MAX)),
+            pin_budget: PinBudget::new(settings.pin_limit_bytes.unwrap_or(usize::MAX)),
         };
         let threads = Arc::new(Mutex::new(settings.thread_pool()));
         let load = |(layout, cubins)| Stage::load(layout, cubins, &threads, &mut loader);
@@ -127,14 +128,14 @@ impl Runtime {
 
     pub fn step(&mut self, appends: &[Append]) -> Result<()> {
         let step = self.prepare(appends, true)?;
-        self.run(&step, appends)
+        self.run(step, appends)
     }
 
     /// Runs a step with each kernel launched and timed by itself.
     pub fn profile(&mut self, appends: &[Append]) -> Result<Timings> {
         let step = self.prepare(appends, false)?;
         self.stages.iter_mut().for_each(|stage| stage.device.start_timing());
-        let outcome = self.run(&step, appends);
+        let outcome = self.run(step, appends);
         let mut total = Timings::new();
         for stage in &mut self.stages {
             for (name, seconds) in stage.device.stop_timing()? {
@@ -145,7 +146,10 @@ impl Runtime {
     }
 
     fn prepare(&self, appends: &[Append], replay: bool) -> Result<Step> {
-        let Settings { chunk, .. } = self.settings;
+        let chunk = match appends {
+            [only] if only.outputs <= self.settings.chunk => self.longest_span(),
+            _ => self.settings.chunk,
+        };
         let vocabulary = self.program.token_ids();
         let (mut spans, mut outputs, mut rows) = (Vec::<Span>::new(), Vec::new(), 0);
         for &Append { sequence, ref tokens, outputs: wanted } in appends {
@@ -179,59 +183,6 @@ impl Runtime {
             false => Shape { rows, spans: spans.clone(), outputs, streamed: false },
         };
         Ok(Step { spans, shape, replay })
-    }
-
-    fn run(&mut self, step: &Step, appends: &[Append]) -> Result<()> {
-        let tokens: Vec<u32> = appends.iter().flat_map(|append| &append.tokens).copied().collect();
-        // SAFETY: stages are idle between steps, and have staging rows for a whole chunk.
-        unsafe { self.weights.embed(&tokens, self.stages[0].residual(), &mut lock(&self.threads)) };
-        appends.iter().for_each(|append| self.tokens[append.sequence].extend(&append.tokens));
-        self.look_up(&step.spans);
-        let mut traffic = Traffic::default();
-        for index in 0..self.stages.len() {
-            if index > 0 {
-                let [from, to] = [index - 1, index].map(|stage| self.stages[stage].residual().addr);
-                let floats = tokens.len() * self.program.width();
-                // SAFETY: as above.
-                unsafe { slice_mut::<f32>(to, floats).copy_from_slice(slice(from, floats)) };
-            }
-            match self.stages[index].run(step, &mut self.pin_budget) {
-                Ok(more) => traffic += more,
-                Err(error) => {
-                    self.recover(step);
-                    return Err(error);
-                }
-            }
-        }
-        if step.shape.spans.is_empty() {
-            self.decode_tokens += step.shape.rows;
-            self.traffic += traffic;
-        }
-        Ok(())
-    }
-
-    /// Gives every stage the table rows of a step whose tokens have joined their sequences.
-    fn look_up(&self, spans: &[Span]) {
-        let histories = spans.iter().flat_map(|span| {
-            (1..=span.rows).map(|count| &self.tokens[span.sequence][..span.first_position + count])
-        });
-        let histories: Vec<&[u32]> = histories.collect();
-        for stage in &self.stages {
-            for (rows, offset) in &stage.layout.lookups {
-                let out = Rows::packed(stage.staged(*offset), rows.width());
-                // SAFETY: stages are idle between steps, and have staging rows for a whole chunk.
-                unsafe { self.weights.look_up(rows, &histories, out, &mut lock(&self.threads)) };
-            }
-        }
-    }
-
-    /// Forgets the sequences of a failed step, whose state may be half written.
-    fn recover(&mut self, step: &Step) {
-        for stage in &mut self.stages {
-            // A device that cannot be reset fails the next step too, with its own error.
-            let _ = stage.reset();
-        }
-        step.spans.iter().for_each(|span| self.forget(span.sequence));
     }
 
     /// The last step's logits, a row at a time.

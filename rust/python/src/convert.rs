@@ -14,6 +14,7 @@ pub fn raise(error: Error) -> PyErr {
         Error::Context(_) => "ContextError",
         Error::Device(_) => "DeviceError",
         Error::OutOfMemory(_) => "OutOfMemoryError",
+        Error::Stalled => "StalledError",
         Error::Cancelled => "Error",
     };
     Python::attach(|py| {

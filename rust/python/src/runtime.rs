@@ -170,6 +170,10 @@ impl Runtime {
         })
     }
 
+    fn longest_span(&self, py: Python<'_>) -> PyResult<usize> {
+        self.with(py, |runtime| Ok(runtime.longest_span()))
+    }
+
     fn length(&self, py: Python<'_>, sequence: usize) -> PyResult<usize> {
         self.with(py, |runtime| runtime.length(sequence))
     }

@@ -66,7 +66,7 @@ impl Office {
                 }
                 outcome => {
                     self.serving = false;
-                    return outcome.ok().flatten().ok_or_else(stalled);
+                    return outcome.ok().flatten().ok_or(Error::Stalled);
                 }
             }
         }
@@ -112,12 +112,6 @@ impl Drop for Office {
         self.steps = None;
         self.thread.take().map(JoinHandle::join);
     }
-}
-
-pub fn stalled() -> Error {
-    Error::Device(
-        "the CPU did not answer the GPU in time; try again, or close busy programs".into(),
-    )
 }
 
 /// A panic fails its step, after which the stage resets what the lock guards.

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use orlop_cpu::Pool;
 
-use crate::Result;
 use crate::device::SharedPool;
+use crate::experts::lock;
 use crate::experts::mailbox::{Flag, VIRTUAL_PATIENCE};
-use crate::experts::{lock, stalled};
 use crate::kernels::{Addr, Rows};
+use crate::{Error, Result};
 
 #[repr(C)]
 pub struct Flags {
@@ -121,7 +121,7 @@ pub unsafe fn serve<T>(
         let outcome = step();
         drop(ending);
         let served = runner.join().unwrap_or(false) && flags.failed.read() == 0;
-        outcome.and_then(|value| served.then_some(value).ok_or_else(stalled))
+        outcome.and_then(|value| served.then_some(value).ok_or(Error::Stalled))
     })
 }
 

@@ -84,7 +84,7 @@ impl HostKv {
         &mut self,
         moves: &[Move],
         device: &mut dyn Device,
-        budget: &mut PinBudget,
+        budget: &PinBudget,
         threads: &mut Pool,
     ) -> Result<()> {
         for moves in moves.chunk_by(|a, b| (a.cache, a.to_host) == (b.cache, b.to_host)) {
@@ -109,7 +109,7 @@ impl HostKv {
         cache: usize,
         slot: usize,
         device: &mut dyn Device,
-        budget: &mut PinBudget,
+        budget: &PinBudget,
         threads: &mut Pool,
     ) {
         let (rack, shelves) = &mut self.racks[cache];

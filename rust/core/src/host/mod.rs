@@ -7,6 +7,9 @@ pub mod feed;
 pub mod kv;
 pub mod routing;
 
+use std::sync::{Arc, Mutex};
+
+use crate::experts::lock;
 use crate::kernels::Addr;
 
 /// The start of some host memory.
@@ -25,20 +28,24 @@ impl Stored {
 }
 
 /// What the pin limit still allows, for all stages together.
-pub struct PinBudget(pub usize);
+#[derive(Clone)]
+pub struct PinBudget(Arc<Mutex<usize>>);
 
 impl PinBudget {
-    pub fn pin(
-        &mut self,
-        device: &mut dyn crate::device::Device,
-        host: Addr,
-        bytes: usize,
-    ) -> Stored {
-        let mut mapped = None;
-        if bytes <= self.0 {
+    pub fn new(bytes: usize) -> Self {
+        Self(Arc::new(Mutex::new(bytes)))
+    }
+
+    pub fn left_bytes(&self) -> usize {
+        *lock(&self.0)
+    }
+
+    pub fn pin(&self, device: &mut dyn crate::device::Device, host: Addr, bytes: usize) -> Stored {
+        let (mut mapped, mut left) = (None, lock(&self.0));
+        if bytes <= *left {
             mapped = device.pin(host, bytes);
             // After a refusal the system is short of pinnable memory, so ask for no more.
-            self.0 = mapped.map_or(0, |_| self.0 - bytes);
+            *left = mapped.map_or(0, |_| *left - bytes);
         }
         Stored { host, mapped }
     }

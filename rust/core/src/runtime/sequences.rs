@@ -132,7 +132,7 @@ impl Runtime {
         let reserved_bytes = self.stages.iter().map(|s| s.layout.sizes.host_kv_bytes).sum();
         let mut stage = self.pinner().map(|index| &mut self.stages[index]);
         work(&mut self.store, &mut lock(&self.threads), &mut |host, bytes| {
-            stage.as_mut()?.pin((host, bytes), &mut self.pin_budget, reserved_bytes)
+            stage.as_mut()?.pin((host, bytes), &self.pin_budget, reserved_bytes)
         })
     }
 
@@ -302,7 +302,7 @@ impl Runtime {
         sources: Sources,
         parts: impl IntoIterator<Item = (Part, &'a Saved)>,
     ) -> Result<()> {
-        let (length, budget) = (self.tokens[sequence].len(), &mut self.pin_budget);
+        let (length, budget) = (self.tokens[sequence].len(), &self.pin_budget);
         let mut stages = self.stages.iter_mut();
         let built = stages.try_for_each(|stage| stage.rebuild(sequence, length, sources, budget));
         let fill = |part| self.exchange(sequence, part, 0, Direction::Restore);

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::{Stage, Step};
 use crate::device::Lane;
 use crate::experts::clerk::Traffic;
-use crate::experts::{REMEMBERED_ROWS, lock, stalled};
+use crate::experts::{REMEMBERED_ROWS, lock};
 use crate::host::feed::Feed;
 use crate::host::routing::{HostPages, Itinerary, Router};
 use crate::host::{PinBudget, errands};
@@ -23,7 +23,7 @@ const BACKGROUND_SHARE: f64 = 0.5;
 
 impl Stage {
     /// Runs a step whose input is in [`Self::residual`]. After an error, call [`Self::reset`].
-    pub fn run(&mut self, step: &Step, pin_budget: &mut PinBudget) -> Result<Traffic> {
+    pub fn run(&mut self, step: &Step, pin_budget: &PinBudget) -> Result<Traffic> {
         let (start, rows, decode) = (Instant::now(), step.shape.rows, step.shape.spans.is_empty());
         let streamed = self.layout.can_stream && rows > self.rows_on_demand;
         let shape = Shape { streamed, ..step.shape.clone() };
@@ -79,7 +79,7 @@ impl Stage {
         // SAFETY: the step was lowered for this tray, and none of its kernels has been launched.
         unsafe { errands::serve(errands, tray, &threads, launch)? };
         if self.office.clerk().device_gave_up() {
-            return Err(stalled());
+            return Err(Error::Stalled);
         }
 
         match decode && from_host && step.replay {
@@ -112,7 +112,7 @@ impl Stage {
         }
     }
 
-    fn move_pages(&mut self, growth: &[Growth], pin_budget: &mut PinBudget) -> Result<()> {
+    fn move_pages(&mut self, growth: &[Growth], pin_budget: &PinBudget) -> Result<()> {
         let (device, mut moves) = (self.device.as_mut(), Vec::new());
         if self.pages.needs_slab(growth, &self.slabs) {
             self.office.land(device)?;

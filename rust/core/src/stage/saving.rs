@@ -130,7 +130,7 @@ impl Stage {
         sequence: usize,
         length: usize,
         sources: Sources,
-        pin_budget: &mut PinBudget,
+        pin_budget: &PinBudget,
     ) -> Result<()> {
         self.office.land(self.device.as_mut())?;
         let (slabs, mut clerk) = (&mut self.slabs, self.office.clerk());
@@ -186,11 +186,11 @@ impl Stage {
     pub fn pin(
         &mut self,
         memory: (Addr, usize),
-        budget: &mut PinBudget,
+        budget: &PinBudget,
         reserved_bytes: usize,
     ) -> Option<Addr> {
         let (host, bytes) = memory;
-        budget.0.checked_sub(reserved_bytes + bytes)?;
+        budget.left_bytes().checked_sub(reserved_bytes + bytes)?;
         let mapped = budget.pin(self.device.as_mut(), host, bytes).mapped;
         mapped.inspect(|_| self.pinned_bytes += bytes)
     }
