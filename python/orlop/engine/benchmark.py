@@ -220,9 +220,10 @@ class _Bench:
         return tokens
 
     def _prefill(self, sequence: int, prompt: list[int]) -> None:
-        for first in range(0, len(prompt), self.chunk):
-            last = first + self.chunk >= len(prompt)
-            self.runtime.step([(sequence, prompt[first : first + self.chunk], int(last))])
+        span = self.runtime.longest_span()
+        for first in range(0, len(prompt), span):
+            last = first + span >= len(prompt)
+            self.runtime.step([(sequence, prompt[first : first + span], int(last))])
 
     def _decode_steps(self, count: int) -> Iterator[list[tuple[int, list[int], int]]]:
         for _ in range(count):

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
-
-import networkx as nx
+from typing import TYPE_CHECKING
 
 from ..runtime import Cuda, Virtual
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -59,6 +60,8 @@ class Machine:
     @cached_property
     def graph(self) -> "nx.DiGraph[str]":
         """Edges point the way weights travel, and carry their rate as `gbs`."""
+        import networkx as nx  # It takes longer to import than most plans take to make.
+
         graph: nx.DiGraph[str] = nx.DiGraph()
         graph.add_node("ram", kind="memory", free_bytes=self.host.free_bytes)
         graph.add_node("bus", kind="switch")
@@ -81,12 +84,8 @@ class Machine:
     def switches(self) -> list[Switch]:
         return list(dict.fromkeys(gpu.switch for gpu in self.gpus if gpu.switch))
 
-    @cached_property
-    def _links_gbs(self) -> list[float]:
-        paths = (nx.shortest_path(self.graph, "ram", f"vram{n}") for n in range(len(self.gpus)))
-        return [min(self.graph.edges[edge]["gbs"] for edge in pairwise(path)) for path in paths]
-
     def host_flow_gbs(self, gpu: int, cpu_gbs: float = 0.0) -> float:
         """The rate at which host memory feeds a GPU and a CPU that takes up to `cpu_gbs`."""
-        cpu_gbs = min(cpu_gbs, self.host.bandwidth_gbs)
-        return min(self._links_gbs[gpu] + cpu_gbs, self.host.shared_gbs)
+        card = self.gpus[gpu]
+        link_gbs = min(card.link_gbs, (card.switch or card).link_gbs)
+        return min(link_gbs + min(cpu_gbs, self.host.bandwidth_gbs), self.host.shared_gbs)

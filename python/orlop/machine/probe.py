@@ -11,8 +11,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
-import networkx as nx
-
 from .. import _core
 from ..errors import DeviceError
 from ..files import cache_dir
@@ -97,6 +95,10 @@ def _with_switches(
     gpus: tuple[Gpu, ...], joint: Mapping[str, float], shared_gbs: float
 ) -> tuple[Gpu, ...]:
     """Cards share a switch if they slow each other more than host memory explains."""
+    if len(gpus) < 2:
+        return gpus
+    import networkx as nx
+
     rivals: nx.Graph[int] = nx.Graph()
     for a, b in combinations(range(len(gpus)), 2):
         both_gbs = joint.get(f"{a}+{b}", math.inf)

@@ -127,7 +127,7 @@ class CostModel:
     def pipeline_s(self, stages: Sequence[Times], chunks: int) -> float:
         """The first chunk passes every stage. Later ones follow at the pace of the busiest part."""
         serial_s = sum(stage.chunk_s for stage in stages)
-        if chunks == 1 or len(stages) == 1:
+        if chunks == 1 or len(stages) == 1 or stages[0].gpu is None:
             return float(chunks * serial_s)
         machine = self.layout.machine
         busy_s = [stage.chunk_s for stage in stages]
@@ -138,7 +138,8 @@ class CostModel:
             )
             busy_s.append(sum(stage.chunk_bytes for stage in behind) / switch.link_gbs / 1e9)
         saved_s = self.efficiency.pipeline * max(serial_s - max(busy_s), 0)
-        return float(chunks * serial_s - (chunks - 1) * saved_s)
+        runs = math.ceil(chunks / (self.efficiency.pipeline_chunks * len(stages)))
+        return float(chunks * serial_s - (chunks - runs) * saved_s)
 
     def stage_decode(
         self,

@@ -25,6 +25,8 @@ class Efficiency:
     prefill_overlap: float = 0.95
     pipeline: float = 0.90
     """Of the time that stages could save by working on consecutive chunks at once."""
+    pipeline_chunks: int = 4
+    """For each stage, after which the pipeline drains."""
     launch_s: float = 2.5e-6
     """A GPU kernel's start, ramp and tail inside a graph."""
     cpu_launch_s: float = 3e-6

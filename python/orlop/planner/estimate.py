@@ -68,7 +68,11 @@ class Estimator:
         spilled = measure(replace(stage, kv_slabs=0))
         streamed = measure(replace(stage, host_layers=tuple(range(count))))
         self._prompt_bytes = plain.prompt_slabs * plain.slab_bytes
-        self._expert_ring_bytes = cached.prompt_slabs * cached.slab_bytes - self._prompt_bytes
+        self._expert_rings_bytes = [
+            max(sizes.prompt_slabs * sizes.slab_bytes - self._prompt_bytes, 0)
+            for sizes in (measure(replace(stage, cached_layers=routed[:1])), cached)
+        ]
+        self._pin_limit_bytes = base.settings.pin_limit_bytes
         self._kv_ring_bytes = spilled.ring_slabs * spilled.slab_bytes
         self._dense_ring_bytes = streamed.ring_slabs * streamed.slab_bytes
         kv_bytes = spilled.kv_slabs * spilled.slab_bytes
@@ -77,8 +81,6 @@ class Estimator:
         self._staging_bytes = plain.staging_bytes
         # A few layers need less than the whole model, and only a hopeful guess gets checked.
         self._doubt_bytes = self._scratch_bytes + 3 * cached.slab_bytes
-        if base.settings.pin_limit_bytes is not None:
-            self._doubt_bytes += self._expert_ring_bytes
         self._all_experts_bytes = experts.sum()
         self._cache_mib = rules.limits.expert_cache_mib
 
@@ -105,7 +107,7 @@ class Estimator:
         )
         least_bytes, all_kv_bytes = sums.kv_bytes * self._least_kv, self._kv_bytes(sums, banned)
         dense_ring_bytes = (dense_out > 0) * self._dense_ring_bytes
-        frame_bytes = self._prompt_bytes + (experts_out > 0) * self._expert_ring_bytes
+        frame_bytes = self._prompt_bytes + (experts_out > 0) * self._expert_ring_bytes(experts_out)
         kv_bytes = all_kv_bytes
         for _ in range(3):
             moved = np.maximum(ratio(all_kv_bytes - kv_bytes, all_kv_bytes), banned > 0)
@@ -133,6 +135,13 @@ class Estimator:
         lacking_bytes = kv_bytes + prompt_bytes - elastic_bytes - self._doubt_bytes
         return Guess(memory, host_bytes, np.maximum(lacking_bytes, 0))
 
+    def _expert_ring_bytes(self, experts_out: Figure) -> Figure:
+        """Experts past the pin limit need room for streaming even with a small chunk."""
+        few_bytes, all_bytes = self._expert_rings_bytes
+        if self._pin_limit_bytes is None:
+            return all_bytes
+        return np.where(experts_out > self._pin_limit_bytes, all_bytes, few_bytes)
+
     def _kv_bytes(self, sums: Sums, banned: Figure) -> Figure:
         """A banned layer still keeps the pages that are being written."""
         return sums.kv_bytes * (1 - banned * (1 - self._least_kv))
@@ -148,7 +157,7 @@ class Estimator:
         kv_bytes = self._kv_bytes(sums, banned) + (banned > 0) * self._kv_ring_bytes
         over_bytes = sums.fixed_bytes + self._scratch_bytes + self._prompt_bytes - room_bytes
         fits = over_bytes + kv_bytes <= 0
-        over_bytes = over_bytes + (sums.experts_may > 0) * self._expert_ring_bytes + 1
+        over_bytes = over_bytes + (sums.experts_may > 0) * self._expert_ring_bytes(over_bytes) + 1
 
         def evicting(out_bytes: Figure, keep_kv: float = 1.0) -> Guess:
             out_bytes = np.where(fits, 0, out_bytes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, combinations, permutations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,17 @@ Route = tuple[Span, ...]
 
 HOST_PRICE_S = 1e-5
 """Per byte, where host memory is short: enough to outweigh any gain in speed."""
+
+
+class Entry(NamedTuple):
+    score: Figure
+    decode_s: Figure
+    chunk_s: Figure
+    chunk_bytes: Figure
+    lacking_bytes: Figure
+    host_bytes: Figure
+    least_host_bytes: Figure
+    """What it could make do with, at some cost in speed."""
 
 
 def neighbours(route: Route, gpus: Sequence[int], steps: Sequence[int]) -> Iterator[Route]:
@@ -74,7 +86,7 @@ class Tables:
         self.request = fitter.request(chunk)
         self.end = cuts[-1]
         self._scores: dict[Route, float] = {}
-        # For each device: the score, the three figures of Times, host bytes and lacking VRAM.
+        # By device, start and end: the fields of Entry.
         self._tables: dict[int | None, Figure] = {}
         rules, estimator = fitter.rules, fitter.estimator(chunk)
         owners = sum(cost.kv_bytes > 0 for cost in fitter.costs)
@@ -90,7 +102,7 @@ class Tables:
             for layer, home in rules.homes.items():
                 wanted &= (home == gpu) | (layer < starts) | (layer >= ends)
             start, end = starts[wanted], ends[wanted]
-            sums, options = estimator.sums(start, end), []
+            sums, options, least = estimator.sums(start, end), [], np.inf
             room_bytes = 0 if gpu is None else fitter.room_bytes(gpu)
             for guess in estimator.typical(sums, room_bytes, fitter.host_room_bytes, banned):
                 if gpu is None:
@@ -98,13 +110,15 @@ class Tables:
                 times = fitter.times((gpu, start, end), chunk, guess.memory, guess.host_bytes)
                 score = self.request.alone_s(times) + frugal * HOST_PRICE_S * guess.host_bytes
                 score += misfit_s(guess.host_bytes - fitter.host_room_bytes, guess.lacking_bytes)
-                figures = (score, *times[1:], guess.host_bytes, guess.lacking_bytes)
+                least = np.minimum(least, guess.host_bytes + guess.lacking_bytes)
+                figures = Entry(score, *times[1:], guess.lacking_bytes, guess.host_bytes, 0)
                 options.append(np.stack(np.broadcast_arrays(*figures), -1))
                 if gpu is None:
                     break
             stacked = np.stack(options)
             table = np.full((self.end + 1, self.end + 1, stacked.shape[-1]), np.inf)
             table[start, end] = stacked[stacked[..., 0].argmin(0), np.arange(len(start))]
+            table[start, end, -1] = least
             self._tables[gpu] = table
 
     def routes(self) -> list[Route]:
@@ -144,23 +158,25 @@ class Tables:
             host_bytes = fit.part.host_bytes
             score = fit.alone_s + self.frugal * HOST_PRICE_S * host_bytes
             score += misfit_s(host_bytes - self.fitter.host_room_bytes, fit.lacking_bytes)
-            row = (score, *fit.times[1:], host_bytes, fit.lacking_bytes)
-            self._tables[fit.part.gpu][fit.part.span] = row
+            row = self._tables[fit.part.gpu][fit.part.span]
+            least = host_bytes if fit.part.gpu is None else min(row[-1], host_bytes)
+            row[:] = Entry(score, *fit.times[1:], fit.lacking_bytes, host_bytes, least)
         self._scores.clear()
 
+    def _entries(self, route: Route) -> list[Entry]:
+        return [Entry(*self._tables[gpu][start, end].tolist()) for gpu, start, end in route]
+
     def host_bytes(self, route: Route) -> float:
-        return float(sum(self._tables[gpu][start, end, 4] for gpu, start, end in route))
+        return float(sum(entry.host_bytes for entry in self._entries(route)))
 
     def score(self, route: Route) -> float:
         if route not in self._scores:
-            rows = [self._tables[gpu][start, end].tolist() for gpu, start, end in route]
-            score = np.inf
-            if all(row[0] < np.inf for row in rows):
-                stages = [Times(span[0], *row[1:4]) for span, row in zip(route, rows, strict=True)]
-                # Stages that are not frugal can still give some host memory back.
-                host_bytes = (sum if self.frugal else max)(row[4] for row in rows)
-                over = misfit_s(host_bytes - self.fitter.host_room_bytes, sum(r[5] for r in rows))
-                score = self.request.total_s(stages) + over
+            entries, score = self._entries(route), np.inf
+            total = Entry(*map(sum, zip(*entries, strict=True)))
+            if total.score < np.inf:
+                stages = [Times(span[0], *e[1:4]) for span, e in zip(route, entries, strict=True)]
+                over_bytes = total.least_host_bytes - self.fitter.host_room_bytes
+                score = self.request.total_s(stages) + misfit_s(over_bytes, total.lacking_bytes)
             self._scores[route] = score
         return self._scores[route]
 

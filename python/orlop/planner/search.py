@@ -146,7 +146,8 @@ class Search:
                 return
             tables = self._tables(chunk, False)
             routes = self._add_routes(tables, chunk, POLISHED)
-            if routes and tables.host_bytes(routes[0]) > 0.95 * self.fitter.host_room_bytes:
+            wanted_bytes = max(map(tables.host_bytes, routes[:POLISHED]), default=0)
+            if wanted_bytes > 0.95 * self.fitter.host_room_bytes:
                 self._add_routes(self._tables(chunk, True), chunk, POLISHED)
 
     def _add_routes(self, tables: Tables, chunk: int, polished: int) -> list[Route]:
