@@ -60,6 +60,7 @@ class Search:
         self.chunks = self._chunks(min(self.top_chunk, workload.prompt_tokens))
         self.size = cache(self._size)
         self._tables = cache(self._make_tables)
+        self._unranked = list(self.chunks)
         self._ranked: list[tuple[float, Route, int]] = []
 
     def _chunks(self, top: int) -> list[int]:
@@ -128,6 +129,9 @@ class Search:
         if not self._ranked or (self._ranked[0][0] >= MISFIT_S and not self.fits()):
             return on_cpu
         sized = self._size_the_promising() + [on_cpu] * (not self.workload.exact)
+        if self._unranked and sized and min(map(_score, sized)) > PROMISING * self._ranked[0][0]:
+            self._rank(min(map(_score, sized)))
+            sized += self._size_the_promising()
         starts = sorted({found[1:3]: found for found in sized}.values(), key=_score)[:POLISHED]
         if not starts or (starts[0].score >= MISFIT_S and not self.fits()):
             return on_cpu
@@ -140,10 +144,12 @@ class Search:
             return found
         return min(found, on_cpu, key=_score)
 
-    def _rank(self) -> None:
-        for chunk in reversed(self.chunks):
-            if self._ranked and self._floor_s(chunk) > self._ranked[0][0]:
+    def _rank(self, known_s: float = 0.0) -> None:
+        """Ever smaller chunks, while they could beat the best estimate or else `known_s`."""
+        while self._unranked:
+            if self._ranked and self._floor_s(self._unranked[-1]) > (known_s or self._ranked[0][0]):
                 return
+            chunk = self._unranked.pop()
             tables = self._tables(chunk, False)
             routes = self._add_routes(tables, chunk, POLISHED)
             wanted_bytes = max(map(tables.host_bytes, routes[:POLISHED]), default=0)
