@@ -20,6 +20,7 @@ def plan(
     threads: int | None = None,
     cache_type_k: str = "f16",
     cache_type_v: str = "f16",
+    sequences: int = 1,
 ) -> Plan:
     """Decide what goes where, from the model's header alone.
 
@@ -28,7 +29,9 @@ def plan(
     from .engine import Job, Model, make_job_plan
     from .planner import Constraints, Workload
 
-    workload = Workload(context, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact))
+    workload = Workload(
+        context, sequences=sequences, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact)
+    )
     constraints = Constraints(threads=threads, kv_gpu_layers=kv_gpu_layers)
     job = Job.from_files(workload, constraints, machine=machine)
     return make_job_plan(Model.open(model, header_only=True), job)
@@ -45,15 +48,19 @@ def load(
     cache_type_k: str = "f16",
     cache_type_v: str = "f16",
     plan: str | os.PathLike[str] | None = None,
+    sequences: int = 1,
 ) -> Engine:
     """Plan and load a model. Close the result, or use it in a `with` block.
 
     `emulate` is a rig file to imitate, and `plan` a file written by `orlop plan --json`.
+    Up to `sequences` calls from different threads run at once.
     """
     from .engine import Job, Model, load_engine
     from .planner import Constraints, Workload
 
-    workload = Workload(context, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact))
+    workload = Workload(
+        context, sequences=sequences, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact)
+    )
     constraints = Constraints(threads=threads, kv_gpu_layers=kv_gpu_layers)
     job = Job.from_files(workload, constraints, emulate=emulate, plan=plan)
     return load_engine(Model.open(model), job)

@@ -67,6 +67,12 @@ def test_run_prints_only_the_reply_however_it_is_asked(cli):
     assert "on the CPU" in piped.err
 
 
+def test_run_takes_a_template_of_the_users_own(cli, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}!")
+    flags = ["-p", "Hi", "--json", "--chat-template-file", tmp_path / "t.jinja", *SHORT]
+    assert json.loads(cli("run", tiny(DENSE), *flags).out)["timings"]["prompt_tokens"] == 3
+
+
 def test_raw_system_and_stop(cli):
     def run(*arguments):
         return json.loads(cli("run", tiny(DENSE), "-p", "Hi", "--json", *SHORT, *arguments).out)

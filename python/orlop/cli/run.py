@@ -10,6 +10,7 @@ from typer import Option
 
 from ..errors import ContextError, TemplateError, UsageError
 from .options import Json, Planning, Source, option
+from .overrides import Overrides
 from .terminal import Meter, notice
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ def run(
     source: Source,
     sampling: SamplingOptions,
     planning: Planning,
+    overrides: Overrides,
     prompt: Annotated[
         str | None, option("-p", "--prompt", metavar="TEXT", help="Else standard input is read.")
     ] = None,
@@ -97,20 +99,23 @@ def run(
     """Answer a prompt, or chat on a terminal. Without MODEL, a small starter model answers."""
     from ..engine import load_engine
     from ..engine.sampling import check_sampling
+    from ..engine.status import Serving
     from ..files import STARTER_MODEL
     from ..planner import explain
 
     if raw and system is not None:
         raise UsageError("--raw has no system message; put that text in the prompt")
     check_sampling(asdict(sampling))
-    job = planning.job()
+    job, changes = planning.job(), overrides.metadata()
     history = [] if system is None else [{"role": "system", "content": system}]
 
     with Meter() as meter:
-        model = source.open(meter, default=f"hf.co/{STARTER_MODEL}")
+        model = overrides.apply(source.open(meter, default=f"hf.co/{STARTER_MODEL}"), changes)
         if prompt is None and not (sys.stdin and sys.stdin.isatty()):
             prompt = _piped_prompt(raw)
-        with load_engine(model, job, meter, chat=not raw) as engine:
+        # A single reply has no later turn to keep checkpoints for.
+        serving = Serving(cache_ram_mib=None if prompt is None else 0)
+        with load_engine(model, job, meter, chat=not raw, serving=serving) as engine:
             meter.clear()
             layout = engine.plan.layout
             notice(" ".join([*explain.placement(layout), f"Context: {layout.settings.context}."]))

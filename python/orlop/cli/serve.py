@@ -14,10 +14,10 @@ from ..errors import TemplateError, UsageError
 from ..progress import Progress
 from ..server.settings import Settings
 from .options import Planning, Source, with_groups
+from .overrides import Overrides
 from .run import SamplingOptions
 from .serve_line import Flag, translate
 from .serve_options import Caching, Network, Operation, Replies, items
-from .serve_overrides import Overrides
 from .terminal import Meter
 
 if TYPE_CHECKING:

@@ -97,6 +97,8 @@ def make_job_plan(model: Model, job: Job, machine: Machine | None = None) -> Pla
         plan = make_plan(*inputs, model.file.size_bytes)
     else:
         plan = restore_plan(job.saved_plan, *inputs, model.file.size_bytes)
+    if plan.layout.settings.k_type == "q4_0":
+        log.warning("Keys in q4_0 can make answers much worse; -ctk q8_0 costs almost nothing.")
     for notice in plan.notices:
         log.warning(notice)
     return plan

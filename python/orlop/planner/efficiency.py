@@ -40,7 +40,7 @@ class Efficiency:
     """A decode step with either is launched kernel by kernel. This much of that is not hidden."""
     step_s: float = 60e-6
     """Python, the launch and sampling or the hand-off, per step and stage."""
-    ramp_rows: float = 32
+    ramp_rows: float = 128
     """Small chunks fill a GPU's tiles badly: each costs as if it had this many more tokens."""
     cpu_at_bandwidth: bool = False
 

@@ -39,7 +39,7 @@ class ChatTemplate:
         if not isinstance(source, str) or not source.strip():
             raise TemplateError(
                 f"{file.name} has no chat template, so it may be a base model; "
-                "use --raw to send the prompt as it is"
+                "use --raw to send the prompt as it is, or give one with --chat-template-file"
             )
         return cls(source, tokenizer, file.metadata.get("tokenizer.chat_template.tool_use"))
 
