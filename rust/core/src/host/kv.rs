@@ -3,12 +3,13 @@
 
 use std::ops::Range;
 
-use orlop_cpu::{PAGE_TOKENS, Pool};
+use orlop_cpu::PAGE_TOKENS;
 
 use super::feed::{Run, Runs};
 use super::{PinBudget, Stored};
 use crate::Result;
-use crate::device::{Device, Lane};
+use crate::device::{Device, Lane, SharedPool};
+use crate::experts::lock;
 use crate::kernels::{Addr, Span, slice_mut};
 use crate::layout::Layout;
 use crate::memory::pages::{Move, Pages, Place};
@@ -85,7 +86,7 @@ impl HostKv {
         moves: &[Move],
         device: &mut dyn Device,
         budget: &PinBudget,
-        threads: &mut Pool,
+        threads: &SharedPool,
     ) -> Result<()> {
         for moves in moves.chunk_by(|a, b| (a.cache, a.to_host) == (b.cache, b.to_host)) {
             let (Move { cache, to_host, .. }, mut runs) = (moves[0], Runs::default());
@@ -103,21 +104,22 @@ impl HostKv {
         device.finish(Lane::Compute)
     }
 
-    /// Makes a slot usable.
+    /// Makes a slot usable. The threads are free during driver calls: pinning may wait for another
+    /// stage's kernel, which may be waiting for them.
     pub fn commit(
         &mut self,
         cache: usize,
         slot: usize,
         device: &mut dyn Device,
         budget: &PinBudget,
-        threads: &mut Pool,
+        threads: &SharedPool,
     ) {
         let (rack, shelves) = &mut self.racks[cache];
         while shelves.len() <= slot / rack.shelf_slots() {
             let shelf = rack.shelf(shelves.len());
             let (start, bytes) = (self.memory.addr() + shelf.start as u64, shelf.len());
             // The driver would fault the pages in on one thread, which is far slower.
-            threads.for_each(bytes.div_ceil(HUGE_PAGE_BYTES), |part| {
+            lock(threads).for_each(bytes.div_ceil(HUGE_PAGE_BYTES), |part| {
                 let offset = part * HUGE_PAGE_BYTES;
                 let len = HUGE_PAGE_BYTES.min(bytes - offset);
                 // SAFETY: no page is on this shelf yet, and each task has its own part of it.

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use super::{Stage, Step};
 use crate::device::Lane;
+use crate::experts::REMEMBERED_ROWS;
 use crate::experts::clerk::Traffic;
-use crate::experts::{REMEMBERED_ROWS, lock};
 use crate::host::feed::Feed;
 use crate::host::routing::{HostPages, Itinerary, Router};
 use crate::host::{PinBudget, errands};
@@ -121,7 +121,7 @@ impl Stage {
             self.pages.prepare(growth, &mut self.slabs, &mut self.office.clerk().cache, &mut moves);
         if !moves.is_empty() {
             self.table.pages_moved();
-            self.kv.make(&moves, device, pin_budget, &mut lock(&self.threads))?;
+            self.kv.make(&moves, device, pin_budget, &self.threads)?;
         }
         placed.ok_or_else(outgrown)
     }

@@ -143,8 +143,7 @@ impl Stage {
         let mut copies = Vec::new();
         for NewPage { cache, place, from } in new_pages.ok_or_else(outgrown)? {
             if let Place::Host { slot } = place {
-                let (device, threads) = (self.device.as_mut(), &mut lock(&self.threads));
-                self.kv.commit(cache, slot, device, pin_budget, threads);
+                self.kv.commit(cache, slot, self.device.as_mut(), pin_budget, &self.threads);
             }
             let bytes = self.layout.caches[cache].kind.page_bytes;
             copies.extend(from.map(|from| (self.end(cache, place), self.end(cache, from), bytes)));
