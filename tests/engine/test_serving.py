@@ -115,13 +115,14 @@ def test_a_failed_step_fails_its_request_and_a_crash_fails_all(cold, monkeypatch
             Call(llm, [1])
 
 
-def test_a_stalled_step_is_computed_again(cold, monkeypatch):
+def test_a_stalled_step_is_computed_again(cold, monkeypatch, caplog):
     expected, gate = cold(DENSE, words(1, 20)).reply, Gate(monkeypatch)
     with load(DENSE, 256) as llm:
         gate.errors.append(StalledError("the process was suspended"))
         call = Call(llm, words(1, 20))
         gate.open()
         assert (call.reply, gate.errors) == (expected, [])
+    assert "a step stalled: the process was suspended" in caplog.text
 
 
 def test_status_answers_during_a_step_and_the_queue_is_bounded(monkeypatch):

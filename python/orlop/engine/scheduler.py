@@ -380,6 +380,9 @@ class Scheduler:
         self._failed_steps += 1
         if self._failed_steps == MOST_FAILED_STEPS:
             raise error
+        if isinstance(error, StalledError):
+            lost = sum(task.computed for task in tasks)
+            log.warning(f"Computing {lost} tokens again, because a step stalled: {error}")
         for task in tasks:
             assert task.slot is not None
             self.slots.clear(task.slot)
