@@ -101,7 +101,8 @@ def serve(
         return _checked(Service(engine, settings, model.dry_run.program.trained_context))
 
     with _logging(operation), Meter() as meter:
-        run.serve(settings, load, meter)
+        # Replicas read the same command line, and pass their own way to serve as `obj`.
+        (invocation.obj or run.serve)(settings, load, meter)
 
 
 def _all_or_refuse(refusals: list[str], *steps: Callable[[], Any]) -> list[Any]:

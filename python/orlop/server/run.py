@@ -138,9 +138,7 @@ def serve(settings: Settings, load: Callable[[Progress], Service], progress: Pro
         except BaseException as error:
             server.failure, server.should_exit = error, True
             return
-        # The vocabulary is a million objects, and each full collection would stall every stream.
-        gc.freeze()
-        sys.setswitchinterval(GIL_TURN_S)
+        favour_streams()
         context, has_key = service.engine.context, bool(settings.access.keys)
         for line in client_settings(url, service.name, context, has_key):
             log.info(line)
@@ -156,6 +154,13 @@ def serve(settings: Settings, load: Callable[[Progress], Service], progress: Pro
         raise server.failure
     if server.interrupted:
         raise KeyboardInterrupt
+
+
+def favour_streams() -> None:
+    """For the whole process, once the model is loaded."""
+    # The vocabulary is a million objects, and each full collection would stall every stream.
+    gc.freeze()
+    sys.setswitchinterval(GIL_TURN_S)
 
 
 def _close(site: Site, loader: threading.Thread) -> None:
