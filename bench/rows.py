@@ -1,63 +1,116 @@
 """Run rows of docs/performance.md: write the synthetic model, shrink the card, run `orlop bench`.
 
-Arguments after `--` go to `orlop bench`.
+Arguments after `--` go to `orlop bench`, or for the row `context` to bench/rig.py.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orlop.machine import Machine, read_rig, rig_text
+
 HERE = Path(__file__).parent
+THREADS = 8
+GENERATED = 256
 
 
 @dataclass(frozen=True)
 class Row:
     preset: str
     prompt: int
+    """For a sweep, the context that it fills."""
     free_gib: float | None = None
     flags: tuple[str, ...] = ()
+    sm75: bool = False
+    link_gbs: float | None = None
+    sweep: bool = False
+
+    def number(self, flag: str) -> int | None:
+        return int(self.flags[self.flags.index(flag) + 1]) if flag in self.flags else None
+
+    def paced(self, machine: Machine) -> Machine:
+        """The first card, behind this row's link."""
+        gpu = machine.gpus[0]
+        link_gbs = min(gpu.link_gbs, self.link_gbs or gpu.link_gbs)
+        pageable_gbs = min(gpu.pageable_link_gbs, link_gbs)
+        gpu = replace(gpu, link_gbs=link_gbs, pageable_link_gbs=pageable_gbs)
+        return replace(machine, gpus=(gpu,))
 
 
+E1 = Row("qwen3-30b-a3b", 4096, free_gib=8)
+R1 = Row("qwen3-8b", 4096)
 ROWS = {
-    "E1": Row("qwen3-30b-a3b", 4096, free_gib=8),
+    "E1": E1,
     "E2": Row("qwen3.5-35b-a3b", 4096, free_gib=8),
     "K1": Row("qwen3.5-27b", 15216, flags=("--kv-gpu-layers", "0")),
     "K2": Row("qwen3-8b", 32000, free_gib=7.5),
     "D1": Row("qwen3.5-27b", 4096, free_gib=12),
-    "R1": Row("qwen3-8b", 4096),
+    "R1": R1,
     "R2": Row("qwen3-30b-a3b", 4096),
     "R3": Row("qwen3.5-27b", 15216),
     "R4": Row("qwen3-8b", 32000),
     "gemma4": Row("gemma4-26b-a4b", 4096, free_gib=8),
     "nemotron": Row("nemotron3-30b-a3b", 4096, free_gib=8),
     "flash-next": Row("qwen3.8-flash-next", 4096, free_gib=11),
+    "E1-sm75": replace(E1, sm75=True),
+    "R1-sm75": replace(R1, sm75=True),
+    "E1-link13": replace(E1, link_gbs=13),
+    "R1-np4": replace(R1, flags=("-np", "4")),
+    "R1-np16": replace(R1, flags=("-np", "16")),
+    "context": Row("qwen3.5-27b", 131072, free_gib=16, sweep=True),
 }
 
 
-def model_for(row: Row, folder: Path) -> Path:
-    path = folder / f"{row.preset}.gguf"
+def model_for(row: Row, folder: Path, *flags: str) -> Path:
+    """`flags` are those of synth_gguf that make another file, such as --tiny."""
+    path = folder / f"{''.join((row.preset, *flags))}.gguf"
     if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        writer = [sys.executable, str(HERE / "synth_gguf"), row.preset, str(partial)]
+        writer = [sys.executable, str(HERE / "synth_gguf"), row.preset, str(partial), *flags]
         subprocess.run([*writer, "--routing", "skewed"], check=True, stdout=sys.stderr)
         partial.rename(path)
     return path
 
 
 def measure(row: Row, model: Path, extra: list[str]) -> dict[str, Any]:
-    command = [sys.executable, "-m", "orlop", "bench", str(model), "--json", "-t", "8"]
-    command += ["--prompt", str(row.prompt), "--gen", "256", *row.flags, *extra]
-    if row.free_gib:
-        command = [sys.executable, str(HERE / "ballast.py"), str(row.free_gib), *command]
-    result: dict[str, Any] = json.loads(subprocess.check_output(command))
-    return result
+    def python(*arguments: object) -> bytes:
+        command = [sys.executable, *map(str, arguments)]
+        if row.free_gib:
+            command = [sys.executable, str(HERE / "ballast.py"), str(row.free_gib), *command]
+        forced = {"ORLOP_FORCE_SM75": "1"} if row.sm75 else {}
+        return subprocess.check_output(command, env=os.environ | forced)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, flags = Path(name), ["-t", THREADS, *row.flags]
+        if row.link_gbs:
+            rig = folder / "rig.toml"
+            python("-m", "orlop", "probe", "-t", THREADS, "--out", rig)
+            rig.write_text(rig_text(row.paced(read_rig(rig))), encoding="utf-8")
+            flags += ["--emulate", rig]
+        if row.sweep:
+            flags += ["--sweeps", "context", "-c", row.prompt, "--points", 10, "--gen", 16]
+            python(HERE / "rig.py", model, "--out", folder, *flags, *extra)
+            found = json.loads((folder / "results.json").read_bytes())
+            points, steps = found["sweeps"]["context"], found["options"]["gen"]
+            return {"gen": steps, "points": points, "machine": found["machine"]}
+        flags += ["--prompt", row.prompt, "--gen", GENERATED]
+        result: dict[str, Any] = json.loads(
+            python("-m", "orlop", "bench", model, "--json", *flags, *extra)
+        )
+        return result
 
 
 def summary(name: str, result: dict[str, Any]) -> str:
+    if "points" in result:
+        speeds = (f"{point['decode_tps']:.1f} at {point['depth']}" for point in result["points"])
+        return f"{name}: decode {', '.join(speeds)}"
     predicted, hits = result["predicted"], result["expert_hit_rate"]
     return (
         f"{name}: prefill {result['prefill_tps']:.0f} (predicted {predicted['prefill_tps']:.0f}), "
@@ -75,13 +128,23 @@ def main() -> None:
     parser.add_argument("rows", nargs="+", choices=ROWS)
     parser.add_argument("--models", type=Path, required=True, help="where models are kept")
     parser.add_argument("--json", type=Path, help="a file to append each result to, as a line")
+    parser.add_argument("--tiny", action="store_true", help="try the commands on tiny models")
     args = parser.parse_args(sys.argv[1:split])
+    failed = []
     for name in args.rows:
-        result = measure(ROWS[name], model_for(ROWS[name], args.models), sys.argv[split + 1 :])
+        try:
+            model = model_for(ROWS[name], args.models, *["--tiny"] * args.tiny)
+            result = measure(ROWS[name], model, sys.argv[split + 1 :])
+        except subprocess.CalledProcessError:
+            # The command has given its reason, and the other rows are still worth having.
+            failed.append(name)
+            continue
         print(summary(name, result), flush=True)
         if args.json:
             with args.json.open("a") as file:
                 print(json.dumps({"row": name, **result}), file=file)
+    if failed:
+        sys.exit(f"rows.py: no result for {', '.join(failed)}")
 
 
 if __name__ == "__main__":

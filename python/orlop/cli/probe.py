@@ -12,14 +12,16 @@ def probe(
     out: Annotated[
         Path | None, option("--out", "-o", metavar="RIG", help="Also write the rig file here.")
     ] = None,
+    threads: Annotated[int | None, option("-t", "--threads", min=1, help="CPU threads.")] = None,
 ) -> None:
     """Measure this machine and print its rig file."""
+    from ..files.atomic import write_text
     from ..machine import probe, rig_text
 
-    text = rig_text(probe.probe(fresh=True))
+    text = rig_text(probe.probe(threads, fresh=True))
     if out is not None:
         try:
-            out.expanduser().write_text(text, encoding="utf-8")
+            write_text(out.expanduser(), text)
         except OSError as error:
             raise RigError(f"cannot write {out}: {error.strerror}; name another file") from error
         notice(f"Wrote {out}.")

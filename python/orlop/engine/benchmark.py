@@ -79,7 +79,7 @@ def benchmark(
         runtime.close()
 
     medians = {name: statistics.median(run[name] for run in results) for name in MEDIANS}
-    predicted = _speeds(CostModel(plan.layout, RANDOM_SKEW), size)
+    predicted = speeds(CostModel(plan.layout, RANDOM_SKEW), size)
     ideal = CostModel(plan.layout, RANDOM_SKEW, IDEAL, medians["expert_hit_rate"])
     return {
         "model": model.file.name,
@@ -91,7 +91,7 @@ def benchmark(
         **medians,
         "predicted": {**plan.predicted.to_dict(), **predicted},
         "prediction_error": {name: predicted[name] / medians[name] - 1 for name in predicted},
-        "limit": _speeds(ideal, size),
+        "limit": speeds(ideal, size),
         "runs": results,
         "load_s": load_s,
         "first_token_s": bench.first_token_s,
@@ -127,7 +127,8 @@ def context_sweep(model: Model, job: Job, points: int, steps: int) -> Iterator[d
         runtime.close()
 
 
-def _speeds(costs: CostModel, size: Size) -> dict[str, float]:
+def speeds(costs: CostModel, size: Size) -> dict[str, float]:
+    """What the cost model expects of one run."""
     sequences = costs.layout.settings.sequences
     step = costs.decode(size.prompt + size.generated / 2, sequences)
     return {

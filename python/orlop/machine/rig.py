@@ -67,7 +67,7 @@ def read_rig(path: str | os.PathLike[str]) -> Machine:
             f"{path} is not a TOML rig file: {error}; `orlop probe` prints an example"
         ) from error
     try:
-        return _machine(tables, path.stem)
+        return from_tables(tables, path.stem)
     except RigError as error:
         raise RigError(f"{path}: {error}") from None
 
@@ -80,7 +80,7 @@ def _decode(data: bytes) -> str:
     return data.decode("utf-8-sig")
 
 
-def _machine(tables: dict[str, Any], default_name: str) -> Machine:
+def from_tables(tables: dict[str, Any], default_name: str) -> Machine:
     _check_names("the file", tables, ("name", "host", "gpu", "switch"))
     if not isinstance(tables.get("host"), dict):
         raise RigError("there must be one [host] table, with free_gib, cores and bandwidth_gbs")
