@@ -1,9 +1,11 @@
-//! Every system call that differs between platforms.
+//! Every system call that differs between platforms. `tests/test_layers.py` keeps them here.
 
 use std::fs::File;
 use std::io;
+use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use memmap2::{Advice, Mmap, MmapOptions, MmapRaw};
 
@@ -36,19 +38,54 @@ impl HostMemory {
     }
 }
 
-pub fn map_file(file: &File) -> io::Result<Mmap> {
-    // SAFETY: the mapping is only read, as plain bytes. A model must not be rewritten while it runs.
-    unsafe { Mmap::map(file) }
+/// How some bytes of a mapping will be read.
+#[derive(Clone, Copy)]
+pub enum Reading {
+    Scattered,
+    Soon,
 }
 
-pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    file.read_exact_at(out, offset)
+/// A file that can be read through system calls or, as a slice, through its mapping.
+pub struct MappedFile {
+    file: File,
+    map: Mmap,
 }
 
-/// Lets the system reuse the memory that caches this part of a file.
-pub fn drop_cached(file: &File, offset: u64, bytes: usize) {
-    // SAFETY: the call only takes integers, and the descriptor is open.
-    unsafe {
-        libc::posix_fadvise(file.as_raw_fd(), offset as _, bytes as _, libc::POSIX_FADV_DONTNEED);
+impl MappedFile {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        // SAFETY: the mapping is only read, as plain bytes. A model must not be rewritten while it runs.
+        let map = unsafe { Mmap::map(&file) }?;
+        Ok(Self { file, map })
+    }
+
+    pub fn read_at(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(out, offset)
+    }
+
+    /// The system is free to take no notice.
+    pub fn advise(&self, bytes: Range<usize>, reading: Reading) {
+        let advice = match reading {
+            Reading::Scattered => Advice::Random,
+            Reading::Soon => Advice::WillNeed,
+        };
+        let _ = self.map.advise_range(advice, bytes.start, bytes.len());
+    }
+
+    /// Lets the system reuse the memory that caches this part of the file.
+    pub fn drop_cached(&self, offset: u64, bytes: usize) {
+        let descriptor = self.file.as_raw_fd();
+        // SAFETY: the call only takes integers, and the descriptor is open.
+        unsafe {
+            libc::posix_fadvise(descriptor, offset as _, bytes as _, libc::POSIX_FADV_DONTNEED);
+        }
+    }
+}
+
+impl Deref for MappedFile {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.map
     }
 }

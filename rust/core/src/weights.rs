@@ -1,10 +1,8 @@
 //! Reads weights out of a model's files.
 
-use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use memmap2::{Advice, Mmap};
 use orlop_cpu::{Pool, dequantize};
 
 use crate::error::ensure;
@@ -12,7 +10,8 @@ use crate::experts::lock;
 use crate::kernels::{Addr, Rows, slice_mut};
 use crate::ops::TableRows;
 use crate::program::{Program, Source, Weight, WeightId};
-use crate::{Error, Result, sys};
+use crate::sys::{MappedFile, Reading};
+use crate::{Error, Result};
 
 /// Some of the loaded bytes of one expert's share of a weight, and where in host memory they go.
 pub struct Read {
@@ -24,23 +23,21 @@ pub struct Read {
 
 pub struct Weights {
     program: Arc<Program>,
-    files: Vec<(File, Mmap)>,
+    files: Vec<MappedFile>,
 }
 
 impl Weights {
     pub fn open(program: Arc<Program>) -> Result<Self> {
         let mut files = Vec::new();
         for path in &program.files {
-            let opened =
-                File::open(path).and_then(|file| sys::map_file(&file).map(|map| (file, map)));
-            files.push(opened.map_err(|error| unreadable(path, &error))?);
+            files.push(MappedFile::open(path).map_err(|error| unreadable(path, &error))?);
         }
         for weight in &program.weights {
             if let Source::File { file, offset, expert_stride } = weight.source {
                 let last = expert_stride.saturating_mul(weight.experts as u64 - 1);
                 let end = offset.saturating_add(last).saturating_add(weight.stored_bytes() as u64);
                 ensure!(
-                    end <= files[file].1.len() as u64,
+                    end <= files[file].len() as u64,
                     File,
                     "{} ends before tensor {}; download it again",
                     program.files[file].display(),
@@ -55,7 +52,7 @@ impl Weights {
     pub fn mapped(&self, id: WeightId) -> (Addr, u64) {
         match &self.program.weights[id].source {
             Source::File { file, offset, expert_stride } => {
-                (self.files[*file].1.as_ptr() as Addr + offset, *expert_stride)
+                (self.files[*file].as_ptr() as Addr + offset, *expert_stride)
             }
             Source::Computed { floats } => (floats.as_ptr() as Addr, 0),
         }
@@ -90,9 +87,9 @@ impl Weights {
                 return Ok(());
             }
         };
-        let file = &self.files[index].0;
+        let file = &self.files[index];
         let fill = |offset, out: &mut [u8]| {
-            sys::read_at(file, offset, out)
+            file.read_at(offset, out)
                 .map_err(|error| unreadable(&self.program.files[index], &error))
         };
         if weight.as_floats {
@@ -104,25 +101,25 @@ impl Weights {
         } else {
             fill(offset + read.bytes.start as u64, out)?;
             if drop_cached {
-                sys::drop_cached(file, offset + read.bytes.start as u64, out.len());
+                file.drop_cached(offset + read.bytes.start as u64, out.len());
             }
         }
         Ok(())
     }
 
-    /// Tells the system how some rows of a table will be read. It is free to take no notice.
-    fn advise(&self, table: WeightId, rows: Range<usize>, advice: Advice) {
+    /// Tells the system how some rows of a table will be read.
+    fn advise(&self, table: WeightId, rows: Range<usize>, reading: Reading) {
         let weight = &self.program.weights[table];
         if let Source::File { file, offset, .. } = weight.source {
             let bytes = weight.quant.row_bytes(weight.columns);
             let start = offset as usize + rows.start * bytes;
-            let _ = self.files[file].1.advise_range(advice, start, rows.len() * bytes);
+            self.files[file].advise(start..start + rows.len() * bytes, reading);
         }
     }
 
     /// Turns off read-ahead in a table, which would fetch megabytes for a row of a hundred bytes.
     pub fn expect_lookups(&self, table: WeightId) {
-        self.advise(table, 0..self.program.weights[table].rows, Advice::Random);
+        self.advise(table, 0..self.program.weights[table].rows, Reading::Scattered);
     }
 
     /// Columns from `first` on of a row of a table that stays in the file.
@@ -130,7 +127,7 @@ impl Weights {
         let Weight { quant, columns, ref source, .. } = self.program.weights[table];
         let stored = match source {
             Source::File { file, offset, .. } => {
-                &self.files[*file].1[*offset as usize + row * quant.row_bytes(columns)..]
+                &self.files[*file][*offset as usize + row * quant.row_bytes(columns)..]
             }
             Source::Computed { floats } => {
                 return out.copy_from_slice(&floats[row * columns + first..][..out.len()]);
@@ -164,8 +161,7 @@ impl Weights {
         // Hashed rows are seldom in memory. Asked for together, they wait for the disk only once.
         if rows.ngrams.is_some() {
             threads.for_each(histories.len(), |row| {
-                picks(row)
-                    .for_each(|pick| self.advise(rows.table, pick..pick + 1, Advice::WillNeed));
+                picks(row).for_each(|pick| self.advise(rows.table, pick..pick + 1, Reading::Soon));
             });
         }
         threads.for_each(histories.len(), |row| {

@@ -1,4 +1,11 @@
 //! What the executor needs of a processor and its memory. It is written once, over this trait.
+//!
+//! # Addresses
+//! [`Device`]'s methods take raw addresses and are not `unsafe`. Work is queued, so what makes a
+//! call sound lasts until its lane has finished, and no block around the call could vouch for it.
+//! The boundary is the [`Stage`](crate::stage::Stage) instead: it owns the device and all memory that
+//! the device is told of, takes every address from its layout, and drops the device first. This
+//! crate is not published, and the bindings pass it no address. Other callers must do as a stage does.
 
 mod cpu;
 mod cuda;

@@ -197,10 +197,13 @@ impl PageTable {
         }
     }
 
+    /// Entries whose copy is refused stay due: [`Self::set`] would find nothing new in them.
     pub fn upload(&mut self, device: &mut dyn Device) -> Result<()> {
-        for entries in self.changed.iter_mut().filter_map(Option::take) {
+        for changed in &mut self.changed {
+            let Some(entries) = changed else { continue };
             let (offset, bytes) = (entries.start as u64 * 8, entries.len() * 8);
             device.upload(Lane::Compute, self.device + offset, self.staged + offset, bytes)?;
+            *changed = None;
         }
         Ok(())
     }
