@@ -31,11 +31,12 @@ def plan(
     advised = html is not None or not as_json
     changes = best_changes(model.dry_run, result, job.constraints) if advised else []
     if html is not None:
+        from ..files.atomic import write_text
         from .plan_page import plan_page
 
         page = plan_page(model.file.name, result, changes)
         try:
-            html.expanduser().write_text(page, encoding="utf-8")
+            write_text(html.expanduser(), page)
         except OSError as error:
             raise UsageError(f"cannot write {html}: {error.strerror}; name another file") from error
         notice(f"Wrote {html}.")

@@ -8,7 +8,6 @@ import hashlib
 import os
 import stat
 import struct
-import tempfile
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from typing import BinaryIO
 
 from .. import _core
 from ..errors import FileError
+from ..files.atomic import NO_ROOM, replacing
 from ..runtime import Settings
 from .history import Checkpoint, History, Snapshot
 from .job import Model
@@ -55,25 +55,18 @@ class SlotFiles:
     def write(self, path: Path, snapshot: Snapshot) -> int:
         """Returns the file's size. A failure leaves an earlier file of that name as it was."""
         try:
-            descriptor, temporary = tempfile.mkstemp(prefix=".orlop-", dir=path.parent)
-            try:
-                with open(descriptor, "wb") as file:
-                    digest = hashlib.sha256()
-                    for piece in self._pieces(snapshot):
-                        digest.update(piece)
-                        file.write(piece)
-                    file.write(digest.digest())
-                    file.flush()
-                    os.fsync(descriptor)
-                    size_bytes = file.tell()
-                Path(temporary).replace(path)
-            finally:
-                Path(temporary).unlink(missing_ok=True)
+            with replacing(path, mode=0o600) as draft, draft.open("wb") as file:
+                digest = hashlib.sha256()
+                for piece in self._pieces(snapshot):
+                    digest.update(piece)
+                    file.write(piece)
+                file.write(digest.digest())
+                return file.tell()
         except OSError as error:
+            way_out = "free some space" if error.errno in NO_ROOM else "check its folder"
             raise FileError(
-                f"cannot write the slot file {path.name}: {error.strerror}; check its folder"
+                f"cannot write the slot file {path.name}: {error.strerror}; {way_out}"
             ) from error
-        return size_bytes
 
     def _pieces(self, snapshot: Snapshot) -> Iterator[bytes]:
         history = snapshot.history

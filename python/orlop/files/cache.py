@@ -1,10 +1,15 @@
 """Where orlop keeps what it can make again."""
 
+import logging
 import os
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from orlop.errors import FileError
+from orlop.files.atomic import replacing
+
+log = logging.getLogger("orlop")
 
 
 def cache_dir() -> Path:
@@ -16,25 +21,42 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("orlop", appauthor=False)
 
 
+def keep(target: Path, content: bytes) -> None:
+    """Store what is quick to make again. A cache that cannot be written only costs time."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as draft:
+            draft.write_bytes(content)
+    except OSError as error:
+        _warn_unwritable(target.parent, error.strerror)
+
+
+@cache
+def _warn_unwritable(folder: Path, cause: str) -> None:
+    log.warning(
+        f"Cannot write to {folder} ({cause}), so each start is slower; "
+        "set ORLOP_CACHE to another folder."
+    )
+
+
 def build_once(target: Path, write: Callable[[Path], None]) -> Path:
     """Create `target` with `write` unless it exists. Nobody ever sees a part of it."""
     if os.path.exists(target):
         return target
-    from filelock import FileLock
+    from filelock import FileLock, Timeout
 
-    # The lock's holder alone uses this name, so what a killed process left is overwritten.
-    partial = target.with_name(target.name + ".partial")
+    lock = FileLock(target.with_name(target.name + ".lock"))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(target.name + ".lock")):
+        try:
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            log.warning(f"Waiting for another process, which is writing {target}.")
+            held = lock.acquire()
+        with held:
             if not target.exists():
-                try:
-                    write(partial)
-                    with partial.open("rb+") as file:
-                        os.fsync(file.fileno())
-                    partial.replace(target)
-                finally:
-                    partial.unlink(missing_ok=True)
+                with replacing(target) as draft:
+                    write(draft)
     except OSError as error:
         raise FileError(
             f"cannot write {target}: {error.strerror}; free some space, "

@@ -4,11 +4,12 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from orlop.errors import DownloadError
+from orlop.files.atomic import NO_ROOM
 from orlop.files.model import part_names
 from orlop.progress import Progress
 
@@ -91,6 +92,7 @@ class Repository:
             return self._cached_folder
         from huggingface_hub import hf_hub_download
 
+        self._remove_abandoned()
         for file in files:
             with self._plain_errors():
                 hf_hub_download(
@@ -101,6 +103,17 @@ class Repository:
                     tqdm_class=_reporter(f"Downloading {file}", self._progress),
                 )
         return self._snapshots_folder() / str(self._revision)
+
+    def _remove_abandoned(self) -> None:
+        """The hub's client never resumes or removes what a killed download left under a random
+        name. It holds the blob's lock for as long as it writes one."""
+        from filelock import FileLock
+
+        folder = self._snapshots_folder().parent
+        for part in folder.glob("blobs/*.*.incomplete"):
+            lock = folder.parent / ".locks" / folder.name / f"{part.name.partition('.')[0]}.lock"
+            with suppress(OSError), FileLock(lock, timeout=0):
+                part.unlink()
 
     def _list(self) -> None:
         if self._offline:
@@ -164,7 +177,7 @@ class Repository:
         # The hub's transports differ by version and share no base class for their failures.
         except Exception as error:
             cause = str(error).partition("\n")[0] or type(error).__name__
-            local = getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS)
+            local = getattr(error, "errno", None) in (*NO_ROOM, errno.EACCES, errno.EROFS)
             remedy = "set HF_HOME to a folder with room" if local else "check the network and retry"
             raise DownloadError(f"cannot download {self.name}: {cause}; {remedy}") from error
 

@@ -2,7 +2,9 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import _core
@@ -21,6 +23,9 @@ OLDEST_ARCH = 75
 # Dense f16 operations per multiprocessor and clock, summed in f32, which GeForce cards halve.
 FLOPS_PER_CLOCK = {75: 512, 80: 2048, 86: 512, 87: 1024, 89: 512, 90: 4096, 100: 8192, 103: 8192}
 OTHER_FLOPS_PER_CLOCK = 512
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
+NONE_USABLE = "Running on the CPU, because no GPU is usable."
 
 _context_bytes: dict[str, int] = {}
 """By UUID. A context is made once in a process, so only the first look shows its size."""
@@ -43,6 +48,12 @@ def find_cards() -> list[Card]:
     try:
         version = _core.driver_version()
         if version is None:
+            if _has_card():
+                log.warning(
+                    "Running on the CPU: this machine has an NVIDIA card, but its driver "
+                    "(libcuda) was not found; install driver 580 or later, or start the "
+                    "container with its GPUs."
+                )
             return []
         if version < OLDEST_DRIVER:
             log.warning(
@@ -55,9 +66,23 @@ def find_cards() -> list[Card]:
         log.warning(f"Running on the CPU, because the NVIDIA driver failed: {error}")
         return []
     cards = [card for ordinal in range(count) if (card := _open(ordinal))]
-    if count and not cards:
-        log.warning("Running on the CPU, because no GPU is usable.")
+    if not count:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        way_out = "check nvidia-smi" if hidden is None else f"CUDA_VISIBLE_DEVICES is {hidden!r}"
+        log.warning(f"Running on the CPU: the NVIDIA driver shows no GPU; {way_out}.")
+    elif not cards:
+        log.warning(NONE_USABLE)
     return cards
+
+
+def _has_card() -> bool:
+    """Whether the bus has an NVIDIA card, with or without a driver."""
+    for device in PCI_DEVICES.glob("*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if vendor == NVIDIA_VENDOR and kind.startswith(DISPLAY_CLASS):
+                return True
+    return False
 
 
 def _open(ordinal: int) -> Card | None:

@@ -4,10 +4,8 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -15,7 +13,7 @@ from pathlib import Path
 
 from .. import _core
 from ..errors import DeviceError
-from ..files import cache_dir
+from ..files.cache import cache_dir, keep
 from ..progress import Progress, silent
 from ..runtime import Unit
 from ..runtime.tables import GRID_TYPES, grid
@@ -103,7 +101,7 @@ def compile_units(units: Sequence[Unit], arch: int, progress: Progress = silent)
             for done, job in enumerate(as_completed(jobs), 1):
                 unit = jobs[job]
                 cubins[unit], _ = job.result()
-                _store(paths[unit], cubins[unit])
+                keep(paths[unit], hashlib.sha256(cubins[unit]).digest() + cubins[unit])
                 progress(_ACTIVITY, done, len(missing))
         finally:
             pool.shutdown(cancel_futures=True)
@@ -173,13 +171,3 @@ def _load(path: Path) -> bytes | None:
         return None
     checksum, cubin = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
     return cubin if hashlib.sha256(cubin).digest() == checksum else None
-
-
-def _store(path: Path, cubin: bytes) -> None:
-    """A cache that cannot be written only costs time."""
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            partial = Path(scratch, path.name)
-            partial.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            partial.replace(path)

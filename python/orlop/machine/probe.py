@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,10 +12,10 @@ from itertools import combinations
 
 from .. import _core
 from ..errors import DeviceError
-from ..files import cache_dir
+from ..files.cache import cache_dir, keep
 from ..runtime import Virtual
 from . import host, together
-from .cards import Card, find_cards
+from .cards import NONE_USABLE, Card, find_cards
 from .graph import Gpu, Host, Machine, Switch
 from .rig import MOST_GPUS
 
@@ -37,6 +36,8 @@ def probe(threads: int | None = None, *, gpus: bool = True, fresh: bool = False)
     cards = find_cards() if gpus else []
     usable = [(card, gpu) for card in cards[:MOST_GPUS] if (gpu := _gpu(card, fresh))]
     found = tuple(gpu for _, gpu in usable)
+    if cards and not found:
+        log.warning(NONE_USABLE)
     rates = _cpu_rates(cores, fresh)
     shared_gbs = rates["read_gbs"]
     if found:
@@ -149,15 +150,10 @@ def _remembered(
     digest = hashlib.sha256(ascii((CACHE_FORMAT, *identity)).encode()).hexdigest()[:24]
     path = cache_dir() / "probe" / f"{digest}.json"
     if not fresh:
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
             return _rates(json.loads(path.read_bytes()), names)
     rates = _rates(measure(), names)
-    # A cache that cannot be written only costs the next start its measurement.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(rates))
-        draft.replace(path)
+    keep(path, json.dumps(rates).encode())
     return rates
 
 
