@@ -9,11 +9,11 @@ from typing import Annotated, NoReturn
 import typer
 
 from ..errors import Error
+from ..interrupts import INTERRUPTED
 from . import bench, plan, probe, run, serve
 from .options import with_groups
 from .terminal import printable, show_notices
 
-INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 app = typer.Typer(

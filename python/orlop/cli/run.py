@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ..errors import ContextError, TemplateError, UsageError
+from ..interrupts import survivable
 from .options import Json, Planning, Source, option
 from .overrides import Overrides
 from .terminal import Meter, notice
@@ -123,7 +124,8 @@ def run(
                 engine, None if max_tokens < 0 else max_tokens, stop, sampling, as_json
             )
             if prompt is None:
-                _chat(speaker, meter, history, raw)
+                with survivable():
+                    _chat(speaker, meter, history, raw)
             else:
                 speaker.answer(prompt if raw else [*history, {"role": "user", "content": prompt}])
 
