@@ -184,7 +184,7 @@ class Engine:
             size_bytes = self._files.write(path, snapshot)
             return SlotFile(len(snapshot.history.tokens), size_bytes, time.perf_counter() - began)
 
-        return self._file_work.submit(save)
+        return self._in_background(save)
 
     def restore_slot(self, slot: int, path: Path) -> Future[SlotFile]:
         """A link, or a missing, damaged or foreign file, gives FileError and changes nothing."""
@@ -198,7 +198,7 @@ class Engine:
             self._on_slot(slot, lambda idle: slots.install(idle, snapshot), count).result()
             return SlotFile(count, size_bytes, time.perf_counter() - began)
 
-        return self._file_work.submit(restore)
+        return self._in_background(restore)
 
     def erase_slot(self, slot: int) -> Future[int]:
         """Forget a slot's sequence, and count its tokens."""
@@ -218,6 +218,14 @@ class Engine:
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             return self.template.encode(prompt)  # type: ignore[arg-type]
         return self._intake.ids(prompt)
+
+    def _in_background(self, work: Callable[[], T]) -> Future[T]:
+        try:
+            return self._file_work.submit(work)
+        except RuntimeError:
+            # Another thread may have closed the engine just now.
+            self._service.check_open()
+            raise
 
     def _on_slot(self, slot: int, work: Callable[[Slot], T], tokens: int = 0) -> Future[T]:
         result: Future[T] = Future()

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import threading
 import time
 from dataclasses import replace
@@ -43,6 +44,7 @@ class Service:
         self._inbox: SimpleQueue[Task | Chore | None] = SimpleQueue()
         self._outbox: SimpleQueue[Mail | None] = SimpleQueue()
         self._stats_at = 0.0
+        self._process = os.getpid()
         self._threads = [
             threading.Thread(target=work, name=f"orlop {name}", daemon=True)
             for name, work in (("scheduler", self._schedule), ("events", self._call_listeners))
@@ -51,6 +53,8 @@ class Service:
             thread.start()
 
     def check_open(self) -> None:
+        if os.getpid() != self._process:
+            raise UsageError("a model does not survive a fork; load it in the process that uses it")
         if self._error is not None:
             raise type(self._error)(str(self._error))
 
