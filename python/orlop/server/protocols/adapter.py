@@ -145,6 +145,28 @@ def text_of(parts: Iterable[Fields]) -> str:
     return "\n".join(filter(None, texts))
 
 
+def check_forced_tool(body: Fields, own_kinds: tuple[str, ...]) -> None:
+    """Refuse to force a tool of a kind that only a provider runs, since those are dropped."""
+    tools, choice = body.children("tools"), body.raw("tool_choice")
+    if isinstance(choice, dict):
+        given = body.child("tool_choice")
+        choice = given.get("type", str)
+        if choice == "allowed_tools":
+            tools, choice = given.children("tools"), given.raw("mode")
+        elif "name" in given and choice in ("tool", *own_kinds):
+            tools = [tool for tool in tools if tool.raw("name") == given.raw("name")]
+            choice = "required"
+        elif choice not in (None, "auto", "none", "any", "tool", *own_kinds):
+            tools, choice = [given], "required"
+    kinds = [tool.get("type", str, own_kinds[0]) for tool in tools]
+    if choice in ("required", "any") and kinds and set(kinds).isdisjoint(own_kinds):
+        raise body.refuse(
+            "tool_choice",
+            f"forces a tool of type {kinds[0][:40]!r}, which only a provider can run and orlop "
+            "drops; offer a function that your client runs, or let the choice be auto",
+        )
+
+
 def function_tool(name: str, tool: Fields, parameters: Json | None) -> Json:
     function: Json = {"name": name, "description": tool.get("description", str, "")}
     function["parameters"] = parameters or {"type": "object", "properties": {}}

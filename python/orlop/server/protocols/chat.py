@@ -31,6 +31,7 @@ class Chat(TurnAdapter):
                 tools.append({"type": "function", "function": tool.child("function").values})
             else:
                 note_dropped_tool(kind[:40])
+        adapter.check_forced_tool(body, ("function",))
         choice: str | Json | None
         if isinstance(body.raw("tool_choice"), dict):
             name = body.child("tool_choice").child("function").need("name", str)

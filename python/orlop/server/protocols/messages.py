@@ -48,6 +48,7 @@ class Messages(TurnAdapter):
                 note_dropped_tool(kind[:40])
         choice, output = body.child("tool_choice"), body.child("output_config")
         named = TOOL_CHOICES[choice.choice("type", tuple(TOOL_CHOICES)) or "auto"]
+        adapter.check_forced_tool(body, ("custom",))
         thinking = body.child("thinking")
         mode = thinking.get("type", str)
         return Conversation(

@@ -75,6 +75,7 @@ def read_conversation(body: Fields) -> Conversation:
         for item in body.children("input"):
             _add_item(messages, item, toolbox)
 
+    adapter.check_forced_tool(body, ("function", "custom", "namespace"))
     tools, choice = toolbox.functions, body.raw("tool_choice")
     if not isinstance(choice, dict):
         choice = body.choice("tool_choice", MODES)
