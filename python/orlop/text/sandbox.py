@@ -24,6 +24,11 @@ MAX_INTEGER_BITS = 1 << 12
 
 _deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
 _PADDING_METHODS = frozenset({"center", "ljust", "rjust", "zfill", "expandtabs"})
+_STRUCTURAL_FILTERS = frozenset(
+    {"attr", "count", "d", "default", "dictsort", "first", "items", "last", "length", "list", "map"}
+    | {"reject", "rejectattr", "reverse", "select", "selectattr", "sort", "unique"}
+)
+"""These never turn their subject into text, and templates call them on all messages in loops."""
 _HUGE_WIDTH = re.compile(r"[%:][-+ #<>^=.]*(?:\d{7}|\*|\{)")
 
 
@@ -56,6 +61,28 @@ def _checked(value: Any) -> Any:
     return value
 
 
+def _printable(value: Any) -> Any:
+    """Refuse a value whose text is too long. A small list can hold another many times over."""
+    if type(value) is not str:
+        _check(_text_size(value, {}))
+    return value
+
+
+def _text_size(value: Any, known: dict[int, int]) -> int:
+    """At least how many characters it prints as. Each container is visited once."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, Namespace):
+        value = value._Namespace__attrs
+    if not isinstance(value, list | tuple | dict):
+        return 1
+    if id(value) not in known:
+        known[id(value)] = 1
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        known[id(value)] += sum(1 + _text_size(item, known) for item in _paced(items))
+    return known[id(value)]
+
+
 def _paced(items: Iterable[Any]) -> Iterator[Any]:
     deadline = _deadline.get()
     for item in items:
@@ -74,6 +101,8 @@ def _concat(pieces: Iterable[str]) -> str:
 
 def _check_growth(name: str, subject: Any, *arguments: Any) -> None:
     """Refuse beforehand the operations that can multiply a size in one step."""
+    if name == "round" and arguments and abs(arguments[0]) > MAX_INTEGER_BITS:
+        _check(MAX_CHARACTERS + 1)
     if not arguments or not isinstance(subject, Sized):
         return
     first, text = arguments[0], isinstance(subject, str) and subject
@@ -94,14 +123,17 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        _check_growth(name, *args[takes_context:], *kwargs.values())
+        values = (*args[takes_context:], *kwargs.values())
+        if name not in _STRUCTURAL_FILTERS:
+            _printable(values)
+        _check_growth(name, *values)
         return _checked(function(*args, **kwargs))
 
     return guarded
 
 
 def _refuse(message: object) -> NoReturn:
-    reason = " ".join(str(message).split()).rstrip(".")
+    reason = " ".join(str(_printable(message)).split()).rstrip(".")
     raise TemplateError(f"the chat template refuses the messages: {reason}; change them to suit")
 
 
@@ -131,12 +163,17 @@ class _Instrument(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = nodes.Filter(node.iter, "_paced", [], [], None, None, lineno=node.lineno)
+        node.iter = _through("_paced", node.iter)
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
-        return nodes.Filter(node, "_checked", [], [], None, None, lineno=node.lineno)
+        node.nodes = [_through("_printable", part) for part in node.nodes]
+        return _through("_checked", node)
+
+
+def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 class _Environment(SandboxedEnvironment):
@@ -148,13 +185,14 @@ class _Environment(SandboxedEnvironment):
             trim_blocks=True,
             lstrip_blocks=True,
             optimized=False,
+            finalize=_printable,
             extensions=[loopcontrols, _Generation],
         )
         del self.globals["lipsum"]
         self.globals["raise_exception"] = _refuse
         self.filters.update(tojson=_to_json, from_json=json.loads, fromjson=json.loads)
         self.filters = {name: _guarded(name, function) for name, function in self.filters.items()}
-        self.filters.update(_paced=_paced, _checked=_checked)
+        self.filters.update(_paced=_paced, _checked=_checked, _printable=_printable)
 
     def getattr(self, subject: Any, name: str) -> Any:
         """Templates read these in loops over all pairs of messages, and neither can be unsafe."""
@@ -165,9 +203,14 @@ class _Environment(SandboxedEnvironment):
             return subject[name]
         return super().getattr(subject, name)
 
+    def is_safe_attribute(self, subject: Any, name: str, value: Any) -> bool:
+        unbounded = isinstance(subject, str | int) and name in ("translate", "to_bytes")
+        return not unbounded and super().is_safe_attribute(subject, name, value)
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)
         if isinstance(subject := getattr(method, "__self__", None), str):
+            _printable((args, kwargs))
             _check_growth(method.__name__, subject, *args)
         _checked(subject)
         return _checked(super().call(context, function, *args, **kwargs))
@@ -181,5 +224,5 @@ class _Environment(SandboxedEnvironment):
             if isinstance(items, Sized) and isinstance(times, int):
                 _check(len(items) * times)
         elif operator == "%":
-            _check_growth("format", left, right)
+            _check_growth("format", left, _printable(right))
         return _checked(super().call_binop(context, operator, left, right))
