@@ -5,6 +5,7 @@ Kernels are read from the checkout, or from the folder in ORLOP_KERNELS.
 """
 
 import ctypes
+import itertools
 import os
 import re
 import subprocess
@@ -17,6 +18,7 @@ from orlop.runtime import Unit
 from . import build
 
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+NEVER = 1 << 60
 _installed_arch = 90
 
 
@@ -49,6 +51,28 @@ def install(arch=90, devices=1, memory_bytes=8 << 30):
     driver = _load(build.driver())
     driver.simulator_configure(arch, SHARED_BYTES[arch], devices, ctypes.c_size_t(memory_bytes))
     return driver
+
+
+def fail(call=NEVER, sticks=False):
+    """Count allocations, copies, launches and waits from zero, and fail the one of this number.
+
+    If the failure `sticks`, all later work fails too, as after a fault on a card.
+    """
+    _load(build.driver()).simulator_fail(ctypes.c_size_t(call), sticks)
+
+
+def calls():
+    """The names of the calls that were counted since `fail`."""
+    name = _load(build.driver()).simulator_call
+    name.argtypes, name.restype = (ctypes.c_size_t,), ctypes.c_char_p
+    return [text.decode() for text in itertools.takewhile(bool, map(name, itertools.count()))]
+
+
+def held():
+    """What has not been given back to the driver."""
+    counts = {name: ctypes.c_size_t() for name in ("device_bytes", "pinned_bytes", "handles")}
+    _load(build.driver()).simulator_held(*map(ctypes.byref, counts.values()))
+    return {name: count.value for name, count in counts.items()}
 
 
 def compile_units(units, arch, progress=silent):

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <cstdio>
 #include <cstring>
 #include <functional>
@@ -32,6 +33,7 @@ enum Result {
     NOT_REGISTERED = 713,
     LAUNCH_FAILED = 719,
     CAPTURE_UNSUPPORTED = 900,
+    UNKNOWN = 999,
 };
 
 const std::map<int, const char *> ERROR_NAMES = {
@@ -48,6 +50,7 @@ const std::map<int, const char *> ERROR_NAMES = {
     {NOT_REGISTERED, "CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED"},
     {LAUNCH_FAILED, "CUDA_ERROR_LAUNCH_FAILED"},
     {CAPTURE_UNSUPPORTED, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"},
+    {UNKNOWN, "CUDA_ERROR_UNKNOWN"},
 };
 
 constexpr size_t PAGE_BYTES = 4096, ALIGN_BYTES = 256, GUARD_BYTES = 1 << 20;
@@ -109,6 +112,21 @@ std::atomic<Result> sticky;
 std::string fault;
 thread_local std::pair<int, std::string> refusal;
 
+// Calls that allocate, copy, launch or wait are counted, so that a test can fail any one of them.
+std::vector<const char *> calls;
+size_t failing_call = SIZE_MAX;
+bool failure_sticks;
+// Streams, events, modules and graphs that have not been destroyed.
+std::atomic<size_t> handles;
+
+Result attempt(const char *name, Result failure) {
+    std::lock_guard lock(tables);
+    if (failing_call == SIZE_MAX) return SUCCESS;
+    calls.push_back(name);
+    if (calls.size() - 1 != failing_call) return SUCCESS;
+    return failure_sticks ? (sticky = UNKNOWN) : failure;
+}
+
 Result refuse(Result result, const char *cause) {
     fprintf(stderr, "simulator: %s\n", cause);
     refusal = {result, cause};
@@ -160,13 +178,15 @@ Result copy(char *to, const char *from, size_t bytes, Stream *stream, bool to_ca
 
 // A parameter that the caller gets back.
 template <class T, class V> Result give(T *out, V value) { return *out = value, SUCCESS; }
-template <class T> Result destroy(T *object) { return delete object, SUCCESS; }
+template <class T> Result create(T **out, T *object) { return ++handles, give(out, object); }
+template <class T> Result destroy(T *object) { return --handles, delete object, SUCCESS; }
 Result known(int device) { return device >= 0 && device < device_count ? SUCCESS : INVALID_DEVICE; }
 
 }  // namespace
 
 #define TRY(call) \
     if (Result result = call) return result
+#define MAY_FAIL(failure) TRY(attempt(__func__, failure))
 
 extern "C" {
 
@@ -176,6 +196,27 @@ void simulator_configure(int new_arch, int new_shared_bytes, int devices, size_t
     device_count = std::min(devices, MAX_DEVICES);
     capacity_bytes = memory_bytes;
     sticky = SUCCESS;
+    failing_call = SIZE_MAX;
+}
+
+void simulator_fail(size_t call, bool sticks) {
+    std::lock_guard lock(tables);
+    calls.clear();
+    failing_call = call;
+    failure_sticks = sticks;
+}
+
+const char *simulator_call(size_t index) {
+    std::lock_guard lock(tables);
+    return index < calls.size() ? calls[index] : nullptr;
+}
+
+void simulator_held(size_t *device_bytes, size_t *pinned_bytes, size_t *handle_count) {
+    std::lock_guard lock(tables);
+    *device_bytes = *pinned_bytes = 0;
+    for (auto &[address, region] : allocations) *device_bytes += region.bytes;
+    for (auto &[address, region] : registrations) *pinned_bytes += region.bytes;
+    *handle_count = handles;
 }
 
 Result cuInit(unsigned) { return SUCCESS; }
@@ -238,6 +279,7 @@ Result cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
 
 // An allocation ends as close to its rear guard as its alignment allows.
 Result cuMemAlloc_v2(char **address, size_t bytes) {
+    MAY_FAIL(OUT_OF_MEMORY);
     TRY(ready());
     if (!bytes) return INVALID_VALUE;
     std::lock_guard lock(tables);
@@ -268,6 +310,7 @@ Result cuMemFree_v2(char *address) {
 }
 
 Result cuMemHostRegister_v2(char *address, size_t bytes, unsigned) {
+    MAY_FAIL(OUT_OF_MEMORY);
     TRY(ready());
     if (!address || !bytes) return INVALID_VALUE;
     std::lock_guard lock(tables);
@@ -282,35 +325,53 @@ Result cuMemHostUnregister(char *address) {
 }
 
 Result cuMemHostGetDevicePointer_v2(char **mapped, char *address, unsigned) {
+    MAY_FAIL(UNKNOWN);
     TRY(ready());
     return inside(registrations, address, 1) ? give(mapped, address) : INVALID_VALUE;
 }
 
 Result cuMemcpyHtoDAsync_v2(char *to, const char *from, size_t bytes, Stream *stream) {
+    MAY_FAIL(UNKNOWN);
     return copy(to, from, bytes, stream, true, false);
 }
 
 Result cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t bytes, Stream *stream) {
+    MAY_FAIL(UNKNOWN);
     return copy(to, from, bytes, stream, false, true);
 }
 
 Result cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t bytes, Stream *stream) {
+    MAY_FAIL(UNKNOWN);
     return copy(to, from, bytes, stream, true, true);
 }
 
 Result cuStreamCreate(Stream **stream, unsigned) {
+    MAY_FAIL(OUT_OF_MEMORY);
     TRY(ready());
-    return give(stream, new Stream);
+    return create(stream, new Stream);
 }
 
 Result cuStreamDestroy_v2(Stream *stream) { return destroy(stream); }
-Result cuStreamSynchronize(Stream *stream) { return idle(stream); }
-Result cuStreamQuery(Stream *stream) { return idle(stream); }
-Result cuStreamWaitEvent(Stream *stream, Event *, unsigned) { return idle(stream); }
+
+Result cuStreamSynchronize(Stream *stream) {
+    MAY_FAIL(UNKNOWN);
+    return idle(stream);
+}
+
+Result cuStreamQuery(Stream *stream) {
+    MAY_FAIL(UNKNOWN);
+    return idle(stream);
+}
+
+Result cuStreamWaitEvent(Stream *stream, Event *, unsigned) {
+    MAY_FAIL(UNKNOWN);
+    return idle(stream);
+}
 
 Result cuEventCreate(Event **event, unsigned flags) {
+    MAY_FAIL(OUT_OF_MEMORY);
     TRY(ready());
-    return give(event, new Event{flags, {}});
+    return create(event, new Event{flags, {}});
 }
 
 Result cuEventDestroy_v2(Event *event) { return destroy(event); }
@@ -318,6 +379,7 @@ Result cuEventQuery(Event *) { return sticky; }
 Result cuEventSynchronize(Event *) { return sticky; }
 
 Result cuEventRecord(Event *event, Stream *stream) {
+    MAY_FAIL(UNKNOWN);
     TRY(idle(stream));
     return give(&event->recorded, Clock::now());
 }
@@ -332,11 +394,12 @@ Result cuEventElapsedTime_v2(float *milliseconds, Event *start, Event *end) {
 
 // Libraries stay loaded, since tests load the same ones again and again.
 Result cuModuleLoadData(Module **module, const char *path) {
+    MAY_FAIL(OUT_OF_MEMORY);
     TRY(ready());
     if (*path != '/') return refuse(INVALID_IMAGE, "a module must come from simulator.compile_units");
     void *library = dlopen(path, RTLD_NOW);
     if (!library) return refuse(INVALID_IMAGE, dlerror());
-    return give(module, new Module{library, current, {}});
+    return create(module, new Module{library, current, {}});
 }
 
 Result cuModuleUnload(Module *module) { return destroy(module); }
@@ -359,6 +422,7 @@ Result cuFuncSetAttribute(Function *function, int attribute, int value) {
 
 Result cuLaunchKernelEx(const LaunchConfig *config, Function *function, void **separate, void **extra) {
     enum { BUFFER_POINTER = 1, BUFFER_SIZE = 2 };
+    MAY_FAIL(UNKNOWN);
     TRY(ready());
     if (function->owner != current) return refuse(INVALID_HANDLE, "a kernel of another context");
     if (config->block.y != 1 || config->block.z != 1)
@@ -387,6 +451,7 @@ Result cuLaunchKernelEx(const LaunchConfig *config, Function *function, void **s
 }
 
 Result cuStreamBeginCapture_v2(Stream *stream, int) {
+    MAY_FAIL(UNKNOWN);
     TRY(idle(stream));
     if (!stream) return CAPTURE_UNSUPPORTED;
     stream->capture = std::make_unique<Graph>();
@@ -394,17 +459,22 @@ Result cuStreamBeginCapture_v2(Stream *stream, int) {
 }
 
 Result cuStreamEndCapture(Stream *stream, Graph **graph) {
-    return capturing(stream) ? give(graph, stream->capture.release()) : ILLEGAL_STATE;
+    return capturing(stream) ? create(graph, stream->capture.release()) : ILLEGAL_STATE;
 }
 
 Result cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, unsigned long long) {
+    MAY_FAIL(OUT_OF_MEMORY);
     TRY(ready());
-    return give(executable, new Graph(*graph));
+    return create(executable, new Graph(*graph));
 }
 
-Result cuGraphUpload(Graph *, Stream *stream) { return idle(stream); }
+Result cuGraphUpload(Graph *, Stream *stream) {
+    MAY_FAIL(OUT_OF_MEMORY);
+    return idle(stream);
+}
 
 Result cuGraphLaunch(Graph *executable, Stream *stream) {
+    MAY_FAIL(UNKNOWN);
     TRY(idle(stream));
     for (auto &work : *executable) TRY(work());
     return SUCCESS;

@@ -1,0 +1,153 @@
+"""The stand-in driver fails one call of a load or of a session, and the engine has to cope.
+
+By default a seeded sample of calls fails. ORLOP_FAULTS=all fails each in turn, in more placements.
+"""
+
+import os
+import random
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pytest
+
+import simulator
+from engine.loading import Call, words
+from orlop import runtime
+from orlop.engine import Job, Model, load_engine
+from orlop.engine.request import Failed
+from orlop.engine.status import Serving
+from orlop.errors import DeviceError
+from orlop.machine import read_rig
+from orlop.planner import Constraints, Workload
+from planner.samples import DENSE, EXPERTS, HYBRID, rig_file, tiny
+
+EVERY = os.environ.get("ORLOP_FAULTS") == "all"
+TRANSFERS = ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2")
+LONG = words(0, 66)
+SESSION = (LONG, words(1, 3), [*LONG[:65], 7], words(2, 2), words(3, 2), [*LONG, 9])
+"""On two slots, it fills a page, shares it, parks it and brings it back."""
+
+
+@dataclass
+class Placement:
+    preset: str
+    stage: dict = field(default_factory=dict)
+    """Replaces what the planner chose."""
+    exact: bool = False
+    cards: int = 1
+
+    def load(self):
+        rig = read_rig(rig_file(16 << 20))
+        gpus = tuple(replace(rig.gpus[0], device=runtime.Cuda(n)) for n in range(self.cards))
+        shares = (1, 1) if self.cards > 1 else None
+        job = Job(
+            Workload(192, 2, exact=self.exact),
+            Constraints(threads=1, chunk=48, shares=shares),
+            replace(rig, gpus=gpus),
+        )
+        return load_engine(Model.open(tiny(self.preset)), job, serving=Serving(cache_ram_mib=8))
+
+
+CACHED = {"cached_layers": (0, 1), "cache_limit_slabs": 6}
+PLACEMENTS = {
+    "dense": Placement(DENSE),
+    "cached experts": Placement(EXPERTS, CACHED),
+    "host KV": Placement(DENSE, {"host_kv_layers": (0, 1)}),
+}
+if EVERY:
+    PLACEMENTS |= {
+        "host weights": Placement(DENSE, {"host_layers": (0, 1), "cache_limit_slabs": 2}),
+        "spilled KV, exact": Placement(DENSE, {"kv_slabs": 0}, exact=True),
+        "cached experts, exact": Placement(EXPERTS, CACHED, exact=True),
+        "checkpoints": Placement(HYBRID),
+        "two cards": Placement(DENSE, cards=2),
+    }
+
+
+@pytest.fixture(params=PLACEMENTS)
+def placement(request, simulated_cards, monkeypatch):
+    chosen, start = PLACEMENTS[request.param], runtime.start
+
+    def start_as_told(model, settings, stages, *rest):
+        if chosen.stage:
+            stages = [replace(stage, slabs=None, **chosen.stage) for stage in stages]
+        return start(model, settings, stages, *rest)
+
+    monkeypatch.setattr(runtime, "start", start_as_told)
+    return chosen
+
+
+def ask(engine, prompt):
+    """Numbers that depend on the whole context, or else the error."""
+    try:
+        call = Call(engine, prompt, 2, logit_bias={5: 1e4}, logprobs=8)
+    except DeviceError as error:
+        return error
+    if isinstance(call.end, Failed):
+        return call.end.error
+    return [[value for _, value in token.logprobs.top] for token in call.reply]
+
+
+def check(placement, found, expected):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0 if placement.exact else 0.02)
+
+
+def check_error(error):
+    assert isinstance(error, DeviceError)
+    cause, _, way_out = str(error).rpartition("; ")
+    assert cause and way_out and "\n" not in cause
+    assert "Panic" not in cause and "report this" not in str(error)
+
+
+def failures(calls, names, count):
+    """Yield (call, whether it sticks). A sample has the first and the last call of each name."""
+    numbers = range(len(calls))
+    if not EVERY:
+        named = ([n for n in numbers if calls[n] == name] for name in names)
+        ends = {each[end] for each in named if each for end in (0, -1)}
+        numbers = sorted(ends.union(random.Random(0).sample(numbers, count)))
+    for number in numbers:
+        yield number, False
+    for number in numbers if EVERY else numbers[-2:-1]:
+        yield number, True
+
+
+def test_a_load_plans_again_or_says_why_it_failed(placement, caplog):
+    before = simulator.held()
+    simulator.fail()
+    with placement.load() as engine:
+        calls, expected = simulator.calls(), ask(engine, SESSION[1])
+    for number, sticks in failures(calls, ("cuMemAlloc_v2", "cuMemHostRegister_v2"), 4):
+        print(f"Failing call {number}, {calls[number]}; sticks: {sticks}")
+        caplog.clear()
+        simulator.install(devices=2)
+        simulator.fail(number, sticks)
+        try:
+            engine = placement.load()
+        except DeviceError as error:
+            check_error(error)
+            assert sticks or calls[number] not in ("cuMemAlloc_v2", "cuMemHostRegister_v2")
+        else:
+            with engine:
+                check(placement, ask(engine, SESSION[1]), expected)
+            assert "Planning again" in caplog.text or "MemHost" in calls[number]
+        assert simulator.held() == before
+
+
+def test_a_session_loses_one_request_at_most_and_never_answers_wrongly(placement):
+    before = simulator.held()
+    with placement.load() as engine:
+        simulator.fail()
+        expected = [ask(engine, prompt) for prompt in SESSION]
+        calls = simulator.calls()
+    for number, sticks in failures(calls, TRANSFERS, 1):
+        print(f"Failing call {number}, {calls[number]}; sticks: {sticks}")
+        simulator.install(devices=2)
+        with placement.load() as engine:
+            simulator.fail(number, sticks)
+            answers = [ask(engine, prompt) for prompt in SESSION]
+            errors = [answer for answer in answers if isinstance(answer, Exception)]
+            assert sticks or (len(errors) <= 1 and engine.health() is None), errors
+        for answer, right in zip(answers, expected, strict=True):
+            check_error(answer) if answer in errors else check(placement, answer, right)
+        assert simulator.held() == before
