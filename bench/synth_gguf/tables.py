@@ -7,7 +7,8 @@ Shapes are in numpy order. A tensor whose name has no ending gets `.weight` if i
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import gguf
 import numpy as np
@@ -73,6 +74,7 @@ class Table:
 
     The width, layer count, context and RMS epsilon need not be given. Nor need `token_embd`,
     `output_norm` and `output`, which `tensors` may replace; a `tied` model has no `output`.
+    `draft` is the block that `with_nextn` adds, and `draft_metadata` its entries of lists.
     """
 
     arch: str
@@ -81,6 +83,18 @@ class Table:
     layers: Sequence[Entries]
     tensors: Entries = field(default_factory=dict)
     tied: bool = False
+    draft: Entries = field(default_factory=dict)
+    draft_metadata: Mapping[str, int] = field(default_factory=dict)
+
+    def with_nextn(self) -> "Table":
+        if "nextn_predict_layers" in self.metadata:
+            return self
+        if not self.draft:
+            raise ValueError(f"this {self.arch} model has no nextn block")
+        metadata: dict[str, Value] = {**self.metadata, "nextn_predict_layers": 1}
+        for key, entry in self.draft_metadata.items():
+            metadata[key] = [*cast(list[int], metadata[key]), entry]
+        return replace(self, metadata=metadata, layers=[*self.layers, self.draft])
 
     def add_hyperparameters(self, writer: gguf.GGUFWriter) -> None:
         defaults: dict[str, Value] = {
@@ -121,6 +135,15 @@ def attention(width: int, heads: int, kv_heads: int, head_dim: int) -> Entries:
         "attn_k": Matrix(kv_heads * head_dim, width),
         "attn_v": Matrix(kv_heads * head_dim, width),
         "attn_output": Matrix(width, heads * head_dim),
+    }
+
+
+def nextn(width: int, streams: int = 1) -> Entries:
+    """What joins a token to a hidden state, in front of a draft block's layer."""
+    return {
+        "nextn.eh_proj": Matrix(width, 2 * width),
+        "nextn.enorm": Norm(width),
+        "nextn.hnorm": Norm(streams * width),
     }
 
 

@@ -14,6 +14,9 @@ norm weights and scales uneven, so that a mistake in a layer moves the logits. I
 sparse attention see about 32 tokens, so only longer prompts exercise them. The presets
 that are named after an architecture alone exist only at that size.
 
+`--nextn` adds a draft (multi-token prediction) block, and leaves the other weights as they are.
+Being random, it guesses the model's tokens no better than chance.
+
 The tokenizer is a byte-level BPE whose filler tokens are a space and one to four letters.
 """
 
@@ -34,6 +37,10 @@ from .weights import Weights
 
 def write_model(path: Path, name: str, model: Model, skewed: bool, seed: int, hollow: bool) -> None:
     tensors = list(Weights(model, skewed, seed).tensors())
+    if model.nextn:
+        if not model.may_have_nextn:
+            raise ValueError(f"a {model.arch} model has no nextn block")
+        tensors += Weights(model, False, seed + 1).draft_block()
     writer = gguf.GGUFWriter(path, model.arch)
     writer.add_name(name)
     add_hyperparameters(writer, model)
@@ -50,12 +57,14 @@ def write_table(path: Path, name: str, table: Table, seed: int, hollow: bool) ->
     finish(writer, path, list(table.all_tensors(seed)), hollow)
 
 
-def write_tiny(path: Path, preset: str) -> None:
+def write_tiny(path: Path, preset: str, nextn: bool = False) -> None:
     """Write the tiny version of a preset, or a family's table."""
     if preset in PRESETS:
-        write_model(path, preset, shrink(PRESETS[preset]), skewed=False, seed=0, hollow=False)
+        model = replace(shrink(PRESETS[preset]), nextn=nextn)
+        write_model(path, preset, model, skewed=False, seed=0, hollow=False)
     else:
-        write_table(path, preset, tables()[preset], seed=0, hollow=False)
+        table = tables()[preset]
+        write_table(path, preset, table.with_nextn() if nextn else table, seed=0, hollow=False)
 
 
 def finish(writer: gguf.GGUFWriter, path: Path, tensors: list[Tensor], hollow: bool) -> None:
@@ -89,7 +98,7 @@ def chosen_model(parser: argparse.ArgumentParser, args: argparse.Namespace) -> M
         if not 2 <= args.ngram_rows <= 100_000_000:
             parser.error("--ngram-rows must be from 2 to 100000000")
         model = replace(model, ngrams=replace(model.ngrams, rows=args.ngram_rows))
-    return model
+    return replace(model, nextn=args.nextn)
 
 
 def main() -> None:
@@ -106,6 +115,7 @@ def main() -> None:
     parser.add_argument(
         "--ngram-rows", type=int, help="rows per n-gram table (the published 20000000 take 35 GB)"
     )
+    parser.add_argument("--nextn", action="store_true", help="add a draft block")
     parser.add_argument("--routing", choices=("uniform", "skewed"), default="uniform")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -122,10 +132,15 @@ def main() -> None:
         else:
             resized = args.layers is not None or args.ngram_rows is not None
             if not args.tiny or resized or args.routing != "uniform":
-                parser.error(f"{args.preset} needs --tiny, and takes only --seed and --hollow")
+                parser.error(
+                    f"{args.preset} needs --tiny, and takes only --seed, --hollow and --nextn"
+                )
             table = tables()[args.preset]
             layers = len(table.layers)
+            table = table.with_nextn() if args.nextn else table
             write_table(args.out, name, table, args.seed, args.hollow)
+    except ValueError as error:
+        parser.error(str(error))
     except OSError as error:
         parser.exit(1, f"cannot write {args.out}: {error.strerror}\n")
     unit, scale = ("MB", 1e6) if args.tiny else ("GB", 1e9)

@@ -1,6 +1,18 @@
 """The families that have DeepSeek's experts: deepseek2 in three layouts, and glm4moe."""
 
-from ..tables import Bias, Entries, Matrix, Norm, Table, Value, attention, experts, feed_forward
+from ..tables import (
+    VOCABULARY,
+    Bias,
+    Entries,
+    Matrix,
+    Norm,
+    Table,
+    Value,
+    attention,
+    experts,
+    feed_forward,
+    nextn,
+)
 
 WIDTH, HEADS, RANK, ROTATED, PLAIN, VALUES, EXPERTS = 128, 4, 128, 32, 64, 32, 16
 DENSE = feed_forward(WIDTH, 192)
@@ -71,10 +83,10 @@ GLM: Entries = {
     "attn_k_norm": Norm(64),
     "post_attention_norm": Norm(WIDTH),
 }
-DRAFT: Entries = {
-    "nextn.eh_proj": Matrix(WIDTH, 2 * WIDTH),
-    "nextn.enorm": Norm(WIDTH),
-    "nextn.hnorm": Norm(WIDTH),
+DRAFT: Entries = {**SPLIT, **BIASED, **nextn(WIDTH), "nextn.shared_head_norm": Norm(WIDTH)}
+OWN_TABLES: Entries = {
+    "nextn.embed_tokens": Matrix(VOCABULARY, WIDTH, gain=WIDTH**0.5),
+    "nextn.shared_head_head": Matrix(VOCABULARY, WIDTH),
 }
 
 TABLES = {
@@ -103,12 +115,14 @@ TABLES = {
             "expert_group_used_count": 2,
         },
         [{**SPLIT, **DENSE}, {**SPLIT, **BIASED}],
+        draft=DRAFT,
     ),
     "deepseek2-glm": Table(
         "deepseek2",
         WIDTH,
         {**ABSORBED, "expert_group_count": 1, "expert_group_used_count": 1},
         [{**SPLIT, **DENSE}, {**SPLIT, **BIASED}],
+        draft={**DRAFT, **OWN_TABLES},
     ),
     "glm4moe": Table(
         "glm4moe",
@@ -120,6 +134,6 @@ TABLES = {
             "attention.head_count_kv": 1,
             "nextn_predict_layers": 1,
         },
-        [{**GLM, **DENSE}, {**GLM, **BIASED}, {**GLM, **BIASED, **DRAFT}],
+        [{**GLM, **DENSE}, {**GLM, **BIASED}, {**GLM, **BIASED, **nextn(WIDTH)}],
     ),
 }

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..blocks import Tensor
 from ..metadata import NGRAM_MULTIPLIERS
-from ..tables import VOCABULARY, Entries, Matrix, Norm, Table, Uniform, feed_forward
+from ..tables import VOCABULARY, Entries, Matrix, Norm, Table, Uniform, feed_forward, nextn
 
 WIDTH, STREAMS, RANK = 256, 4, 32
 WIDE = STREAMS * WIDTH
@@ -124,5 +124,12 @@ TABLES = {
             "per_layer_token_embd": Matrix(896, WIDTH // len(TABLE_SIZES)),
             "per_layer_token_embd.scale": np.array([8.0]),
         },
+        draft={
+            **COMMON,
+            **ATTENTION,
+            **nextn(WIDTH, STREAMS),
+            **mixer("nextn.hc_head", "down", RANK),
+        },
+        draft_metadata={"attention.compress_ratios": 0},
     )
 }

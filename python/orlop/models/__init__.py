@@ -18,6 +18,7 @@ from . import (
     qwen35,
 )
 from .graph import Graph
+from .nextn import BlockGraph, Nextn
 from .program import Program
 
 ARCHITECTURES: dict[str, Callable[[Graph], None]] = {
@@ -38,6 +39,7 @@ ARCHITECTURES: dict[str, Callable[[Graph], None]] = {
     "qwen35moe": qwen35.build,
     "qwen4exp": qwen4exp.build,
 }
+WITH_NEXTN = ("deepseek2", "glm4moe", "qwen35", "qwen35moe", "qwen4exp")
 
 
 def build(file: ModelFile) -> Program:
@@ -52,4 +54,19 @@ def build(file: ModelFile) -> Program:
     return graph.program()
 
 
-__all__ = ["ARCHITECTURES", "Program", "build"]
+def build_nextn(file: ModelFile) -> Nextn | None:
+    """The model's own draft block, or None if it has none that orlop knows.
+
+    A damaged block raises FileError or UnsupportedError, although the model itself may be sound.
+    """
+    if file.architecture not in WITH_NEXTN:
+        return None
+    graph = BlockGraph(file)
+    # Some files announce a block whose tensors were left out.
+    if f"blk.{graph.layer_count}.nextn.eh_proj.weight" not in file.tensors:
+        return None
+    ARCHITECTURES[file.architecture](graph)
+    return graph.nextn()
+
+
+__all__ = ["ARCHITECTURES", "Nextn", "Program", "build", "build_nextn"]

@@ -25,7 +25,7 @@ class Graph:
         self.head = Layer(self, None)
         """The output layer, whose tensors have no prefix."""
         self._logits = 0
-        # Draft blocks follow the layers, and are not loaded.
+        # Draft blocks follow the layers, and are no part of this program.
         self.layer_count = self.hyper.count("block_count")
         self.layer_count -= self.hyper.optional_count("nextn_predict_layers")
         self._check_is_whole_model()
@@ -50,7 +50,7 @@ class Graph:
 
     def embed(self, scale: float = 1.0, copies: int = 1) -> View:
         """Start the residual, with `copies` of each token's embedding side by side."""
-        table = self.tensors.matrix("token_embd.weight", None, self.width)
+        table = self.tensors.matrix(self.head.name("token_embd"), None, self.width)
         self._embedding = {"table": table, "scale": scale}
         return self.value(copies * self.width)
 
@@ -89,10 +89,13 @@ class Graph:
     def _check_all_used(self) -> None:
         """Leaving a tensor out would give wrong answers with no sign of it."""
         for name in sorted(self.tensors.unused):
-            block = re.match(r"blk\.(\d{1,9})\.", name)
-            is_draft = block and self.layer_count <= int(block[1]) < self.hyper.count("block_count")
-            if not is_draft and "nextn" not in name:
+            if self._must_use(name):
                 raise UnsupportedError(
                     f"{self.file.paths[0]} has a tensor {name} that orlop's "
                     f"{self.file.architecture} does not use; try another file of this model"
                 )
+
+    def _must_use(self, name: str) -> bool:
+        block = re.match(r"blk\.(\d{1,9})\.", name)
+        is_draft = block and self.layer_count <= int(block[1]) < self.hyper.count("block_count")
+        return not is_draft and "nextn" not in name

@@ -30,11 +30,13 @@ class Layer:
         self.index = index or 0
         self.hyper = Hyper(graph.file, self.index)
         self.ops: list[Op] = []
+        self.aliases: dict[str, str] = {}
+        """Tensors to use in place of others."""
         self._prefix = "" if index is None else f"blk.{index}."
 
     def name(self, short: str) -> str:
         """A tensor's full name. `short` may bring its own ending, as in `ssm_dt.bias`."""
-        whole = self._prefix + short
+        whole = self._prefix + self.aliases.get(short, short)
         return whole if whole in self.graph.tensors else f"{whole}.weight"
 
     def has(self, short: str) -> bool:
