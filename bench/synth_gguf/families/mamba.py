@@ -1,7 +1,20 @@
 """Mamba-2 hybrids: Nemotron-H dense and with latent experts, and Falcon-H1."""
 
+from dataclasses import replace
+
 from ..models import Mamba
-from ..tables import Bias, Entries, Matrix, Norm, Table, Uniform, Value, attention, feed_forward
+from ..tables import (
+    Bias,
+    Entries,
+    Matrix,
+    Norm,
+    Table,
+    Uniform,
+    Value,
+    attention,
+    feed_forward,
+    nextn,
+)
 
 WIDTH, HEADS, KV_HEADS, HEAD_DIM, INNER = 128, 4, 2, 64, 192
 EXPERTS, LATENT = 8, 64
@@ -56,7 +69,15 @@ def nemotron(arch: str, block: Entries, more: dict[str, Value]) -> Table:
         "feed_forward_length": [INNER * (layer is block) for layer in layers],
         "attention.layer_norm_epsilon": 1e-6,
     }
-    return Table(arch, WIDTH, metadata(spec) | kinds | more, layers)
+    table = Table(arch, WIDTH, metadata(spec) | kinds | more, layers)
+    if "ffn_gate_inp" not in block:
+        return table
+    norms = {name: Norm(WIDTH) for name in ("post_attention_norm", "nextn.shared_head_norm")}
+    return replace(
+        table,
+        draft={**ATTENTION, **block, **norms, **nextn(WIDTH)},
+        draft_metadata={"attention.head_count_kv": KV_HEADS, "feed_forward_length": INNER},
+    )
 
 
 def falcon(spec: Mamba, *, normed: bool) -> Table:

@@ -39,7 +39,7 @@ ARCHITECTURES: dict[str, Callable[[Graph], None]] = {
     "qwen35moe": qwen35.build,
     "qwen4exp": qwen4exp.build,
 }
-WITH_NEXTN = ("deepseek2", "glm4moe", "qwen35", "qwen35moe", "qwen4exp")
+WITH_NEXTN = ("deepseek2", "glm4moe", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen4exp")
 
 
 def build(file: ModelFile) -> Program:

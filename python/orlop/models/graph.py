@@ -50,9 +50,12 @@ class Graph:
 
     def embed(self, scale: float = 1.0, copies: int = 1) -> View:
         """Start the residual, with `copies` of each token's embedding side by side."""
-        table = self.tensors.matrix(self.head.name("token_embd"), None, self.width)
+        table = self._token_table()
         self._embedding = {"table": table, "scale": scale}
         return self.value(copies * self.width)
+
+    def _token_table(self) -> int:
+        return self.tensors.matrix("token_embd.weight", None, self.width)
 
     def layers(self) -> Iterator[Layer]:
         for index in range(self.layer_count):

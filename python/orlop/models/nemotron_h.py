@@ -21,6 +21,8 @@ def build(graph: Graph) -> None:
         elif layer.has("attn_output"):
             scale = layer.hyper.number("attention.scale", 0.0)
             self_attention(layer, normed, None, onto(x), scale=scale)
+            if layer.has("post_attention_norm"):  # a draft block is two layers stored as one
+                _experts(layer, layer.norm(x, "post_attention_norm"), x)
         elif layer.has("ffn_gate_inp"):
             _experts(layer, normed, x)
         else:

@@ -19,7 +19,6 @@ Rows = NDArray[np.float32]
 
 # The block's own tensors, which it uses instead of the model's if the file has them.
 _REPLACEMENTS = {
-    "token_embd": "embed_tokens",
     "output": "shared_head_head",
     "output_norm": "shared_head_norm",
     **{f"output_hc_{part}": f"hc_head_{part}" for part in ("norm", "down", "up")},
@@ -60,6 +59,12 @@ class BlockGraph(Graph):
         residual = super().embed(scale, 1 + copies)
         self._token, self._hidden = residual.split(self.width, copies * self.width)
         return self._hidden
+
+    def _token_table(self) -> int:
+        own = f"{self._prefix}nextn.embed_tokens.weight"
+        if own not in self.tensors:
+            return super()._token_table()
+        return self.tensors.matrix(own, self.tensors.info("token_embd.weight").shape[0], self.width)
 
     def layers(self) -> Iterator[Layer]:
         layer = Layer(self, self.layer_count)
