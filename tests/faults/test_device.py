@@ -1,6 +1,7 @@
 """The stand-in driver fails one call of a load or of a session, and the engine has to cope.
 
-By default a seeded sample of calls fails. ORLOP_FAULTS=all fails each in turn, in more placements.
+By default a few calls fail. With ORLOP_FAULTS=all, in more placements, each allocation, copy and
+wait fails in turn, and so do the first and the last of each run of launches.
 """
 
 import os
@@ -23,6 +24,10 @@ from planner.samples import DENSE, EXPERTS, HYBRID, rig_file, tiny
 
 EVERY = os.environ.get("ORLOP_FAULTS") == "all"
 TRANSFERS = ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2")
+ALLOCATIONS = ("cuMemAlloc_v2", "cuMemHostRegister_v2")
+LAUNCH = "cuLaunchKernelEx"
+ROUNDING = 0.1
+"""A lost prefix is computed again in other chunks, which moves log-probabilities by up to 0.04."""
 LONG = words(0, 66)
 SESSION = (LONG, words(1, 3), [*LONG[:65], 7], words(2, 2), words(3, 2), [*LONG, 9])
 """On two slots, it fills a page, shares it, parks it and brings it back."""
@@ -49,15 +54,16 @@ class Placement:
 
 
 CACHED = {"cached_layers": (0, 1), "cache_limit_slabs": 6}
+HOST_KV = {"host_kv_layers": (0, 1)}
 PLACEMENTS = {
-    "dense": Placement(DENSE),
     "cached experts": Placement(EXPERTS, CACHED),
-    "host KV": Placement(DENSE, {"host_kv_layers": (0, 1)}),
+    "host KV": Placement(DENSE, HOST_KV),
 }
 if EVERY:
     PLACEMENTS |= {
         "host weights": Placement(DENSE, {"host_layers": (0, 1), "cache_limit_slabs": 2}),
-        "spilled KV, exact": Placement(DENSE, {"kv_slabs": 0}, exact=True),
+        "dense": Placement(DENSE),
+        "host KV, exact": Placement(DENSE, HOST_KV, exact=True),
         "cached experts, exact": Placement(EXPERTS, CACHED, exact=True),
         "checkpoints": Placement(HYBRID),
         "two cards": Placement(DENSE, cards=2),
@@ -89,7 +95,7 @@ def ask(engine, prompt):
 
 
 def check(placement, found, expected):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=0 if placement.exact else 0.02)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0 if placement.exact else ROUNDING)
 
 
 def check_error(error):
@@ -99,55 +105,58 @@ def check_error(error):
     assert "Panic" not in cause and "report this" not in str(error)
 
 
-def failures(calls, names, count):
-    """Yield (call, whether it sticks). A sample has the first and the last call of each name."""
-    numbers = range(len(calls))
-    if not EVERY:
-        named = ([n for n in numbers if calls[n] == name] for name in names)
-        ends = {each[end] for each in named if each for end in (0, -1)}
-        numbers = sorted(ends.union(random.Random(0).sample(numbers, count)))
-    for number in numbers:
-        yield number, False
-    for number in numbers if EVERY else numbers[-2:-1]:
-        yield number, True
+def failures(calls, names):
+    """Yield (call, whether it sticks). A sample has one call of each name."""
+    named = [[n for n, call in enumerate(calls) if call == name] for name in names]
+    sample = [random.Random(0).choice(each) for each in named if each]
+    if EVERY:
+        numbers = [n for n in range(len(calls)) if calls[n - 1 : n + 2] != [LAUNCH] * 3]
+        sticky = sorted({*sample, *numbers[::4]})
+    else:
+        numbers, sticky = sample, sample[:1]
+    print(f"Failing {len(numbers)} of {len(calls)} calls once, and {len(sticky)} for good.")
+    return [(n, False) for n in numbers] + [(n, True) for n in sticky]
 
 
-def test_a_load_plans_again_or_says_why_it_failed(placement, caplog):
-    before = simulator.held()
+def test_a_load_plans_again_or_says_why_it_failed(placement, caplog, subtests):
     simulator.fail()
+    before = simulator.held()
     with placement.load() as engine:
         calls, expected = simulator.calls(), ask(engine, SESSION[1])
-    for number, sticks in failures(calls, ("cuMemAlloc_v2", "cuMemHostRegister_v2"), 4):
-        print(f"Failing call {number}, {calls[number]}; sticks: {sticks}")
-        caplog.clear()
-        simulator.install(devices=2)
-        simulator.fail(number, sticks)
-        try:
-            engine = placement.load()
-        except DeviceError as error:
-            check_error(error)
-            assert sticks or calls[number] not in ("cuMemAlloc_v2", "cuMemHostRegister_v2")
-        else:
-            with engine:
-                check(placement, ask(engine, SESSION[1]), expected)
-            assert "Planning again" in caplog.text or "MemHost" in calls[number]
-        assert simulator.held() == before
+    assert simulator.held() == before
+    for number, sticks in failures(calls, ALLOCATIONS):
+        with subtests.test(calls[number], number=number, sticks=sticks):
+            caplog.clear()
+            simulator.install(devices=2)
+            simulator.fail(number, sticks)
+            try:
+                engine = placement.load()
+            except DeviceError as error:
+                check_error(error)
+                assert sticks or calls[number] not in ALLOCATIONS
+            else:
+                with engine:
+                    check(placement, ask(engine, SESSION[1]), expected)
+                assert "Planning again" in caplog.text or "MemHost" in calls[number]
+            assert simulator.held() == before
 
 
-def test_a_session_loses_one_request_at_most_and_never_answers_wrongly(placement):
+def test_a_session_loses_one_request_at_most_and_never_answers_wrongly(placement, subtests):
     before = simulator.held()
     with placement.load() as engine:
         simulator.fail()
         expected = [ask(engine, prompt) for prompt in SESSION]
         calls = simulator.calls()
-    for number, sticks in failures(calls, TRANSFERS, 1):
-        print(f"Failing call {number}, {calls[number]}; sticks: {sticks}")
-        simulator.install(devices=2)
-        with placement.load() as engine:
-            simulator.fail(number, sticks)
-            answers = [ask(engine, prompt) for prompt in SESSION]
-            errors = [answer for answer in answers if isinstance(answer, Exception)]
-            assert sticks or (len(errors) <= 1 and engine.health() is None), errors
-        for answer, right in zip(answers, expected, strict=True):
-            check_error(answer) if answer in errors else check(placement, answer, right)
-        assert simulator.held() == before
+        with pytest.raises(AssertionError):
+            check(placement, ask(engine, [*LONG[:48], *words(9, 8), *LONG[56:]]), expected[0])
+    for number, sticks in failures(calls, (*TRANSFERS, *ALLOCATIONS)):
+        with subtests.test(calls[number], number=number, sticks=sticks):
+            simulator.install(devices=2)
+            with placement.load() as engine:
+                simulator.fail(number, sticks)
+                answers = [ask(engine, prompt) for prompt in SESSION]
+                errors = [answer for answer in answers if isinstance(answer, Exception)]
+                assert sticks or (len(errors) <= 1 and engine.health() is None), errors
+            for answer, right in zip(answers, expected, strict=True):
+                check_error(answer) if answer in errors else check(placement, answer, right)
+            assert simulator.held() == before
