@@ -10,7 +10,7 @@ import typer
 
 from ..errors import Error
 from ..interrupts import INTERRUPTED
-from . import bench, plan, probe, run, serve
+from . import bench, doctor, plan, probe, run, serve
 from .options import with_groups
 from .terminal import printable, show_notices
 
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (run.run, plan.plan, probe.probe, bench.bench):
+for command in (run.run, plan.plan, probe.probe, bench.bench, doctor.doctor):
     app.command()(with_groups(command))
 serve.register(app)
 

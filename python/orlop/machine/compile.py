@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -114,6 +115,24 @@ def resource_report(unit: Unit, arch: int) -> str:
     return _compile(source, source.texts(), arch, "--ptxas-options=--verbose")[1]
 
 
+def compiler_version() -> str:
+    """Of the library that loads, which need not be the one that was installed with orlop."""
+    with _loading():
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise DeviceError(f"the kernel compiler did not load ({cause}); {_REINSTALL}") from error
+
+
 def _sources() -> dict[str, str]:
     folder = os.environ.get("ORLOP_KERNELS")
     return read_sources(Path(folder)) if folder else _core.kernel_sources()
@@ -135,15 +154,12 @@ def _compile(source: Source, texts: Mapping[str, str], arch: int, *extra: str) -
     """The cubin and the compiler's log."""
     file = source.unit.file
     headers = {path.encode(): text.encode() for path, text in texts.items() if path != file}
-    try:
+    with _loading():
         from cuda.bindings import nvrtc
 
         status, program = nvrtc.nvrtcCreateProgram(
             texts[file].encode(), file.encode(), len(headers), [*headers.values()], [*headers]
         )
-    except (ImportError, OSError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise DeviceError(f"the kernel compiler did not load ({cause}); {_REINSTALL}") from error
     if status:
         raise DeviceError(f"the kernel compiler did not start ({status.name}); {_REINSTALL}")
     try:

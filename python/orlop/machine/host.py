@@ -15,10 +15,10 @@ def free_bytes(root: Path = ROOT) -> int:
     free = total_bytes() if available_kib is None else available_kib * 1024
     for group in _groups(root, "memory"):
         names = ("memory.max", "memory.high", "memory.limit_in_bytes")
-        limits = [limit for name in names if (limit := _number(group / name)) is not None]
+        limits = [limit for name in names if (limit := number(group / name)) is not None]
         if not limits:
             continue
-        used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
+        used = number(group / "memory.current") or number(group / "memory.usage_in_bytes") or 0
         stat = _fields(group / "memory.stat")
         files = sum(
             stat.get(f"total_{n}", stat.get(n, 0)) for n in ("active_file", "inactive_file")
@@ -37,11 +37,11 @@ def cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
         masked = hasattr(os, "sched_getaffinity")
         allowed = os.sched_getaffinity(0) if masked else set(range(os.cpu_count() or 1))
     folder = root / "sys/devices/system/cpu"
-    count = len({_text(folder / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+    count = len({text(folder / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
     for group in _groups(root, "cpu"):
-        quota = _text(group / "cpu.max").split() or [
-            _text(group / "cpu.cfs_quota_us"),
-            _text(group / "cpu.cfs_period_us"),
+        quota = text(group / "cpu.max").split() or [
+            text(group / "cpu.cfs_quota_us"),
+            text(group / "cpu.cfs_period_us"),
         ]
         if len(quota) == 2 and all(part.isdigit() and int(part) for part in quota):
             # Workers spin, so a thread on part of a core would have all of them throttled.
@@ -49,8 +49,14 @@ def cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
     return max(count, 1)
 
 
+def installed_cores(root: Path = ROOT) -> int:
+    """Physical cores, whether or not this process may use them. Zero if Linux does not say."""
+    lists = root.glob("sys/devices/system/cpu/cpu*/topology/thread_siblings_list")
+    return len({text(siblings) for siblings in lists})
+
+
 def cpu_name(root: Path = ROOT) -> str:
-    for line in _text(root / "proc/cpuinfo").splitlines():
+    for line in text(root / "proc/cpuinfo").splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
@@ -63,7 +69,7 @@ def pin_limit_bytes() -> int | None:
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's control groups, v1 and v2, and their ancestors, whose limits also bind."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
@@ -73,18 +79,19 @@ def _groups(root: Path, controller: str) -> Iterator[Path]:
         yield from (mount / folder for folder in (group, *group.parents))
 
 
-def _text(path: Path) -> str:
+def text(path: Path) -> str:
+    """Empty if it cannot be read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
 
-def _number(path: Path) -> int | None:
-    text = _text(path)
-    return int(text) if text.isdigit() else None
+def number(path: Path) -> int | None:
+    digits = text(path)
+    return int(digits) if digits.isdigit() else None
 
 
 def _fields(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _text(path).splitlines())
+    rows = (line.split() for line in text(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
