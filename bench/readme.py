@@ -1,0 +1,45 @@
+"""Remake the README's plan, and its figures from the results that bench/rows.py wrote. No GPU."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from orlop.cli.charts import figure
+from report import read_results, table, with_block
+from rows import HERE, ROWS, model_for
+
+README = HERE.parent / "README.md"
+RESULTS = HERE / "results" / "h200.jsonl"
+RIG = "examples/rigs/desktop-8gb.toml"
+HEADLINES = {"E1": "Experts", "E2": "Experts", "K2": "KV", "D1": "Dense weights", "R1": "Nothing"}
+"""Rows, with what each keeps in host memory."""
+
+
+def plan() -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        model = model_for(ROWS["E1"], Path(folder), "--hollow")
+        command = [sys.executable, "-m", "orlop", "plan", str(model), "--machine", RIG]
+        output = subprocess.check_output(command, cwd=HERE.parent, text=True)
+    return f"```console\n$ orlop plan {ROWS['E1'].preset}.gguf --machine {RIG}\n{output}```"
+
+
+def speeds() -> str:
+    results = read_results(RESULTS)
+
+    def line(name: str) -> list[object]:
+        row, ours = ROWS[name], results[name]
+        cells = [row.preset, f"{row.free_gib:g} GiB" if row.free_gib else "all", HEADLINES[name]]
+        cells.append(str(row.prompt))
+        for key in ("decode_tps", "prefill_tps"):
+            peer = ours.get("peer", {}).get(key)
+            cells += [f"**{figure(ours[key])}**", figure(peer) if peer else "not run"]
+        return [*cells]
+
+    titles = ("Model", "Free VRAM", "On the host", "Prompt")
+    return table((*titles, "Decode", "llama.cpp", "Prefill", "llama.cpp"), map(line, HEADLINES))
+
+
+if __name__ == "__main__":
+    page = README.read_text(encoding="utf-8")
+    README.write_text(with_block(with_block(page, "plan", plan()), "speeds", speeds()), "utf-8")
