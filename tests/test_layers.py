@@ -1,0 +1,92 @@
+"""Imports run one way, as docs/architecture.md says. Late imports and those for types count too."""
+
+import ast
+import re
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "python" / "orlop"
+MAY_IMPORT = {
+    "files": "",
+    "text": "files",
+    "models": "_core files",
+    "runtime": "_core models",
+    "machine": "_core files runtime",
+    "planner": "files models runtime machine",
+    "engine": "_core files text models runtime machine planner",
+    "server": "text engine",
+    "api": "planner engine",
+    "cli": "files text models runtime machine planner engine server",
+    "replicas": "server cli",
+    "__init__": "api text",
+    "__main__": "cli",
+}
+BASICS = {"__version__", *(path.stem for path in PACKAGE.glob("*.py"))} - set(MAY_IMPORT)
+"""Small modules such as `errors`. All may import them, and they import only each other."""
+ONLY_IN = {
+    "machine": "cuda pynvml",
+    "files": "huggingface_hub",
+    "text": "jinja2 llguidance tokenizers",
+    "server replicas": "fastapi starlette uvicorn h11 prometheus_client",
+    "cli replicas": "typer rich",
+    "replicas": "ray",
+}
+INPUT_AND_OUTPUT = {"io", "os", "pathlib", "socket", "subprocess", "shutil"}
+PLATFORM = re.compile(
+    r"\b(libc|memmap2|std::os|os::(unix|fd|linux))\b|cfg!?\((unix|windows|target_os)"
+)
+PARTS = sorted({path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")})
+
+
+def imports(part):
+    """Each file of a package or module, with the first two names of all that it imports."""
+    for path in (PACKAGE / part).rglob("*.py") if "." not in part else [PACKAGE / part]:
+        package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                names = [f"{module}.{alias.name}" for alias in node.names]
+            else:
+                continue
+            yield from ((path.name, *f"{name}.".split(".")[:2]) for name in names)
+
+
+def test_the_table_runs_one_way():
+    above = {"_core"}
+    for name, allowed in MAY_IMPORT.items():
+        assert set(allowed.split()) <= above, name
+        above.add(name)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_package_imports_only_what_it_may(part):
+    name = part.removesuffix(".py")
+    allowed = {name, *BASICS, *("" if name in BASICS else MAY_IMPORT[name]).split()}
+    barred = {
+        library
+        for owners, libraries in ONLY_IN.items()
+        if name not in owners.split()
+        for library in libraries.split()
+    }
+    barred |= INPUT_AND_OUTPUT if name == "planner" else set()
+    assert not [
+        (file, top, second)
+        for file, top, second in imports(part)
+        if top in barred or (top == "orlop" and second not in allowed)
+    ]
+
+
+def test_rust_makes_its_system_calls_in_one_module():
+    sources = (path for path in ROOT.glob("rust/*/src/**/*.rs") if path.parent.name != "tests")
+    users = [path for path in sources if PLATFORM.search(path.read_text())]
+    assert users == [ROOT / "rust/core/src/sys.rs"]
+
+
+def test_only_the_bindings_know_python():
+    users = [path for path in ROOT.glob("rust/*/Cargo.toml") if "pyo3" in path.read_text()]
+    assert users == [ROOT / "rust/python/Cargo.toml"]
