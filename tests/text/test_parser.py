@@ -159,12 +159,29 @@ def test_slips_in_json_are_mended(written, meant):
         ({"$ref": "#/$defs/word"}, "1", "1"),
         ({}, "1.5", 1.5),
         ({}, "NaN", "NaN"),
+        ({}, r"['C:\dir\777', 'it\'s', (1e3, -2)]", ["C:\\dir\\777", "it's", [1000.0, -2]]),
+        ({}, "[1if 1else 2]", "[1if 1else 2]"),
+        ({}, r'["\ud800"]', ["\ud800"]),
+        ({}, "[" * 200 + "]" * 200, "[" * 200 + "]" * 200),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_the_schema_types_an_unquoted_value(schema, written, meant):
     tools = {"f": {"properties": {"k": schema}, "$defs": {"word": {"enum": ["1"]}}}}
     reply = parse("qwen-xml", FORMATS["qwen-xml"].write([("f", {"k": written})]), tools=tools)
     assert reply.calls == [ToolCall("f", json.dumps({"k": meant}))]
+
+
+@pytest.mark.parametrize(
+    "layout", ['{"name":"edit","arguments":%s}', '{"arguments":%s,"name":"edit"}']
+)
+def test_whole_arguments_can_be_sent_as_json_in_utf8(layout):
+    def calls(arguments):
+        reply = parse("hermes", f"<tool_call>{layout % arguments}</tool_call>")
+        return [call.arguments for call in reply.calls if call.complete]
+
+    assert calls(r'{"a": "\ud800"}') == [r'{"a": "\ud800"}']
+    assert calls('{"a": 1e999}') == calls(json.dumps('{"a":' * 200 + "1" + "}" * 200)) == []
 
 
 def test_a_malformed_call_is_text_if_none_of_it_was_sent():

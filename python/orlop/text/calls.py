@@ -9,7 +9,7 @@ from orlop.text.events import EventWriter
 from orlop.text.formats import CallFormat, Parameter, first_word, to_json
 from orlop.text.scanner import SPACES, Scanner, Step
 from orlop.text.schemas import Schema, properties, types_of
-from orlop.text.values import copy_value, escaping, read_key, typed
+from orlop.text.values import copy_value, escaping, read_key, strict_json, typed
 
 _NAME = re.compile(r'[^\s<>{}\[\]"]*')
 _KEY = re.compile(r'[^<>"\n]*')
@@ -205,7 +205,7 @@ def _object_text(value: str) -> str | None:
     try:
         parsed = json.loads(value)
         parsed = json.loads(parsed or "{}") if isinstance(parsed, str) else parsed
-        text = json.dumps({} if parsed is None else parsed, ensure_ascii=False, allow_nan=False)
+        text = strict_json({} if parsed is None else parsed)
     except (ValueError, RecursionError):
         return None
     return text if text.startswith("{") else None

@@ -2,13 +2,14 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Set
 from typing import Any
 
 from orlop.text.formats import to_json
 from orlop.text.scanner import SPACES, Scanner, Sink, Step
-from orlop.text.schemas import MAX_DEPTH, type_of
+from orlop.text.schemas import MAX_DEPTH, check_data, type_of
 
 _PLAIN = re.compile(r'[^"\\]*')
 _WORD = re.compile(r"[\w.+-]*")
@@ -16,6 +17,14 @@ _BARE_KEY = re.compile(r'[^:,{}\[\]<"\n]*')
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _CLOSERS = {"{": "}", "[": "]"}
+# Python's parser prints warnings about some other text, which no thread can silence alone.
+_PYTHON_DATA = re.compile(
+    r"""(?: (?: '(?:[^'\\]|\\.)*+' | "(?:[^"\\]|\\.)*+" ) (?!['"])
+          | [0-9.]++ (?:[eE][+-]?[0-9]++)?+ (?!\w)
+          | True | False | None | [\s,:()\[\]{}+-] )*+""",
+    re.VERBOSE | re.DOTALL,
+)
+_BACKSLASH = re.compile(r"""(\\[\\'"\nabfnrtvxuU0-3])|\\""")
 
 
 def escaping(sink: Sink) -> Sink:
@@ -71,7 +80,7 @@ def _copy_scalar(scanner: Scanner, sink: Sink, quote: str) -> Step[bool]:
     opener = yield from scanner.take('"', quote)
     if not opener:
         word = yield from scanner.span(_WORD)
-        if text := (word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word.lower(), "")):
+        if text := (word if _is_number(word) else _CONSTANTS.get(word.lower(), "")):
             sink(text)
         return bool(text)
     sink('"')
@@ -82,6 +91,12 @@ def _copy_scalar(scanner: Scanner, sink: Sink, quote: str) -> Step[bool]:
     if whole:
         sink('"')
     return whole
+
+
+def _is_number(word: str) -> bool:
+    """One that overflows would be passed on as Infinity, which is not JSON."""
+    match = _NUMBER.fullmatch(word)
+    return match is not None and (match.lastindex == 1 or math.isfinite(float(word)))
 
 
 def _copy_escaped(scanner: Scanner, sink: Sink) -> Step[bool]:
@@ -99,11 +114,18 @@ def _copy_escaped(scanner: Scanner, sink: Sink) -> Step[bool]:
         (sink if valid else raw)("\\" + escape)
 
 
+def strict_json(value: Any) -> str:
+    """Raises ValueError for what `copy_value` would not copy. Half a character stays escaped."""
+    check_data(value, "a value")
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return text.encode(errors="backslashreplace").decode()
+
+
 def typed(text: str, types: Set[str]) -> str:
     """Return as JSON an unquoted value whose schema allows `types`. No types means any."""
     try:
         value = _literal(text.strip())
-        kind, encoded = type_of(value), json.dumps(value, ensure_ascii=False, allow_nan=False)
+        kind, encoded = type_of(value), strict_json(value)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return to_json(text)
     allowed = kind in types or (kind == "integer" and "number" in types)
@@ -115,6 +137,6 @@ def _literal(text: str) -> Any:
         return json.loads(_CONSTANTS.get(text.lower(), text), strict=False)
     except ValueError:
         # Some templates show lists and objects as Python prints them, and their models follow.
-        if text[:1] not in _CLOSERS:
+        if text[:1] not in _CLOSERS or not _PYTHON_DATA.fullmatch(text):
             raise
-        return ast.literal_eval(text)
+        return ast.literal_eval(_BACKSLASH.sub(lambda match: match[1] or "\\\\", text))
