@@ -86,7 +86,7 @@ def test_a_mistake_is_named(read, old, new, said):
 def test_missing_and_binary_files(read, tmp_path):
     with pytest.raises(RigError, match="cannot read"):
         read_rig(tmp_path / "absent.toml")
-    with pytest.raises(RigError, match="not a TOML"):
+    with pytest.raises(RigError, match="not UTF-8"):
         read(b"GGUF\xff\xfe\x80")
 
 

@@ -10,6 +10,7 @@ from typer import Option
 
 from ..errors import ContextError, TemplateError, UsageError
 from ..interrupts import survivable
+from ..text_files import UnreadableError, decode
 from .options import Json, Planning, Source, option
 from .overrides import Overrides
 from .terminal import Meter, notice
@@ -133,9 +134,9 @@ def run(
 def _piped_prompt(raw: bool) -> str:
     data = sys.stdin.buffer.read() if sys.stdin else b""
     try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError("standard input is not UTF-8 text; convert it, or use -p") from None
+        text = decode(data)
+    except UnreadableError as error:
+        raise UsageError(f"cannot read standard input: {error}; convert it, or use -p") from None
     if not text.strip():
         raise UsageError("standard input is empty; give a prompt with -p")
     return text if raw else text.rstrip("\r\n")

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from .. import text_files
 from ..errors import UsageError
+from ..paths import user_path
 from ..server.settings import MOST_QUEUED, REASONING_FORMATS, Access
 from .options import option
 from .serve_line import FALSE, TRUE
@@ -19,20 +21,13 @@ if TYPE_CHECKING:
     from ..engine.status import Serving
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-LARGEST_FILE_BYTES = 1 << 22
 
 
 def read_text(flag: str, path: str) -> str:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(LARGEST_FILE_BYTES + 1)
-        if len(data) <= LARGEST_FILE_BYTES:
-            return data.decode("utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}; check {flag}") from None
-    except UnicodeDecodeError:
-        pass
-    raise UsageError(f"{path} is not a small UTF-8 file; check {flag}")
+        return text_files.read_text(user_path(path))
+    except text_files.UnreadableError as error:
+        raise UsageError(f"cannot read {path}: {error}; check {flag}") from None
 
 
 def items(lists: Iterable[str] | None) -> tuple[str, ...]:
@@ -50,6 +45,8 @@ def one_of(flag: str, value: str | None, choices: tuple[str, ...]) -> str | None
 def _json_object(flag: str, text: str | None) -> dict[str, Any] | None:
     try:
         value = None if text is None else json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{flag} is not a JSON object: {error}; check its quotes") from None
     except (ValueError, RecursionError):
         value = None
     if text is not None and not isinstance(value, dict):

@@ -12,14 +12,15 @@ from ..errors import PlanError, UsageError
 from ..files import ModelFile, open_model, resolve
 from ..files.remote import open_header
 from ..machine import Machine, probe, read_rig
+from ..paths import user_path
 from ..planner import Constraints, Plan, Workload, make_plan, restore_plan
 from ..progress import Progress, silent
 from ..runtime import DryRun
+from ..text_files import UnreadableError, read_text
 
 log = logging.getLogger("orlop")
 
 File = str | os.PathLike[str]
-LARGEST_PLAN_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Job:
             raise UsageError("--machine and --emulate both name a rig; give one of them")
         path = emulate if machine is None else machine
         rig = None if path is None else read_rig(_checked(path))
-        saved = None if plan is None else _read_plan(Path(_checked(plan)))
+        saved = None if plan is None else _read_plan(user_path(_checked(plan)))
         return cls(workload, constraints, rig, emulate is not None, saved)
 
     def machine(self) -> Machine:
@@ -113,10 +114,11 @@ def _checked(name: File) -> File:
 def _read_plan(path: Path) -> object:
     advice = "`orlop plan MODEL --json` writes one"
     try:
-        with path.expanduser().open("rb") as file:
-            saved = json.loads(file.read(LARGEST_PLAN_BYTES))
-    except OSError as error:
-        raise PlanError(f"cannot read the plan {path}: {error.strerror}; {advice}") from error
+        saved = json.loads(read_text(path))
+    except UnreadableError as error:
+        raise PlanError(f"cannot read the plan {path}: {error}; {advice}") from error
+    except json.JSONDecodeError as error:
+        raise PlanError(f"{path} is not a saved plan: {error}; {advice}") from None
     except (ValueError, RecursionError):
         saved = None
     if not isinstance(saved, dict):

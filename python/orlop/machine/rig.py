@@ -1,15 +1,15 @@
 """Rig files: a machine written as TOML."""
 
-import codecs
 import difflib
 import json
 import os
 import tomllib
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import RigError
+from ..paths import user_path
+from ..text_files import UnreadableError, read_text
 from .graph import GIB, Gpu, Host, Machine, Switch
 
 OVERHEAD_GIB = 0.5
@@ -17,7 +17,6 @@ OVERHEAD_GIB = 0.5
 CORE_MATVEC_GBS = 6.0
 CORE_MATMUL_GFLOPS = 60.0
 PAGEABLE_GBS = 7.0
-LARGEST_FILE_BYTES = 1 << 20
 
 
 class Key(NamedTuple):
@@ -50,18 +49,13 @@ MOST_GPUS = 8
 
 
 def read_rig(path: str | os.PathLike[str]) -> Machine:
-    path = Path(path)
+    path = user_path(path)
     try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(LARGEST_FILE_BYTES + 1)
-    except OSError as error:
+        tables = tomllib.loads(read_text(path))
+    except UnreadableError as error:
         raise RigError(
-            f"cannot read {path}: {error.strerror}; `orlop probe --out FILE` writes a rig file"
+            f"cannot read {path}: {error}; `orlop probe --out FILE` writes a rig file"
         ) from error
-    try:
-        if len(data) > LARGEST_FILE_BYTES:
-            raise ValueError("it is too large")
-        tables = tomllib.loads(_decode(data))
     except (ValueError, RecursionError) as error:
         raise RigError(
             f"{path} is not a TOML rig file: {error}; `orlop probe` prints an example"
@@ -70,14 +64,6 @@ def read_rig(path: str | os.PathLike[str]) -> Machine:
         return from_tables(tables, path.stem)
     except RigError as error:
         raise RigError(f"{path}: {error}") from None
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    return data.decode("utf-8-sig")
 
 
 def from_tables(tables: dict[str, Any], default_name: str) -> Machine:

@@ -3,6 +3,7 @@
 import logging
 import re
 import struct
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from gguf import TokenType
 
 from orlop.errors import UnsupportedError
 from orlop.files.importer.sources import read_json, reading
+from orlop.text_files import decode
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
@@ -33,6 +35,10 @@ _NAMES: dict[tuple[str, ...], str] = {
 }
 # Some repositories forget to mark these as special.
 _CONTROL_SHAPE = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>")
+_SPECIAL_FILES = (
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
 
 # Without a handler, Python prints the package's remarks on tokens that orlop has no use for.
 logging.getLogger("gguf.vocab").addHandler(logging.NullHandler())
@@ -61,11 +67,23 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     with reading(settings_path):
         if scored and settings.get("add_prefix_space") is not None:
             writer.add_add_space_prefix(bool(settings["add_prefix_space"]))
-        special = gguf.SpecialVocab(folder, load_merges=not scored, n_vocab=size)
+        special = _special(folder, size, merges=not scored)
         # Left unsaid, it would take the default of the pre-tokenizer's best-known family.
         if not scored and "SpecialToken" not in repr(spec.get("post_processor")):
             special.add_special_token.setdefault("bos", False)
         special.add_to_gguf(writer, quiet=True)
+
+
+def _special(folder: Path, size: int, *, merges: bool) -> gguf.SpecialVocab:
+    """The gguf package opens the files itself, and only as plain UTF-8, so it gets clean copies."""
+    with tempfile.TemporaryDirectory(prefix="orlop-") as clean:
+        for path in (path for pattern in _SPECIAL_FILES for path in folder.glob(pattern)):
+            copy = Path(clean, path.relative_to(folder))
+            copy.parent.mkdir(exist_ok=True)
+            with reading(path):
+                text = decode(path.read_bytes())
+            copy.write_text(text, encoding="utf-8")
+        return gguf.SpecialVocab(clean, load_merges=merges, n_vocab=size)
 
 
 def _unknown(path: Path, what: str) -> UnsupportedError:

@@ -1,0 +1,37 @@
+"""Text that people save. It reads the same whichever editor or shell wrote it."""
+
+import json
+from pathlib import Path
+
+LARGEST_BYTES = 4 << 20
+
+
+class UnreadableError(ValueError):
+    """Says why, as the end of "cannot read the file: ". The caller knows what the file is for."""
+
+
+def read_text(path: Path, largest_bytes: int = LARGEST_BYTES) -> str:
+    """A pipe will do, as the shell's `<(command)` makes."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(largest_bytes + 1)
+    except OSError as error:
+        raise UnreadableError(error.strerror) from error
+    if len(data) > largest_bytes:
+        raise UnreadableError(f"it is larger than {largest_bytes >> 20} MiB")
+    return decode(data)
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, without its byte-order mark and with line feeds for CRLF."""
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # A code page cannot be told from its bytes, and a guess would change the text in silence.
+        line = error.object.count(b"\n", 0, error.start) + 1
+        where = f"line {line}" if encoding.startswith("utf-8") else "it"
+        raise UnreadableError(f"{where} is not UTF-8 or UTF-16 text (save it as UTF-8)") from None
+    if "\0" in text:
+        raise UnreadableError("it holds zero bytes, which text does not (save it as UTF-8)")
+    return text.lstrip("\ufeff").replace("\r\n", "\n")
