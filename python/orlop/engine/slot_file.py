@@ -44,7 +44,7 @@ class SlotFiles:
     def fingerprint(self) -> bytes:
         """Covers a sample of each tensor, since fine-tunes of a model have the same header."""
         file, program = self.model.file, self.model.dry_run.program
-        own = [item for item in file.metadata.items() if item[0].startswith(file.architecture)]
+        own = [(k, file.metadata[k]) for k in file.metadata if k.startswith(file.architecture)]
         digest = hashlib.sha256(repr((sorted(own), program.caches, program.states)).encode())
         for name, tensor in sorted(file.tensors.items()):
             with file.paths[tensor.file].open("rb", buffering=0) as source:

@@ -1,35 +1,42 @@
 """Reads the header of one GGUF file.
 
-The first pass checks every count, length and offset, and builds no long value. Only a header that
-passes has its strings and arrays built, so a false count costs little time and no memory.
+Every count, length and offset is checked before anything is read or built for it, so a false one
+costs little time and no memory.
 """
 
 import itertools
 import math
-import mmap
 import os
 import stat
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from orlop.errors import FileError, UnsupportedError
 from orlop.files.foreign import describe_bytes
+from orlop.files.metadata import LENGTH, NUMBER_FORMATS, STRING, Metadata, Unbuilt
 from orlop.files.tensor_types import TENSOR_TYPES
 
-# Each limit is well above what any published model needs.
-MAX_HEADER_BYTES = 128 << 20
+# Each limit is well above what a published model needs. docs/formats.md lists them.
+MAX_HEADER_BYTES = 64 << 20
+MAX_PLAIN_BYTES = 2 << 20
+"""For all the values that are not `VOCABULARY_KEYS`, since these are built at once."""
 MAX_KEYS = 1 << 14
-MAX_TENSORS = 1 << 15
+MAX_TENSORS = 1 << 14
 MAX_NAME_BYTES = 512
 MAX_STRINGS = 1 << 21
-MAX_NUMBERS = 1 << 22
+MAX_NUMBERS = 1 << 21
 MAX_DIMENSIONS = 4
 
-_U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
-_STRING, _ARRAY = 8, 9
-_NUMBER_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+VOCABULARY_KEYS = frozenset(
+    [f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "scores", "merges")]
+    + ["tokenizer.ggml.precompiled_charsmap", "tokenizer.huggingface.json", "tokenizer.rwkv.world"]
+)
+
+_U32 = struct.Struct("<I")
+_ARRAY = 9
+_FIRST_READ_BYTES, _LARGEST_READ_BYTES = 1 << 12, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -47,31 +54,41 @@ class TensorInfo:
 
 
 class Header(NamedTuple):
-    metadata: dict[str, Any]
+    metadata: Metadata
     tensors: list[TensorInfo]
     size_bytes: int
 
 
-class _Value(NamedTuple):
-    """A metadata value that has been checked but not built. A scalar has no length."""
+class _Entry(NamedTuple):
+    """A row of the tensor table. Its offset counts from the end of the header."""
 
-    kind: int
-    position: int
-    length: int | None
+    offset: int
+    nbytes: int
+    name: str
+    type: str
+    shape: tuple[int, ...]
 
 
-def read_header(path: Path, file_index: int = 0) -> Header:
+@dataclass
+class Allowance:
+    """What is left of the limits. The parts of a split model share one."""
+
+    header_bytes: int = MAX_HEADER_BYTES
+    plain_bytes: int = MAX_PLAIN_BYTES
+    keys: int = MAX_KEYS
+    tensors: int = MAX_TENSORS
+    strings: int = MAX_STRINGS
+    numbers: int = MAX_NUMBERS
+
+
+def read_header(path: Path, file_index: int = 0, allowance: Allowance | None = None) -> Header:
     """Read and check one file, giving its tensors `file_index`."""
     try:
         # Checked before opening, since opening a pipe would wait for a writer.
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise FileError(f"{path} is not a regular file; name a .gguf file")
         with open(path, "rb") as file:
-            start = file.read(256)
-            if not start.startswith(b"GGUF"):
-                raise FileError(f"{path} is {describe_bytes(start)}")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).parse(file_index)
+            return _Parser(path, file, allowance or Allowance()).parse(file_index)
     except FileNotFoundError:
         raise missing_file(path) from None
     except OSError as error:
@@ -87,54 +104,75 @@ def missing_file(path: Path) -> FileError:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    """It reads and does not map, since a mapped file that shrinks would kill the process."""
+
+    def __init__(self, path: Path, file: BinaryIO, allowance: Allowance) -> None:
         self.path = path
-        self.data = data
+        self.file = file
+        self.left = allowance
+        self.size_bytes = os.fstat(file.fileno()).st_size
+        self.data = bytearray(file.read(_FIRST_READ_BYTES))
         self.position = 4
-        self.strings_left = MAX_STRINGS
-        self.numbers_left = MAX_NUMBERS
 
     def parse(self, file_index: int) -> Header:
+        if not self.data.startswith(b"GGUF"):
+            raise FileError(f"{self.path} is {describe_bytes(bytes(self.data[:256]))}")
         self.check_version()
-        tensor_count = self.count("tensors", MAX_TENSORS)
-        values: dict[str, _Value] = {}
-        for _ in range(self.count("metadata keys", MAX_KEYS)):
+        tensor_count = self.count("tensors", self.left.tensors)
+        key_count = self.count("metadata keys", self.left.keys)
+        self.left.tensors -= tensor_count
+        self.left.keys -= key_count
+        metadata = Metadata()
+        for _ in range(key_count):
             key = self.name()
-            if key in values:
+            if key in metadata:
                 raise self.damaged(f"the key {key!r} appears twice")
-            values[key] = self.skip_value(key)
-        tensors = [self.tensor(file_index) for _ in range(tensor_count)]
-        tensors = self.place(tensors, self.alignment(values.get("general.alignment")))
-        return Header({key: self.build(v) for key, v in values.items()}, tensors, len(self.data))
+            metadata[key] = self.value(key)
+        entries = [self.tensor() for _ in range(tensor_count)]
+        tensors = self.place(entries, metadata.get("general.alignment", 32), file_index)
+        self.left.header_bytes -= self.position
+        del self.data[self.position :]
+        return Header(metadata, tensors, self.size_bytes)
 
     def damaged(self, cause: str) -> FileError:
         return FileError(f"{self.path} is damaged: {cause}; download it again")
 
+    def cut_short(self) -> FileError:
+        return FileError(
+            f"{self.path} is cut short or damaged: its header runs past the end of the file; "
+            "download it again"
+        )
+
     def take(self, size: int) -> int:
-        """Step over `size` bytes and return where they start."""
+        """Step over `size` bytes, which are then in `data`, and return where they start."""
         start = self.position
-        self.position += size
-        if self.position > len(self.data):
-            raise FileError(
-                f"{self.path} is cut short or damaged: its header runs past the end of the file; "
-                "download it again"
-            )
-        if self.position > MAX_HEADER_BYTES:
+        self.position = end = start + size
+        if end > self.size_bytes:
+            raise self.cut_short()
+        if end > self.left.header_bytes:
             raise self.damaged(f"its header claims more than {MAX_HEADER_BYTES >> 20} MiB")
+        while end > len(self.data):
+            if not (more := self.file.read(min(len(self.data), _LARGEST_READ_BYTES))):
+                raise self.cut_short()
+            self.data += more
         return start
 
     def integer(self, layout: struct.Struct) -> int:
         return int(layout.unpack_from(self.data, self.take(layout.size))[0])
 
-    def count(self, what: str, limit: int, layout: struct.Struct = _U64) -> int:
+    def count(self, what: str, limit: int, layout: struct.Struct = LENGTH) -> int:
         count = self.integer(layout)
         if count > limit:
             raise self.damaged(f"its header claims {count} {what}")
         return count
 
     def name(self) -> str:
+        """Messages show names, so none may move the terminal's cursor."""
         start = self.take(self.count("bytes in a name", MAX_NAME_BYTES))
-        return self.data[start : self.position].decode(errors="replace")
+        name = self.data[start : self.position].decode(errors="replace")
+        if not name.isprintable():
+            raise self.damaged(f"the name {name[:40]!r} has control characters")
+        return name
 
     def check_version(self) -> None:
         version = self.integer(_U32)
@@ -145,56 +183,40 @@ class _Parser:
                 f"{self.path} is GGUF version {version}; use a file of version 2 or 3"
             )
 
-    def skip_value(self, key: str) -> _Value:
+    def value(self, key: str) -> object:
         kind, length = self.integer(_U32), None
         if kind == _ARRAY:
             kind = self.integer(_U32)
-            limit = self.strings_left if kind == _STRING else self.numbers_left
+            limit = self.left.strings if kind == STRING else self.left.numbers
             length = self.count(f"items in {key!r}", max(limit, 0))
-        value, count = _Value(kind, self.position, length), 1 if length is None else length
-        if kind == _STRING:
-            self.strings_left -= count
+        value = Unbuilt(self.data, kind, self.position, length)
+        count = 1 if length is None else length
+        if kind == STRING:
+            self.left.strings -= count
             self.skip_strings(count)
-        elif kind in _NUMBER_FORMATS:
-            self.numbers_left -= count
-            self.take(count * struct.calcsize("<" + _NUMBER_FORMATS[kind]))
+        elif kind in NUMBER_FORMATS:
+            self.left.numbers -= count
+            self.take(count * struct.calcsize("<" + NUMBER_FORMATS[kind]))
         else:
             raise self.damaged(f"the key {key!r} has the unknown value type {kind}")
-        return value
+        if key in VOCABULARY_KEYS:
+            return value
+        self.left.plain_bytes -= self.position - value.position
+        if self.left.plain_bytes < 0:
+            raise self.damaged(f"its values up to {key!r} claim over {MAX_PLAIN_BYTES >> 20} MiB")
+        return value.build()
 
     def skip_strings(self, count: int) -> None:
-        data, position, unpack = self.data, self.position, _U64.unpack_from
-        last = min(len(data), MAX_HEADER_BYTES) - 8
+        data, position, unpack = self.data, self.position, LENGTH.unpack_from
+        last = len(data) - 8
         for _ in range(count):
             if position > last:
-                position += 8
-                break
+                self.take(position + 8 - self.position)
+                last = len(data) - 8
             position += 8 + unpack(data, position)[0]
         self.take(position - self.position)
 
-    def build(self, value: _Value) -> Any:
-        data, position, unpack = self.data, value.position, _U64.unpack_from
-        count = 1 if value.length is None else value.length
-        if value.kind == _STRING:
-            items = []
-            for _ in range(count):
-                start = position + 8
-                position = start + unpack(data, position)[0]
-                items.append(data[start:position].decode("utf-8", "replace"))
-        else:
-            layout = f"<{count}{_NUMBER_FORMATS[value.kind]}"
-            items = list(struct.unpack_from(layout, data, position))
-        return items[0] if value.length is None else items
-
-    def alignment(self, value: _Value | None) -> int:
-        if value is None:
-            return 32
-        alignment = self.build(value) if value.length is None and value.kind != _STRING else None
-        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
-            raise self.damaged("general.alignment is not a power of two")
-        return alignment
-
-    def tensor(self, file_index: int) -> TensorInfo:
+    def tensor(self) -> _Entry:
         name = self.name()
         rank = self.count(f"dimensions for {name!r}", MAX_DIMENSIONS, _U32)
         *sizes, type_id, offset = struct.unpack_from(
@@ -210,24 +232,29 @@ class _Parser:
         if shape[-1] % kind.block_values or max(shape) >= 1 << 48:
             raise self.damaged(f"tensor {name!r} cannot be {kind.name} with the shape {shape}")
         nbytes = math.prod(shape) // kind.block_values * kind.block_bytes
-        return TensorInfo(name, kind.name, shape, file_index, offset, nbytes)
+        return _Entry(offset, nbytes, name, kind.name, shape)
 
-    def place(self, tensors: list[TensorInfo], alignment: int) -> list[TensorInfo]:
+    def place(self, entries: list[_Entry], alignment: object, file_index: int) -> list[TensorInfo]:
         """Check that the tensors lie apart and inside the file, and make offsets absolute."""
-        if not tensors:
+        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+            raise self.damaged("general.alignment is not a power of two")
+        if not entries:
             return []
         start = -(-self.position // alignment) * alignment
-        ordered = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
-        for tensor in ordered:
-            if tensor.offset % alignment:
-                raise self.damaged(f"tensor {tensor.name!r} is not aligned to {alignment} bytes")
+        ordered = sorted(entries)
+        for entry in ordered:
+            if entry.offset % alignment:
+                raise self.damaged(f"tensor {entry.name!r} is not aligned to {alignment} bytes")
         for first, second in itertools.pairwise(ordered):
             if first.offset + first.nbytes > second.offset:
-                raise self.damaged(f"tensors {first.name!r} and {second.name!r} overlap")
+                raise self.damaged(f"tensors {first.name!r:.99} and {second.name!r:.99} overlap")
         needed_bytes = start + ordered[-1].offset + ordered[-1].nbytes
-        if needed_bytes > len(self.data):
+        if needed_bytes > self.size_bytes:
             raise FileError(
-                f"{self.path} is cut short: it has {len(self.data):,} of {needed_bytes:,} bytes; "
+                f"{self.path} is cut short: it has {self.size_bytes:,} of {needed_bytes:,} bytes; "
                 "finish the download, or download it again"
             )
-        return [replace(tensor, offset=start + tensor.offset) for tensor in tensors]
+        return [
+            TensorInfo(name, kind, shape, file_index, start + offset, nbytes)
+            for offset, nbytes, name, kind, shape in entries
+        ]

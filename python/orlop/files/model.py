@@ -2,9 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +11,13 @@ from numpy.typing import NDArray
 from orlop.errors import FileError, UnsupportedError
 from orlop.files import ollama
 from orlop.files.foreign import describe_companion
-from orlop.files.header import Header, TensorInfo, read_header
+from orlop.files.header import Allowance, Header, TensorInfo, read_header
+from orlop.files.metadata import Metadata
 from orlop.paths import user_path
+
+MAX_PARTS = 1 << 11
+MAX_TOKENS_WITHOUT_ROWS = 1 << 10
+"""Some conversions list a few added tokens that the model has no embedding for."""
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _PLAIN_TYPES = {
@@ -32,7 +36,7 @@ class ModelFile:
     """The checked header of a model. It holds no open file."""
 
     paths: list[Path]
-    metadata: dict[str, Any] = field(repr=False)
+    metadata: Metadata = field(repr=False)
     tensors: dict[str, TensorInfo] = field(repr=False)
     architecture: str
     name: str
@@ -79,7 +83,7 @@ def part_names(name: str) -> list[str]:
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
     """Read the header of a GGUF file, or of the split model that it is a part of."""
     path = user_path(path)
-    paths, headers = _read_parts(path, read_header(path))
+    paths, headers = _read_parts(path)
     metadata = headers[0].metadata
     if companion := describe_companion(metadata):
         raise FileError(f"{path} is {companion}")
@@ -94,6 +98,13 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
     if len(paths) > 1 and metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise FileError(f"the parts of {path} do not add up to one model; download them again")
     metadata, tensors = ollama.translate(metadata, tensors)
+    _, tokens = metadata.array("tokenizer.ggml.tokens") or (str, 0)
+    table = tensors.get("token_embd.weight")
+    if table and tokens > table.shape[0] + MAX_TOKENS_WITHOUT_ROWS:
+        raise FileError(
+            f"{path} is damaged: it lists {tokens} tokens, and token_embd.weight has "
+            f"{table.shape[0]} rows; download or convert the model again"
+        )
     name = metadata.get("general.name")
     return ModelFile(
         paths=paths,
@@ -105,10 +116,14 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
     )
 
 
-def _read_parts(path: Path, given: Header) -> tuple[list[Path], list[Header]]:
+def _read_parts(path: Path) -> tuple[list[Path], list[Header]]:
+    allowance = Allowance()
+    given = read_header(path, 0, allowance)
     count = given.metadata.get("split.count", 1)
     if not isinstance(count, int):
         raise FileError(f"{path} is damaged: split.count is not a number; download it again")
+    if count > MAX_PARTS:
+        raise FileError(f"{path} is damaged: it claims {count} parts; download it again")
     if count <= 1:
         return [path], [given]
     # The given name comes first: in a Hugging Face cache only the links have meaningful names.
@@ -126,7 +141,10 @@ def _read_parts(path: Path, given: Header) -> tuple[list[Path], list[Header]]:
             raise FileError(f"{part} is missing; download all {count} parts into one folder")
     headers = []
     for index, part in enumerate(paths):
-        header = given if index == 0 and part == candidate else read_header(part, index)
+        if part == candidate:
+            header = given._replace(tensors=[replace(each, file=index) for each in given.tensors])
+        else:
+            header = read_header(part, index, allowance)
         if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (index, count):
             raise FileError(f"{part} is not part {index + 1} of {count}; download it again")
         headers.append(header)

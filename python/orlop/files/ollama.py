@@ -4,11 +4,10 @@ The weights are the same. Names differ, and one blob also holds the encoders and
 """
 
 from dataclasses import replace
-from typing import Any
 
 from orlop.files.header import TensorInfo
+from orlop.files.metadata import Metadata
 
-Metadata = dict[str, Any]
 Tensors = dict[str, TensorInfo]
 
 _NOT_THE_TEXT_MODEL = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
@@ -54,10 +53,10 @@ def translate(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors]:
 
 def _metadata(metadata: Metadata, given: str) -> Metadata:
     usual = _ARCHITECTURES.get(given, given)
-    keys = {
-        usual + key.removeprefix(given) if key.startswith(f"{given}.") else key: value
-        for key, value in metadata.items()
-    }
+    keys = Metadata(
+        (usual + key.removeprefix(given) if key.startswith(f"{given}.") else key, value)
+        for key, value in metadata.data.items()
+    )
     keys["general.architecture"] = usual
     if given == "gptoss":
         keys.setdefault("gpt-oss.rope.scaling.type", "yarn")

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from orlop.errors import FileError, UnsupportedError, UsageError
 from orlop.files import ModelFile, open_model
+from orlop.files.metadata import Metadata
 from orlop.text.byte_level import ByteLevel
 from orlop.text.piece_cache import PieceCache
 from orlop.text.pretokenizers import PRE_TOKENIZERS
@@ -25,7 +26,7 @@ class _Keys:
     """Checked access to the `tokenizer.ggml.*` keys."""
 
     def __init__(self, metadata: Mapping[str, Any], source: str) -> None:
-        self.metadata = metadata
+        self.metadata = metadata if isinstance(metadata, Metadata) else Metadata(metadata)
         self.source = source
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -34,14 +35,30 @@ class _Keys:
     def damaged(self, cause: str) -> FileError:
         return FileError(f"the vocabulary of {self.source} is damaged: {cause}; convert it again")
 
-    def array(self, key: str, *kinds: type, default: list[Any] | None = None) -> list[Any]:
-        """An array that has a default must have its length. A GGUF array has one item type."""
-        items = self.get(key, default)
-        if not isinstance(items, list) or (items and not isinstance(items[0], kinds)):
-            raise self.damaged(f"tokenizer.ggml.{key} is missing or has the wrong type")
-        if default is not None and len(items) < len(default):
-            raise self.damaged(f"tokenizer.ggml.{key} is shorter than the list of tokens")
-        return items
+    def check_arrays(self) -> int:
+        """Return the number of tokens. A false length or type is found before any is built."""
+        if not (size := self._length("tokens", str, absent=0)):
+            raise FileError(
+                f"{self.source} has no vocabulary; convert the model with its tokenizer"
+            )
+        lengths = {"token_type": self._length("token_type", int, absent=size)}
+        if self.get("model") == "llama":
+            lengths["scores"] = self._length("scores", float, int, absent=size)
+        elif self.get("model") in ("gemma4", "gpt2"):
+            self._length("merges", str)
+        for key, length in lengths.items():
+            if length < size:
+                raise self.damaged(f"tokenizer.ggml.{key} is shorter than the list of tokens")
+        return size
+
+    def _length(self, key: str, *kinds: type, absent: int | None = None) -> int:
+        name = f"tokenizer.ggml.{key}"
+        if absent is not None and name not in self.metadata:
+            return absent
+        found = self.metadata.array(name)
+        if found is None or (found[1] and not issubclass(found[0], kinds)):
+            raise self.damaged(f"{name} is missing or has the wrong type")
+        return found[1]
 
     def token(self, role: str, size: int, default: int | None = None) -> int | None:
         token = self.get(f"{role}_token_id", default)
@@ -78,12 +95,10 @@ class Tokenizer:
 
     def __init__(self, metadata: Mapping[str, Any], source: str = "the model") -> None:
         keys = _Keys(metadata, source)
-        if not keys.get("tokens"):
-            raise FileError(f"{source} has no vocabulary; convert the model with its tokenizer")
-        self._pieces: list[str] = keys.array("tokens", str)
-        size = len(self._pieces)
+        size = keys.check_arrays()
+        self._pieces: list[str] = keys.get("tokens")
         ids = dict(zip(self._pieces, range(size), strict=True))
-        self._types: list[int] = keys.array("token_type", int, default=[NORMAL] * size)[:size]
+        self._types: list[int] = keys.get("token_type", [NORMAL] * size)[:size]
 
         scored = keys.get("model") == "llama"
         self._space_prefix = scored and bool(keys.get("add_space_prefix", True))
@@ -113,7 +128,7 @@ class Tokenizer:
         """Return the model, and whether prompts start with the start token."""
         kind, size = keys.get("model"), len(self._pieces)
         if kind == "llama":
-            scores = keys.array("scores", float, int, default=[0.0] * size)
+            scores = keys.get("scores", [0.0] * size)
             model = SentencePiece(
                 ids,
                 {piece: -scores[token] for piece, token in ids.items()},
@@ -124,7 +139,7 @@ class Tokenizer:
             )
             return model, bool(keys.get("add_bos_token", True))
         if kind == "gemma4":
-            merges = keys.array("merges", str)
+            merges = keys.get("merges")
             model = SentencePiece(
                 ids,
                 dict(zip(reversed(merges), reversed(range(len(merges))), strict=True)),
@@ -137,7 +152,7 @@ class Tokenizer:
             return model, True
         if kind != "gpt2":
             raise UnsupportedError(
-                f"{keys.source} needs the tokenizer {kind!r}; "
+                f"{keys.source} needs the tokenizer {kind!r:.60}; "
                 "use a model with byte-level BPE or SentencePiece"
             )
         name = keys.get("pre")
@@ -150,11 +165,11 @@ class Tokenizer:
         family = PRE_TOKENIZERS.get(str(name))
         if family is None:
             raise UnsupportedError(
-                f"{keys.source} needs the pre-tokenizer {name!r}, which orlop lacks; "
+                f"{keys.source} needs the pre-tokenizer {name!r:.60}, which orlop lacks; "
                 "update orlop or use another model"
             )
         try:
-            byte_level = ByteLevel(ids, keys.array("merges", str), family)
+            byte_level = ByteLevel(ids, keys.get("merges"), family)
         except ValueError as error:
             raise keys.damaged(str(error).partition("\n")[0]) from error
         return byte_level, bool(keys.get("add_bos_token", family.add_bos))
