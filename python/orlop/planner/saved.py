@@ -71,20 +71,26 @@ def restore_plan(
 
 def _field(table: Any, name: str, kind: type[T]) -> T:
     value = table.get(name) if isinstance(table, dict) else None
-    if not isinstance(value, kind):
+    # To Python, a truth value is a count too.
+    is_bad_count = kind is int and (type(value) is not int or not 0 <= value < 1 << 60)
+    if is_bad_count or not isinstance(value, kind):
         raise PlanError(f"the saved plan has no valid {name!r}; {AGAIN}")
     return value
 
 
 def _workload(saved: object, asked: Workload) -> Workload:
     """The plan's workload. What the user also asked for must agree with it."""
-    found = Workload(
-        context=_field(saved, "context", int),
-        sequences=_field(saved, "sequences", int),
-        k_type=_field(saved, "cache_type_k", str),
-        v_type=_field(saved, "cache_type_v", str),
-        exact=_field(saved, "exact", bool),
-    )
+    try:
+        found = Workload(
+            context=_field(saved, "context", int),
+            sequences=_field(saved, "sequences", int),
+            k_type=_field(saved, "cache_type_k", str),
+            v_type=_field(saved, "cache_type_v", str),
+            exact=_field(saved, "exact", bool),
+        )
+    except UsageError as error:
+        cause = str(error).rpartition(";")[0]
+        raise PlanError(f"in the saved plan, {cause:.200}; {AGAIN}") from None
     flags = {"context": "-c", "sequences": "-np", "k_type": "-ctk", "v_type": "-ctv"}
     for name, flag in {**flags, "exact": "--exact"}.items():
         if getattr(asked, name) not in (getattr(Workload(), name), getattr(found, name)):
@@ -106,10 +112,10 @@ def _route(saved: Any, machine: Machine, cuts: list[int]) -> Route:
         raise PlanError(f"the saved plan places layers in a way that orlop cannot run; {AGAIN}")
     devices = _field(saved, "devices", list)
     for gpu in (gpu for gpu in gpus if gpu is not None):
-        name = _field(devices[gpu] if 0 <= gpu < len(devices) else None, "name", str)
+        name = _field(devices[gpu] if gpu < len(devices) else None, "name", str)
         if gpu >= len(machine.gpus) or machine.gpus[gpu].name != name:
             raise PlanError(
-                f"the saved plan needs {name!r} as GPU {gpu}, which is not here; {AGAIN}"
+                f"the saved plan needs {name!r:.100} as GPU {gpu}, which is not here; {AGAIN}"
             )
     return route
 
@@ -120,7 +126,7 @@ def _as_saved(build: Callable[[int | None], Part], gpu: Gpu, device: object) -> 
     part, room_bytes = build(None), pool_room_bytes(gpu)
     slack_bytes = SLACK * gpu.free_bytes
     if kv_bytes < part.memory.kv_limit_bytes:
-        part = build(max(kv_bytes, 0) // build(0).sizes.slab_bytes)
+        part = build(kv_bytes // build(0).sizes.slab_bytes)
         if 0 < (over_bytes := part.pool_bytes - room_bytes) <= slack_bytes:
             part = build(max(kv_bytes - over_bytes, 0) // part.sizes.slab_bytes)
     sizes, beside_bytes = part.sizes, gpu.free_bytes - room_bytes
@@ -131,7 +137,7 @@ def _as_saved(build: Callable[[int | None], Part], gpu: Gpu, device: object) -> 
     extra_slabs = max(part.pool_bytes + beside_bytes - peak_bytes, 0) // sizes.slab_bytes
     slabs = max(part.slabs - extra_slabs, sizes.min_slabs)
     part = replace(part, stage=replace(part.stage, slabs=slabs))
-    if 0 <= (cache_bytes := _field(device, "expert_cache_bytes", int)) < part.expert_cache_bytes:
+    if (cache_bytes := _field(device, "expert_cache_bytes", int)) < part.expert_cache_bytes:
         limit = cache_bytes // sizes.slab_bytes
         part = replace(part, stage=replace(part.stage, cache_limit_slabs=limit))
     return part
