@@ -12,6 +12,7 @@ import numpy as np
 from .efficiency import EXPECTED, Efficiency
 from .layout import Layout
 from .memory import Figure, Memory, ratio, running
+from .misses import wait_s_per_byte
 from .wishes import Workload
 
 VRAM = "reading VRAM"
@@ -72,6 +73,8 @@ class CostModel:
         host, settings = layout.machine.host, layout.settings
         self.cpu_gbs = host.bandwidth_gbs if efficiency.cpu_at_bandwidth else settings.cpu_gbs
         self.cpu_flops = host.matmul_gflops * 1e9 * min(settings.threads / host.cores, 1)
+        routed = ((cost.experts, cost.experts_used) for cost in layout.costs if cost.experts)
+        self._routed = max(routed, default=None)
         self._sums = cache(self._layer_sums)
 
     def predict(self, workload: Workload) -> Prediction:
@@ -161,11 +164,10 @@ class CostModel:
         hits = self.known_hit_rate
         hits = hit_rate(use.cache_share, self.skew) if hits is None else hits
         link_s = self._link_s_per_byte(gpu, pinned)
-        miss_s = self._s_per_byte(gpu, self.cpu_gbs, efficiency.miss_split, pinned)
         attending_gbs = self.cpu_flops * efficiency.cpu_attention / 1e9 * ratio(kv_bytes, kv_flops)
         attending_gbs = np.minimum(attending_gbs + 1e-9, self.cpu_gbs)
-        kv_s = self._s_per_byte(gpu, attending_gbs, efficiency.stream_split, pinned)
-        weight_s = self._s_per_byte(gpu, self.cpu_gbs, efficiency.stream_split, pinned)
+        kv_s = self._s_per_byte(gpu, attending_gbs, pinned)
+        weight_s = self._s_per_byte(gpu, self.cpu_gbs, pinned)
 
         # While the GPU computes, the link fills the ring. The CPU has to wait for its inputs.
         host_kv_bytes = use.host_kv_share * kv_bytes
@@ -176,12 +178,16 @@ class CostModel:
             memory.ring_bytes * (use.host_kv_layers + streamed_layers),
         )
         hidden = efficiency.decode_overlap * np.minimum(ratio(ahead_bytes, host_bytes), 1)
-        seconds[MISSES] = (1 - hits) * memory.cached_share * expert_bytes * miss_s
+        byte_s, layer_s = self._miss_s(gpu, 1 - hits, sequences, pinned)
+        seconds[MISSES] = (
+            memory.cached_share * expert_bytes * byte_s + memory.cached_layers * layer_s
+        )
         seconds[HOST_KV] = (1 - hidden) * host_kv_bytes * kv_s
         seconds[HOST_WEIGHTS] = (1 - hidden) * use.streamed_bytes * weight_s
         seconds[LAUNCHES] = (
             seconds[LAUNCHES]
             + memory.cached_layers * efficiency.exchange_s
+            + (memory.cached_layers > 0) * efficiency.wake_s
             + use.host_kv_layers * efficiency.host_kv_layer_s
             + streamed_layers * efficiency.host_layer_s
             + (host_bytes > 0) * efficiency.unrecorded_s
@@ -277,19 +283,42 @@ class CostModel:
         times[:, -1] *= head_share
         return running([*times, expert_bytes, kv_bytes, sequences * kv_flops])
 
+    def _miss_s(
+        self, gpu: int, miss_share: Figure, sequences: int, pinned: Figure
+    ) -> tuple[Figure, Figure]:
+        """What misses cost for each byte of the experts that a step uses, and for each layer."""
+        efficiency, machine = self.efficiency, self.layout.machine
+        if not self._routed:
+            return 0.0, 0.0
+        if not efficiency.whole_experts:
+            return miss_share * self._s_per_byte(gpu, self.cpu_gbs, pinned), 0.0
+        fetch_gbs = machine.host_flow_gbs(gpu) * efficiency.fetch
+        if not self.layout.settings.cpu_share:
+            unpinned_s = (1 - pinned) * self._link_s_per_byte(gpu, 0.0)
+            return miss_share * (pinned * 1e-9 / fetch_gbs + unpinned_s), 0.0
+        experts, used = self._routed
+        picks = round(experts * (1 - (1 - used / experts) ** sequences))
+        rates = (fetch_gbs, self.cpu_gbs, machine.host.shared_gbs)
+        unpinned_s = miss_share * (1 - pinned) * 1e-9 / self.cpu_gbs
+        return (
+            np.maximum(wait_s_per_byte(miss_share, picks, *rates), unpinned_s),
+            (1 - (1 - miss_share) ** picks) * (efficiency.admit_s + efficiency.missplit_s),
+        )
+
     def _link_s_per_byte(self, gpu: int, pinned: Figure) -> Figure:
         machine = self.layout.machine
         link_gbs = machine.host_flow_gbs(gpu) * self.efficiency.link
         pageable_gbs = min(machine.gpus[gpu].pageable_link_gbs, link_gbs)
         return (pinned / link_gbs + (1 - pinned) / pageable_gbs) / 1e9
 
-    def _s_per_byte(self, gpu: int, cpu_gbs: Figure, split: float, pinned: Figure) -> Figure:
+    def _s_per_byte(self, gpu: int, cpu_gbs: Figure, pinned: Figure) -> Figure:
         """Host bytes in decode, over the link and through the CPU at once."""
         link_s = self._link_s_per_byte(gpu, pinned)
         if not self.layout.settings.cpu_share:
             return link_s
-        machine = self.layout.machine
-        both_gbs = np.minimum(machine.host_flow_gbs(gpu) + cpu_gbs, machine.host.shared_gbs)
+        machine, split = self.layout.machine, self.efficiency.stream_split
+        link_gbs = machine.host_flow_gbs(gpu) * self.efficiency.link
+        both_gbs = np.minimum(link_gbs + cpu_gbs, machine.host.shared_gbs)
         # Unpinned bytes are left to the CPU, and a split is never worse than one road alone.
         best_s = np.minimum(1e-9 / np.maximum(both_gbs * split, cpu_gbs), link_s)
         return np.maximum(best_s, (1 - pinned) * 1e-9 / cpu_gbs)

@@ -1,4 +1,7 @@
-"""Every constant of the cost model."""
+"""Every constant of the cost model.
+
+Those marked *measured* are in "Parts of the runtime" of docs/performance.md. The rest are estimates.
+"""
 
 from dataclasses import dataclass
 
@@ -9,15 +12,18 @@ class Efficiency:
 
     vram: float = 0.80
     """Of VRAM's bandwidth, in decode."""
-    matmul: float = 0.40
-    """Of the tensor cores' peak, on dense weights."""
-    expert_matmul: float = 0.25
-    attention: float = 0.35
+    matmul: float = 0.32
+    """Of the tensor cores' peak, on dense weights. Measured, as are the next two."""
+    expert_matmul: float = 0.26
+    attention: float = 0.33
     link: float = 0.92
-    miss_split: float = 0.80
-    """Whole experts seldom divide so that the link and the CPU finish together."""
+    """Of the link's rate, for the copy engine."""
+    fetch: float = 0.71
+    """The same for the kernel that fetches missed experts. Measured."""
+    whole_experts: bool = True
+    """Whether a miss takes one road whole. If not, misses divide as host KV does."""
     stream_split: float = 0.85
-    """The same for host KV and host dense weights, which are known in advance."""
+    """Host KV and dense weights seldom divide so that the link and the CPU finish together."""
     cpu_attention: float = 0.50
     """Of the CPU's rate on matrix products."""
     decode_overlap: float = 0.70
@@ -32,6 +38,12 @@ class Efficiency:
     cpu_launch_s: float = 3e-6
     exchange_s: float = 10e-6
     """The GPU's question to the host and its answer, per layer with cached experts."""
+    wake_s: float = 114e-6
+    """The launching thread sleeps through a step with cached experts. Measured."""
+    admit_s: float = 3.3e-6
+    """Copying experts in the background, per layer that has misses. Measured."""
+    missplit_s: float = 9.3e-6
+    """The runtime splits misses by the link's rate, not the kernel's. Measured, per such layer."""
     host_kv_layer_s: float = 15e-6
     """Waits and merges in decode, per layer with KV on the host."""
     host_layer_s: float = 45e-6
@@ -52,7 +64,8 @@ IDEAL = Efficiency(
     expert_matmul=1,
     attention=1,
     link=1,
-    miss_split=1,
+    fetch=1,
+    whole_experts=False,
     stream_split=1,
     cpu_attention=1,
     decode_overlap=1,
@@ -61,6 +74,9 @@ IDEAL = Efficiency(
     launch_s=0,
     cpu_launch_s=0,
     exchange_s=0,
+    wake_s=0,
+    admit_s=0,
+    missplit_s=0,
     host_kv_layer_s=0,
     host_layer_s=0,
     unrecorded_s=0,
