@@ -18,16 +18,27 @@ def plan(
     html: Annotated[
         Path | None, option("--html", metavar="FILE", help="Also write the plan as a web page.")
     ] = None,
+    cache_ram_mib: Annotated[
+        int,
+        option(
+            "-cram",
+            "--cache-ram",
+            metavar="MIB",
+            min=-1,
+            help="Count the host memory that `serve` keeps for idle sequences.",
+        ),
+    ] = 0,
     as_json: Json = False,
 ) -> None:
     """Show what goes where, why, and the predicted speed, without loading the model."""
-    from ..engine import make_job_plan
+    from ..engine.host_budget import plan_around_cache, with_cache
     from ..planner.advice import best_changes
 
     job = planning.job(machine)
     with Meter() as meter:
         model = source.open(meter, header_only=True)
-    result = make_job_plan(model, job)
+    result, charged_bytes = plan_around_cache(model, job, cache_ram_mib)
+    result = with_cache(result, cache_ram_mib, charged_bytes)
     advised = html is not None or not as_json
     changes = best_changes(model.dry_run, result, job.constraints) if advised else []
     if html is not None:

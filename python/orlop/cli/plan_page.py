@@ -22,6 +22,7 @@ COLOURS = {
     "expert cache": "#1b9e77",
     "KV": "#9467bd",
     "buffers": "#e0b020",
+    "idle sequences": "#6fb1f0",
     "overhead": "#8a8f98",
     "free": "#8882",
 }
@@ -143,7 +144,7 @@ def _graph(layout: Layout) -> str:
     """The machine's tree from host memory outwards, with a row for each processor."""
     machine, graph = layout.machine, layout.machine.graph
     labels = {
-        "ram": ("Host memory", f"{explain.size(machine.host.free_bytes)} free"),
+        "ram": ("Host memory", f"{explain.size(layout.host_capacity_bytes)} free"),
         "bus": ("Memory bus", ""),
         "cpu": ("CPU", f"{machine.host.cores} cores"),
         **{f"switch {switch.name}": ("Switch", switch.name) for switch in machine.switches},

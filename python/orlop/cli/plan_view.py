@@ -20,6 +20,7 @@ MARKS = {
     "expert cache": ("=", "green"),
     "KV": ("k", "magenta"),
     "buffers": ("b", "yellow"),
+    "idle sequences": ("i", "cyan"),
     "overhead": ("o", "red"),
     "free": (".", "dim"),
 }

@@ -75,6 +75,6 @@ def _trials(plan: Plan) -> Iterator[tuple[str, Machine, Workload]]:
         yield f"{MORE_VRAM_GIB} GiB more VRAM on {name}", larger, workload
     if layout.pinned_share < 1:
         yield "No pin limit", replace(machine, host=replace(host, pin_limit_bytes=None)), workload
-    if layout.host_peak_bytes > 0.9 * host.free_bytes:
+    if layout.host_needed_bytes > 0.9 * host.free_bytes:
         roomier = replace(host, free_bytes=host.free_bytes + MORE_HOST_GIB * GIB)
         yield f"{MORE_HOST_GIB} GiB more host memory", replace(machine, host=roomier), workload

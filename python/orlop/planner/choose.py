@@ -52,7 +52,7 @@ def make_plan(
         raise PlanError(_refusal(search, context))
     notices += search(context).rules.notices
     reasons = explain.unused_gpus(search(context), layout)
-    if not any(part.gpu is not None for part in layout.parts) and not constraints.flags():
+    if not layout.on_gpu and not constraints.flags():
         notices += reasons
         reasons = []
     plan = finish(model, layout, workload, file_bytes, notices)
@@ -64,7 +64,7 @@ def finish(
     model: DryRun, layout: Layout, workload: Workload, file_bytes: int, notices: list[str]
 ) -> Plan:
     """Add what follows from a layout, whether it was found or restored."""
-    with_file_bytes = layout.host_peak_bytes - layout.mapped_bytes + file_bytes
+    with_file_bytes = layout.host_needed_bytes - layout.mapped_bytes + file_bytes
     if layout.arena_bytes and with_file_bytes > layout.machine.host.free_bytes:
         layout = replace(layout, settings=replace(layout.settings, drop_file_cache=True))
     notices = notices + explain.pinning_cost(layout, workload)

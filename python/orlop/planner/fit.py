@@ -13,8 +13,9 @@ from ..machine import MIB, Machine
 from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
 from .cost import CostModel, Request, Times
 from .estimate import Estimator
-from .layout import Layout, Part, pool_room_bytes, process_bytes
+from .layout import Layout, Part, pool_room_bytes
 from .memory import Figure, Memory, ratio
+from .process import Process
 from .rules import Rules, Span
 from .wishes import Constraints, Workload
 
@@ -69,9 +70,11 @@ class Fitter:
         )
         self.model = model
         self.costs = tuple(model.layer_costs(settings))
-        self.base = Layout(machine, settings, (), self.costs, 4 * model.program.values[0])
+        process = Process.running(model.program)
+        self.base = Layout(machine, settings, (), self.costs, 4 * model.program.values[0], process)
         self.rules = Rules(model.program, self.costs, machine, limits)
-        self.host_room_bytes = host.free_bytes - process_bytes(host)
+        self.host_room_bytes = host.free_bytes - process.reserve_bytes(machine, on_gpu=True)
+        """For the stages of a layout that uses a GPU."""
         self.effort = 0
         """The work done so far, in layers put through a dry run."""
 

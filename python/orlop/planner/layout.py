@@ -5,14 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from ..machine import MIB, Gpu, Host, Machine
+from ..machine import MIB, Gpu, Machine
 from ..runtime import LayerCost, Settings, Sizes, Stage
 from .memory import Figure, Memory, ratio
+from .process import Process
 
 GPU_RESERVE_BYTES = 96 * MIB
 """Loaded kernels and graphs, which the driver allocates outside the pool."""
-PROCESS_BYTES = 512 * MIB
-"""The interpreter, the tokenizer and the driver's host side."""
 
 
 def gpu_reserve_bytes(gpu: Gpu) -> int:
@@ -28,10 +27,6 @@ def with_pool_room(gpu: Gpu, room_bytes: int) -> Gpu:
     """The same card with just enough free memory for a pool of this size."""
     reserve_bytes = min(GPU_RESERVE_BYTES, room_bytes // 7)
     return replace(gpu, free_bytes=gpu.overhead_bytes + reserve_bytes + room_bytes)
-
-
-def process_bytes(host: Host) -> int:
-    return min(PROCESS_BYTES, host.free_bytes // 8)
 
 
 @dataclass(frozen=True)
@@ -132,6 +127,9 @@ class Layout:
     """One per layer, and a last one for the output layer."""
     row_bytes: int
     """What one token hands from stage to stage."""
+    process: Process
+    cache_bytes: int = 0
+    """Set aside for idle sequences and checkpoints. The machine's free memory is without it."""
 
     @cached_property
     def columns(self) -> dict[str, Figure]:
@@ -181,9 +179,34 @@ class Layout:
         return pinned_bytes / self.pinnable_bytes if self.pinnable_bytes else 1.0
 
     @property
-    def host_peak_bytes(self) -> int:
-        return sum(part.host_bytes for part in self.parts) + process_bytes(self.machine.host)
+    def on_gpu(self) -> bool:
+        return any(part.gpu is not None for part in self.parts)
+
+    @property
+    def stages_host_bytes(self) -> int:
+        return sum(part.host_bytes for part in self.parts)
+
+    @property
+    def tables_bytes(self) -> int:
+        """What lookups map of the file, beyond the weights of a CPU stage."""
+        return self.process.tables_bytes - self.process.tied_bytes * (self.parts[-1].gpu is None)
+
+    @property
+    def host_needed_bytes(self) -> int:
+        """What has to fit. Tables need not: the system drops their pages when it is short."""
+        return self.stages_host_bytes + self.process.reserve_bytes(self.machine, self.on_gpu)
 
     @property
     def host_shortfall_bytes(self) -> int:
-        return max(self.host_peak_bytes - self.machine.host.free_bytes, 0)
+        return max(self.host_needed_bytes - self.machine.host.free_bytes, 0)
+
+    @property
+    def host_capacity_bytes(self) -> int:
+        return self.machine.host.free_bytes + self.cache_bytes
+
+    @property
+    def host_peak_bytes(self) -> int:
+        """The largest resident set, with every row of the tables read and the cache full."""
+        loaded_bytes = self.stages_host_bytes + self.tables_bytes
+        peak_bytes = self.process.peak_bytes(self.machine, self.on_gpu, loaded_bytes)
+        return min(peak_bytes + self.cache_bytes, self.host_capacity_bytes)

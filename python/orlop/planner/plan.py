@@ -70,9 +70,10 @@ class Plan:
                 for index, gpu in enumerate(layout.machine.gpus)
             ],
             "host": {
-                "capacity_bytes": layout.machine.host.free_bytes,
+                "capacity_bytes": layout.host_capacity_bytes,
                 "peak_bytes": layout.host_peak_bytes,
                 "pinned_bytes": layout.pinned_bytes,
+                "cache_bytes": layout.cache_bytes,
             },
             "layers": [
                 {

@@ -306,10 +306,11 @@ class Search:
     def _found(self, route: Route, chunk: int, fits: list[Fit]) -> Found:
         request, times = self.fitter.request(chunk), [fit.times for fit in fits]
         found = Found(0, route, chunk, tuple(fits))
+        layout = self._to_layout(found)
         if self.machine.host.pin_limit_bytes is not None:
-            pinned = self._to_layout(found).pinned_share
+            pinned = layout.pinned_share
             times = [request.times(f.part.gpu, *f.part.span, f.part.memory, pinned) for f in fits]
-        over_bytes = sum(fit.part.host_bytes for fit in fits) - self.fitter.host_room_bytes
+        over_bytes = layout.host_shortfall_bytes
         lacking_bytes = sum(fit.lacking_bytes for fit in fits)
         return found._replace(score=request.total_s(times) + misfit_s(over_bytes, lacking_bytes))
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .explain import card_name
-from .layout import Layout, Part, process_bytes
+from .layout import Layout, Part
 
 
 class Bar(NamedTuple):
@@ -21,7 +21,7 @@ def memory_bars(layout: Layout) -> list[Bar]:
         if part := layout.part_on(index):
             uses = {**_pool_uses(part), "overhead": layout.gpu_peak_bytes(index) - part.pool_bytes}
         bars.append(Bar(card_name(machine, index), gpu.free_bytes, uses))
-    return [*bars, Bar("Host memory", machine.host.free_bytes, _host_uses(layout))]
+    return [*bars, Bar("Host memory", layout.host_capacity_bytes, _host_uses(layout))]
 
 
 def _pool_uses(part: Part) -> dict[str, int]:
@@ -44,6 +44,9 @@ def _host_uses(layout: Layout) -> dict[str, int]:
     }
     if any(part.stage.cached_layers for part in layout.parts):
         uses["experts"] = layout.arena_bytes - dense_bytes
-    overhead_bytes = process_bytes(layout.machine.host)
-    buffer_bytes = layout.host_peak_bytes - sum(uses.values()) - overhead_bytes
-    return {**uses, "buffers": buffer_bytes, "overhead": overhead_bytes}
+    uses["buffers"] = layout.stages_host_bytes - sum(uses.values())
+    uses["idle sequences"] = layout.cache_bytes
+    # Tables get what the rest leaves, and the process has the remainder.
+    spare_bytes = layout.host_peak_bytes - layout.host_needed_bytes - layout.cache_bytes
+    uses["weights"] += min(layout.tables_bytes, max(spare_bytes, 0))
+    return {**uses, "overhead": layout.host_peak_bytes - sum(uses.values())}

@@ -1,0 +1,48 @@
+"""Puts the host cache's budget (--cache-ram) in a plan."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+
+from ..errors import PlanError
+from ..machine import MIB, Machine
+from ..planner import Plan
+from .job import Job, Model, make_job_plan
+
+log = logging.getLogger("orlop")
+
+DEFAULT_CACHE_BYTES = 8192 * MIB
+UNCAPPED_BYTES = 1 << 60
+SPARE_SHARE = 0.75
+"""The part of what the plan leaves free that the cache takes unasked."""
+
+
+def plan_around_cache(model: Model, job: Job, cache_mib: int | None) -> tuple[Plan, int | None]:
+    """A plan for `with_cache`, and the cache's size if that was charged first."""
+    machine = job.machine()
+    if cache_mib is not None and 0 < cache_mib * MIB < machine.host.free_bytes:
+        with suppress(PlanError):
+            return make_job_plan(model, job, _without(machine, cache_mib * MIB)), cache_mib * MIB
+    return make_job_plan(model, job, machine), None
+
+
+def with_cache(plan: Plan, cache_mib: int | None, charged_bytes: int | None) -> Plan:
+    """A cache that was not charged first gets a share of what the plan leaves, or with -1 all."""
+    layout = plan.layout
+    if charged_bytes is not None:
+        return replace(plan, layout=replace(layout, cache_bytes=charged_bytes))
+    spare_bytes = max(layout.machine.host.free_bytes - layout.host_needed_bytes, 0)
+    if cache_mib != -1:
+        wanted_bytes = DEFAULT_CACHE_BYTES if cache_mib is None else cache_mib * MIB
+        spare_bytes = min(int(spare_bytes * SPARE_SHARE), wanted_bytes)
+        if cache_mib:
+            log.warning(
+                f"--cache-ram {cache_mib} does not fit, so the cache gets {spare_bytes // MIB} MiB."
+            )
+    machine = _without(layout.machine, spare_bytes)
+    return replace(plan, layout=replace(layout, machine=machine, cache_bytes=spare_bytes))
+
+
+def _without(machine: Machine, cache_bytes: int) -> Machine:
+    free_bytes = machine.host.free_bytes - cache_bytes
+    return replace(machine, host=replace(machine.host, free_bytes=free_bytes))

@@ -1,0 +1,65 @@
+"""Host memory that the process takes beside its stages. docs/planner.md has the measurements."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ..files.tensor_types import TENSOR_TYPES
+from ..machine import MIB, Machine
+from ..models import Program
+
+INTERPRETER_BYTES = 128 * MIB
+"""Python, the libraries, the server and the cache of tokenised text."""
+TOKEN_BYTES = 2048
+"""For each token of the vocabulary: the file's metadata, the tokenizer and the grammars' trie."""
+DRIVER_BYTES = 192 * MIB
+"""The host's side of a card's context."""
+COMPILER_BYTES = 448 * MIB
+"""A start that compiles kernels keeps most of this. What it frees covers the loader's buffer."""
+PROBE_BYTES = 72 * MIB
+"""For each of 2 to 8 threads. It is freed before anything loads."""
+
+_TYPES = {kind.name: kind for kind in TENSOR_TYPES.values()}
+
+
+@dataclass(frozen=True)
+class Process:
+    text_bytes: int
+    tables_bytes: int
+    """Embeddings and other tables, whose pages of the file stay mapped once a token reads them."""
+    tied_bytes: int
+    """The part of those that is the output layer too."""
+
+    @classmethod
+    def running(cls, program: Program) -> Self:
+        def table_bytes(index: int) -> int:
+            weight = program.weights[index]
+            kind = _TYPES[weight.type]
+            return weight.rows * weight.columns // kind.block_values * kind.block_bytes
+
+        lookups = (op for ops in program.layers for op in ops if op["op"] == "lookup")
+        tables = {program.embedding["table"], *(op["rows"]["table"] for op in lookups)}
+        in_head = {part.weight for op in program.head for part, _ in op.get("parts", ())}
+        return cls(
+            text_bytes=program.vocabulary * TOKEN_BYTES,
+            tables_bytes=sum(map(table_bytes, tables)),
+            tied_bytes=sum(map(table_bytes, tables & in_head)),
+        )
+
+    def reserve_bytes(self, machine: Machine, on_gpu: bool) -> int:
+        """What stages have to leave free. The cap keeps the few megabytes of a toy rig usable.
+
+        One context stands for all: the probe has made them by the time that it reads free memory.
+        """
+        return min(self._own_bytes(on_gpu, int(on_gpu)), machine.host.free_bytes // 4)
+
+    def peak_bytes(self, machine: Machine, on_gpu: bool, loaded_bytes: int) -> int:
+        """Of the whole process, where the model takes `loaded_bytes`."""
+        probe_bytes = PROBE_BYTES * min(max(machine.host.cores, 2), 8)
+        return max(
+            self._own_bytes(False, len(machine.gpus)) + probe_bytes,
+            self._own_bytes(on_gpu, len(machine.gpus)) + loaded_bytes,
+        )
+
+    def _own_bytes(self, compiles: bool, cards: int) -> int:
+        gpu_bytes = compiles * COMPILER_BYTES + cards * DRIVER_BYTES
+        return INTERPRETER_BYTES + self.text_bytes + gpu_bytes
