@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from orlop import models
@@ -32,6 +33,10 @@ def build(folder, table):
         ("glm4moe", "nextn_predict_layers", 3, FileError, "no layers"),
         ("llama", "attention.causal", False, UnsupportedError, "embedding model"),
         ("qwen4exp-merged", "ssm.v_head_reordered", False, FileError, "v_head_reordered"),
+        ("qwen4exp-merged", "ple.layers", [1] * 129, FileError, "over 128 entries"),
+        ("qwen2", "rope.scaling.factor", 1e-40, FileError, "not a usable number"),
+        ("granite", "residual_scale", 1e38, FileError, "not a usable number"),
+        ("qwen2", "rope.scaling.type", "a" * 999, UnsupportedError, "^.{,99}$"),
     ],
 )
 def test_metadata(tmp_path, preset, key, value, error, cause):
@@ -54,6 +59,20 @@ def test_a_tensor_of_half_its_size(tmp_path, preset, name, entry):
     first, *others = (table := tables()[preset]).layers
     with pytest.raises(FileError, match=name):
         build(tmp_path, replace(table, layers=[{**first, name: entry}, *others]))
+
+
+@pytest.mark.parametrize(
+    ("preset", "name", "values", "cause"),
+    [
+        ("granitemoe", "ffn_gate_inp.weight", np.zeros((0, 128)), "is empty"),
+        ("gemma4-e", "layer_output_scale.weight", np.array([np.nan]), "not finite"),
+    ],
+)
+def test_a_tensor_that_cannot_be_computed_with(tmp_path, preset, name, values, cause):
+    first, *others = (table := tables()[preset]).layers
+    first = {key: entry for key, entry in first.items() if not name.startswith(f"{key}.")}
+    with pytest.raises(FileError, match=f"{name} .*{cause}"):
+        build(tmp_path, replace(table, layers=[{**first, name: values}, *others]))
 
 
 def test_a_draft_head_alone(tmp_path):

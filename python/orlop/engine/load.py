@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..files import ModelFile
 from ..progress import Progress, silent
+from ..runtime import Settings
 from ..text import ChatTemplate, Tokenizer
 from .engine import Engine
 from .host_budget import UNCAPPED_BYTES, plan_around_cache, with_cache
@@ -24,6 +25,8 @@ def load_engine(
     The number of slots is the workload's `sequences`.
     """
     serving = serving or Serving()
+    # This finds shapes that disagree, before any time or memory goes into the vocabulary.
+    model.dry_run.layer_costs(Settings(context=1, chunk=1))
     with ThreadPoolExecutor(1) as pool:
         tokenizer = pool.submit(_tokenizer, model.file, chat)
         plan, charged_bytes = plan_around_cache(model, job, serving.cache_ram_mib)

@@ -46,8 +46,8 @@ def build(file: ModelFile) -> Program:
     describe = ARCHITECTURES.get(file.architecture)
     if describe is None:
         raise UnsupportedError(
-            f"{file.paths[0]} has the architecture {file.architecture!r}, which orlop cannot run; "
-            f"use a model of one of these: {', '.join(sorted(ARCHITECTURES))}"
+            f"{file.paths[0]} has the architecture {file.architecture!r:.60}, which orlop cannot "
+            f"run; use a model of one of these: {', '.join(sorted(ARCHITECTURES))}"
         )
     graph = Graph(file)
     describe(graph)

@@ -10,6 +10,8 @@ from .layer import Layer
 from .program import Cache, Op, Output, Program, View
 from .tensors import Tensors
 
+MAX_LAYERS = 512
+
 
 class Graph:
     def __init__(self, file: ModelFile) -> None:
@@ -27,6 +29,8 @@ class Graph:
         self._logits = 0
         # Draft blocks follow the layers, and are no part of this program.
         self.layer_count = self.hyper.count("block_count")
+        if self.layer_count > MAX_LAYERS:
+            raise self.hyper.refuse("block_count", f"is over the limit of {MAX_LAYERS}")
         self.layer_count -= self.hyper.optional_count("nextn_predict_layers")
         self._check_is_whole_model()
 

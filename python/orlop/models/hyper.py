@@ -1,10 +1,12 @@
 """An architecture's hyperparameters, checked as they are read."""
 
-import math
 from typing import Any
 
 from ..errors import FileError
 from ..files import ModelFile
+
+LARGEST_NUMBER = 1e18
+"""Its reciprocal is the smallest but zero. So a product of two still fits a 32-bit float."""
 
 
 class Hyper:
@@ -51,7 +53,9 @@ class Hyper:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._scalar(key, default)
-        if not isinstance(value, int | float) or not math.isfinite(value) or value < 0:
+        if not isinstance(value, int | float) or not (
+            value == 0 or 1 / LARGEST_NUMBER <= value <= LARGEST_NUMBER
+        ):
             raise self.refuse(key, f"is {value!r:.40}, which is not a usable number")
         return float(value)
 

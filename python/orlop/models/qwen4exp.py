@@ -12,6 +12,8 @@ from .rope import rope
 from .sparse import only_blocks, pick_blocks
 from .streams import Streams
 
+MAX_INTEGERS = 128
+
 
 def build(graph: Graph) -> None:
     hyper = graph.hyper
@@ -72,4 +74,6 @@ def integers(hyper: Hyper, key: str, least_count: int) -> list[int]:
     whole = isinstance(values, list) and all(isinstance(x, int) and x >= 0 for x in values)
     if not whole or len(values) < least_count:
         raise hyper.refuse(key, f"is not a list of {least_count} or more unsigned integers")
+    if len(values) > MAX_INTEGERS:
+        raise hyper.refuse(key, f"has over {MAX_INTEGERS} entries")
     return list(values)

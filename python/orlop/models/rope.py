@@ -10,6 +10,8 @@ from .hyper import Hyper
 from .layer import Layer
 from .program import Rope
 
+MAX_ROTATED = 1024
+
 
 def rope(
     layer: Layer, head_dim: int, *, halves: bool, suffix: str = "", scaled: bool = True
@@ -20,6 +22,8 @@ def rope(
     base = hyper.number(f"rope.freq_base{suffix}", 10000.0)
     if dims % 2 or dims > head_dim:
         raise hyper.refuse(f"rope.dimension_count{suffix}", f"does not fit heads of {head_dim}")
+    if dims > MAX_ROTATED:
+        raise hyper.refuse(f"rope.dimension_count{suffix}", f"or a head is over {MAX_ROTATED}")
     if base <= 1:
         raise hyper.refuse(f"rope.freq_base{suffix}", "is not above 1")
     frequencies = base ** -(np.arange(0, dims, 2) / dims)
@@ -44,7 +48,7 @@ def _scaling(hyper: Hyper, dims: int, base: float) -> tuple[NDArray[np.float64] 
     if kind == "linear":
         return factor, scale
     if kind != "yarn":
-        raise UnsupportedError(f"rope scaling {kind!r} is not supported; use another model")
+        raise UnsupportedError(f"rope scaling {kind!r:.40} is not supported; use another model")
 
     context = hyper.count("rope.scaling.original_context_length", hyper.count("context_length"))
 

@@ -37,6 +37,8 @@ class Tensors:
                 f"{self.file.paths[0]}: tensor {name} has the type {tensor.type}, which orlop "
                 "cannot compute; use another quantisation, such as Q4_K_M"
             )
+        if not tensor.nbytes:
+            raise self.refuse(name, "is empty")
         self.unused.discard(name)
         return tensor
 
@@ -97,10 +99,15 @@ class Tensors:
         """A small tensor's values, for what is worked out before loading."""
         if (found := math.prod(self.info(name).shape)) != count:
             raise self.refuse(name, f"has {found} values, not {count}")
-        return self.file.read(name).ravel()
+        with np.errstate(all="ignore"):
+            values = self.file.read(name).ravel()
+        if not np.isfinite(values).all():
+            raise self.refuse(name, "holds values that are not finite")
+        return values
 
     def computed(self, name: str, values: ArrayLike) -> int:
-        array = np.asarray(values, np.float32).ravel()
+        with np.errstate(over="ignore"):
+            array = np.asarray(values, np.float32).ravel()
         if not np.isfinite(array).all():
             raise self.refuse(name, "works out to values that are not finite")
         weight = Weight(name, "F32", 1, 1, array.size, True, {"floats": array.tolist()})
