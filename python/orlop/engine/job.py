@@ -87,8 +87,7 @@ class Job:
     def machine(self) -> Machine:
         if self.rig is not None:
             return probe.emulate(self.rig) if self.emulated else self.rig
-        wanted = self.constraints.gpus != () and self.constraints.gpu_layers != 0
-        return probe.probe(self.constraints.threads, gpus=wanted)
+        return probe.probe(self.constraints.threads, gpus=self.constraints.allows_gpus)
 
 
 def make_job_plan(model: Model, job: Job, machine: Machine | None = None) -> Plan:

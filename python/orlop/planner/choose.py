@@ -52,8 +52,8 @@ def make_plan(
         raise PlanError(_refusal(search, context))
     notices += search(context).rules.notices
     reasons = explain.unused_gpus(search(context), layout)
-    if not layout.on_gpu and not constraints.flags():
-        notices += reasons
+    if reasons and not layout.on_gpu and constraints.allows_gpus:
+        notices.append(" ".join(["Running on the CPU.", *reasons]))
         reasons = []
     plan = finish(model, layout, workload, file_bytes, notices)
     price = partial(explain.constraint_costs, model, workload, constraints, layout)

@@ -121,6 +121,10 @@ class Constraints:
             typed["host_expert_layers"] = "--cpu-moe"
         return typed
 
+    @property
+    def allows_gpus(self) -> bool:
+        return self.gpus != () and self.gpu_layers != 0
+
     def flags(self) -> str:
         return " ".join(self.each().values())
 
