@@ -4,6 +4,8 @@
 
 llama.cpp is given a copy of the model with every weight expanded to a float, so that the
 reference has none of the rounding of activations that quantised products bring.
+
+With --nextn the cases are those of test_nextn.py. It needs llama-cpp-python 0.3.38's llama.cpp.
 """
 
 import argparse
@@ -17,8 +19,11 @@ import gguf
 import numpy as np
 
 RECORDED = Path(__file__).parent / "recorded"
+RECORDED_NEXTN = RECORDED / "nextn"
 PROMPT_TOKENS = 80
 KEPT_LOGITS = 96
+LOAD_MTP_BYTE = 77  # in the model parameters of llama-cpp-python 0.3.38
+MTP_CONTEXT = DECODE = 1
 
 
 class Params(ctypes.Structure):
@@ -32,6 +37,10 @@ class Batch(ctypes.Structure):
         ("count", ctypes.c_int32),
         *((name, ctypes.c_void_p) for name in ("tokens", "embd", "pos", "n_seq", "seq", "logits")),
     )
+
+
+class Embedding(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("rows", ctypes.c_size_t), ("width", ctypes.c_size_t))
 
 
 class LlamaCpp:
@@ -50,24 +59,74 @@ class LlamaCpp:
             return ctypes.c_void_p(value or sys.exit(f"llama_{name} failed"))
         return value
 
-    def logits(self, path, tokens, vocabulary):
-        pointer = ctypes.c_void_p
-        params = self.call("model_default_params", Params)
-        model = self.call("model_load_from_file", pointer, bytes(path), params)
+    def context(self, model, kind=0):
         params = self.call("context_default_params", Params)
-        # Flash attention sums in half precision. Its switch ends the first run of four defaults.
-        params.words[bytes(params).index(b"\xff" * 16) // 4 + 3] = 0
-        context = self.call("init_from_model", pointer, model, params)
+        # The kind comes before the first run of four defaults, and flash attention's switch ends
+        # it. Flash attention sums in half precision.
+        run = bytes(params).index(b"\xff" * 16) // 4
+        params.words[run + 3] = 0
+        if kind:
+            params.words[run - 1] = kind
+        context = self.call("init_from_model", ctypes.c_void_p, model, params)
         self.call("set_n_threads", None, context, 1, 1)
+        return context
+
+    def rows(self, name, context, shape):
+        found = self.call(f"get_{name}", ctypes.POINTER(ctypes.c_float), context)
+        return np.ctypeslib.as_array(found, shape).copy()
+
+    def logits(self, path, tokens, vocabulary):
+        params = self.call("model_default_params", Params)
+        model = self.call("model_load_from_file", ctypes.c_void_p, bytes(path), params)
+        context = self.context(model)
         wanted = np.ones(len(tokens), np.int8)
         batch = Batch(len(tokens), tokens=tokens.ctypes.data, logits=wanted.ctypes.data)
         if self.call("decode", ctypes.c_int32, context, batch):
             sys.exit("llama_decode failed")
-        rows = self.call("get_logits", ctypes.POINTER(ctypes.c_float), context)
-        logits = np.ctypeslib.as_array(rows, (len(tokens), vocabulary)).copy()
+        logits = self.rows("logits", context, (len(tokens), vocabulary))
         self.call("free", None, context)
         self.call("model_free", None, model)
         return logits
+
+    def nextn_logits(self, path, tokens, vocabulary):
+        """The block's logits from the model's hidden states, and then from its own."""
+        if not hasattr(self.library, "llama_batch_ext_set_embd_state"):
+            sys.exit("this llama.cpp cannot run nextn blocks; use that of llama-cpp-python 0.3.38")
+        params = self.call("model_default_params", Params)
+        memoryview(params).cast("B")[LOAD_MTP_BYTE] = True
+        model = self.call("model_load_from_file", ctypes.c_void_p, bytes(path), params)
+        _, hidden = self.with_hidden(model, tokens, vocabulary)
+        first, hidden = self.with_hidden(model, tokens, vocabulary, shifted(hidden))
+        chained, _ = self.with_hidden(model, tokens, vocabulary, shifted(hidden))
+        self.call("model_free", None, model)
+        return np.stack([first, chained])
+
+    def with_hidden(self, model, tokens, vocabulary, carried=None):
+        """Logits and hidden states: the model's, or with `carried` states the block's."""
+        width = self.call("model_n_embd_out", ctypes.c_int32, model)
+        context = self.context(model, 0 if carried is None else MTP_CONTEXT)
+        self.call("set_embeddings_nextn", None, context, True, False)
+        batch = self.call("batch_ext_init", ctypes.c_void_p, context)
+        for row, token in enumerate(tokens.tolist()):
+            self.call("batch_ext_add_token", None, batch, 0, token)
+            self.call("batch_ext_set_pos", None, batch, row, ctypes.byref(ctypes.c_int32(row)))
+            self.call("batch_ext_set_output_logits", None, batch, row, True)
+            if carried is not None:
+                state = Embedding(carried[row].ctypes.data, 1, width)
+                if not self.call("batch_ext_set_embd_state", ctypes.c_bool, batch, row, state):
+                    sys.exit("llama_batch_ext_set_embd_state failed")
+        if self.call("process", ctypes.c_int32, context, DECODE, batch):
+            sys.exit("llama_process failed")
+        logits = self.rows("logits", context, (len(tokens), vocabulary))
+        hidden = self.rows("embeddings_nextn", context, (len(tokens), width))
+        self.call("batch_ext_free", None, batch)
+        self.call("free", None, context)
+        return logits, hidden
+
+
+def shifted(hidden):
+    """Each token is paired with the hidden state of the one before it, and the first with zeros."""
+    return np.concatenate([np.zeros_like(hidden[:1]), hidden[:-1]])
 
 
 def expand(source, target):
@@ -97,21 +156,23 @@ def main():
     parser.add_argument(
         "--llama", type=Path, required=True, help="llama.cpp's installation or build folder"
     )
+    parser.add_argument("--nextn", action="store_true", help="record the draft block instead")
     args = parser.parse_args()
     llama = LlamaCpp(args.llama)
+    run = llama.nextn_logits if args.nextn else llama.logits
     for preset in args.presets:
         with tempfile.TemporaryDirectory() as folder:
             model, expanded = Path(folder, "model.gguf"), Path(folder, "expanded.gguf")
-            write_tiny(model, preset)
+            write_tiny(model, preset, args.nextn)
             vocabulary = expand(model, expanded)
             rng = np.random.default_rng(0)
             tokens = rng.integers(vocabulary, size=PROMPT_TOKENS, dtype=np.int32)
             columns = np.sort(rng.choice(vocabulary, KEPT_LOGITS, replace=False))
             np.savez_compressed(
-                RECORDED / f"{preset}.npz",
+                (RECORDED_NEXTN if args.nextn else RECORDED) / f"{preset}.npz",
                 tokens=tokens,
                 columns=columns,
-                logits=llama.logits(expanded, tokens, vocabulary)[:, columns].astype(np.float16),
+                logits=run(expanded, tokens, vocabulary)[..., columns].astype(np.float16),
                 model_sha256=hashlib.sha256(model.read_bytes()).hexdigest(),
             )
 

@@ -1,49 +1,17 @@
 """Whole models against llama.cpp. Each file of recorded/ is a case; record.py writes them."""
 
-import hashlib
-
 import numpy as np
 import pytest
 
 from harness import feed
 from models.record import RECORDED, expand
+from models.reference import FLOAT_TOLERANCE, Case
 from orlop import models
 from orlop.files import open_model
 from orlop.runtime import Settings, Stage
-from synth_gguf.write import write_tiny
 
-# In deviations of a position's logits. Leaving a block out costs 0.11 or more. Single positions
-# may be far off, where rounding flips the choice of an expert.
-QUANTISED_TOLERANCE = 0.06
-# With weights expanded to floats, as llama.cpp had them, only the KV cache is rounded.
-FLOAT_TOLERANCE = 0.005
 # The simulator takes seconds to build each model's kernels, so it runs the others only under -k.
 SIMULATED = ("deepseek2-v3", "gemma4-e", "qwen3-30b-a3b", "qwen3.5-27b")
-
-
-class Case:
-    def __init__(self, preset, folder):
-        self.preset = preset
-        self.path = folder / "model.gguf"
-        write_tiny(self.path, preset)
-        self.program = models.build(open_model(self.path))
-        with np.load(RECORDED / f"{preset}.npz") as recorded:
-            self.recorded = dict(recorded)
-        self.tokens = self.recorded["tokens"].tolist()
-
-    def check(self, logits, tolerance=QUANTISED_TOLERANCE):
-        """The last quarter is judged alone as well, since only it is sure to outrun windows."""
-        assert np.isfinite(logits).all()
-        expected = self.recorded["logits"][: len(logits)].astype(float)
-        difference = logits[:, self.recorded["columns"]] - expected
-        errors = np.sqrt(np.mean(difference**2, axis=1)) / expected.std(axis=1)
-        medians = np.median(errors), np.median(errors[-len(errors) // 4 :])
-        print(f"median {medians[0]:.4f}, at the end {medians[1]:.4f}, worst {errors.max():.4f}")
-        assert max(medians) < tolerance, self.hint()
-
-    def hint(self):
-        same = hashlib.sha256(self.path.read_bytes()).hexdigest() == self.recorded["model_sha256"]
-        return "the model is as recorded" if same else "the model has changed: run record.py"
 
 
 @pytest.fixture(scope="module", params=sorted(path.stem for path in RECORDED.glob("*.npz")))

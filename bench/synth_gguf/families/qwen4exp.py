@@ -130,6 +130,6 @@ TABLES = {
             **nextn(WIDTH, STREAMS),
             **mixer("nextn.hc_head", "down", RANK),
         },
-        draft_metadata={"attention.compress_ratios": 0},
+        draft_metadata={"attention.compress_ratios": 4},
     )
 }
