@@ -54,7 +54,9 @@ def string(text: str) -> bytes:
 
 
 def value(given: Any) -> bytes:
-    """With its type, which for a list suits all of its items."""
+    """With its type, which for a list suits all of its items. Bytes are taken as both."""
+    if isinstance(given, bytes):
+        return given
     items = given if isinstance(given, list) else [given]
     types = set(map(type, items))
     if str in types:

@@ -36,7 +36,9 @@ def ran_too_long(*_):
 
 
 def record(folder, error, data):
-    frames = traceback.extract_tb(error.__traceback__)
+    # A bad message is filed under the place that wrote it.
+    origin = (error.__context__ or error) if isinstance(error, AssertionError) else error
+    frames = traceback.extract_tb(origin.__traceback__)
     frame = next((f for f in reversed(frames) if "orlop" in f.filename), frames[-1])
     path = folder / f"{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}"
     if not path.exists():

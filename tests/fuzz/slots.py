@@ -9,7 +9,6 @@ import random
 import struct
 import zlib
 from array import array
-from functools import cache
 
 from fuzz.common import near, refusing, tiny_file
 from orlop.engine import Job, Model, load_engine
@@ -23,14 +22,21 @@ KINDS = (("granitemoe", "q8_0"), ("gemma4-e", "f16"), ("falcon-h1", "f16"))
 KINDS += (("qwen4exp-merged", "f16"),)
 CONTEXT = 192
 LARGEST_BODY_BYTES = 16 << 20
+ENGINES = {}
 
 
-@cache
 def engine(index):
-    preset, kv_type = KINDS[index]
-    workload = Workload(CONTEXT, 2, kv_type, kv_type)
-    job = Job(workload, Constraints(threads=1, chunk=64), desktop())
-    return load_engine(Model.open(tiny_file(preset)), job, serving=Serving(cache_ram_mib=16))
+    if index not in ENGINES:
+        preset, kv_type = KINDS[index]
+        workload, model = Workload(CONTEXT, 2, kv_type, kv_type), Model.open(tiny_file(preset))
+        job = Job(workload, Constraints(threads=1, chunk=64), desktop())
+        ENGINES[index] = load_engine(model, job, serving=Serving(cache_ram_mib=16))
+    return ENGINES[index]
+
+
+def close():
+    while ENGINES:
+        ENGINES.popitem()[1].close()
 
 
 def seeds():

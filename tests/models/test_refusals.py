@@ -13,8 +13,8 @@ from synth_gguf.tables import Matrix, Norm
 from synth_gguf.write import write_table
 
 
-def build(folder, table):
-    write_table(folder / "model.gguf", "broken", table, seed=0, hollow=True)
+def build(folder, table, hollow=True):
+    write_table(folder / "model.gguf", "broken", table, seed=0, hollow=hollow)
     return models.build(open_model(folder / "model.gguf"))
 
 
@@ -72,7 +72,7 @@ def test_a_tensor_that_cannot_be_computed_with(tmp_path, preset, name, values, c
     first, *others = (table := tables()[preset]).layers
     first = {key: entry for key, entry in first.items() if not name.startswith(f"{key}.")}
     with pytest.raises(FileError, match=f"{name} .*{cause}"):
-        build(tmp_path, replace(table, layers=[{**first, name: values}, *others]))
+        build(tmp_path, replace(table, layers=[{**first, name: values}, *others]), hollow=False)
 
 
 def test_a_draft_head_alone(tmp_path):
