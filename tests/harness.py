@@ -36,10 +36,10 @@ class Backend:
         return self.name.startswith("simulated")
 
     @contextmanager
-    def start(self, program, settings, *stages):
+    def start(self, program, settings, *stages, drafts_for=None):
         """By default, with everything resident."""
         stages = stages or [Stage(self.device, (0, len(program.layers)))]
-        runtime = start(DryRun(program), settings, stages, self.compiler)
+        runtime = start(DryRun(program), settings, stages, self.compiler, drafts_for=drafts_for)
         try:
             yield runtime
         finally:

@@ -126,11 +126,44 @@ class Runtime:
         cubins: Sequence[Sequence[bytes]],
         progress: Callable[[str, int, int], None],
     ) -> None: ...
-    def step(self, spans: Sequence[tuple[int, Sequence[int], int]]) -> None:
+    def add_drafter(
+        self,
+        program: Program,
+        settings: str,
+        stages: Sequence[str],
+        cubins: Sequence[Sequence[bytes]],
+        progress: Callable[[str, int, int], None],
+    ) -> Runtime:
+        """Load a second model, which shares this one's threads and is closed with it."""
+
+    def drafter(self) -> Runtime:
+        """What `add_drafter` returned."""
+
+    def step(
+        self,
+        spans: Sequence[tuple[int, Sequence[int], int]],
+        carried: NDArray[np.float32] | None = None,
+    ) -> None:
         """Append tokens to sequences, at most `chunk` in all.
 
         Each span is (sequence, tokens, outputs): its last `outputs` tokens get logits. Bad
-        arguments raise UsageError and a full pool ContextError, with nothing changed.
+        arguments raise UsageError and a full pool ContextError, with nothing changed. Each row of
+        `carried` replaces the end of a token's embedded residual.
+        """
+
+    def attempt(self, spans: Sequence[tuple[int, Sequence[int], int]]) -> None:
+        """A step in which every token gets logits, and after which `settle` must be called."""
+
+    def settle(self, kept: Sequence[int]) -> None:
+        """Keep so many first tokens of each span of the attempt, as if they had come alone."""
+
+    def attempt_rows(self) -> int:
+        """The most tokens in an attempt: up to 16, and 0 if the pool has no room for two."""
+
+    def residuals(self, most: int) -> NDArray[np.float32]:
+        """With `keeps_residuals`, what the last layer left of the last step's last rows.
+
+        A step of several chunks has only the last one's. Saving or sharing overwrites them.
         """
 
     def advance(

@@ -1,7 +1,6 @@
 """The runtime's sharing, saving and restoring, on every back end."""
 
 from contextlib import suppress
-from functools import cache
 
 import numpy as np
 import pytest
@@ -9,19 +8,13 @@ import pytest
 from engine.loading import DENSE, HYBRID, KINDS, words
 from harness import Backend, error, feed
 from orlop import _core
-from orlop.engine import Model
 from orlop.errors import ContextError, UsageError
 from orlop.runtime import Cpu, Settings, Stage, Virtual
-from planner.samples import tiny
+from planner.samples import program
 
 SPARSE = "qwen3.8-flash-next"
 CPU = Backend("cpu", Cpu(), Virtual(), compiler=None)
 TOKENS = words(0, 150)
-
-
-@cache
-def program(preset):
-    return Model.open(tiny(preset)).dry_run.program
 
 
 def placements(backend, preset):

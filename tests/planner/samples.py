@@ -11,7 +11,7 @@ from orlop.engine import Model
 from orlop.machine import GIB, Gpu, Host, Machine
 from orlop.runtime import Settings, Stage, Virtual
 from synth_gguf.models import PRESETS, shrink
-from synth_gguf.write import write_model
+from synth_gguf.write import write_model, write_tiny
 
 DENSE, EXPERTS = "qwen3-8b", "qwen3-30b-a3b"
 HYBRID, WINDOWED = "qwen3.5-27b", "gemma4-26b-a4b"
@@ -30,6 +30,13 @@ def tiny(preset):
     path = folder() / f"tiny-{preset}.gguf"
     write_model(path, f"tiny {preset}", shrink(PRESETS[preset]), True, 0, hollow=False)
     return path
+
+
+@cache
+def program(preset):
+    """Of a tiny model, which may also be one of a family's tables."""
+    write_tiny(path := folder() / f"program-{preset}.gguf", preset)
+    return Model.open(path).dry_run.program
 
 
 @cache

@@ -50,6 +50,8 @@ class Settings:
     pin_limit_bytes: int | None = None
     drop_file_cache: bool = False
     """Evicts the file from the page cache while reading it, for hosts that cannot hold both."""
+    keeps_residuals: bool = False
+    """Brings what the last layer leaves to the host, for a draft block to read."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Stage:
     """Layers whose KV moves to the host as soon as a page is full."""
     pageable_link_gbs: float = 6.0
     """The link's rate from memory that could not be pinned."""
+    borrowed_weights: tuple[str, ...] = ()
+    """Tensors that a drafter reads in its model's last stage, which is on the same device."""
 
 
 def to_json(value: Settings | Stage) -> str:

@@ -27,6 +27,7 @@ def start(
     stages: Sequence[Stage],
     compiler: Compiler,
     progress: Progress = silent,
+    drafts_for: _core.Runtime | None = None,
 ) -> _core.Runtime:
     share_tables({weight.type for weight in model.program.weights})
     stage_texts = [to_json(stage) for stage in stages]
@@ -38,4 +39,5 @@ def start(
             cubins.append(compiler(units, _core.gpu(stage.device.ordinal)["arch"], progress))
         else:
             cubins.append([])
-    return _core.Runtime(model.core, to_json(settings), stage_texts, cubins, progress)
+    load = _core.Runtime if drafts_for is None else drafts_for.add_drafter
+    return load(model.core, to_json(settings), stage_texts, cubins, progress)

@@ -11,6 +11,8 @@ struct Run {
 struct Runs {
     const u32 *positions, *sequences;
     u32 spans[16][2];
+    // The state is to stay as it is.
+    u64 tentative;
 
     DEVICE Run from(u32 row, u32 rows) const { return {row, rows, sequences[row], positions[row] == 0}; }
     DEVICE Run in_decode() const { return from(blockIdx.z, 1); }

@@ -247,5 +247,5 @@ KERNEL(THREADS, 2) scan_prefill(PARAMS(Scan) p) {
             if (row + kept < end) place.finish(p, row + kept, sums[0], factors[kept].read, values(kept), gate);
         }
     }
-    if (place.active) tile.store(place.tile(p, run.sequence));
+    if (place.active && !p.runs.tentative) tile.store(place.tile(p, run.sequence));
 }

@@ -150,6 +150,8 @@ pub struct Layout {
     pub resident: Vec<(WeightId, u64)>,
     /// Weights that a CPU stage reads in the file's mapping.
     pub mapped: Vec<WeightId>,
+    /// Weights that a drafter reads where its model has them.
+    pub borrowed: Vec<WeightId>,
     pub cached: Vec<CachedLayer>,
     pub host_ops: Vec<HostOp>,
     pub caches: Vec<StageCache>,
@@ -215,6 +217,7 @@ impl Layout {
             spec,
             resident: Vec::new(),
             mapped: Vec::new(),
+            borrowed: Vec::new(),
             cached: Vec::new(),
             host_ops: Vec::new(),
             caches: Vec::new(),
@@ -246,6 +249,11 @@ impl Layout {
 
     pub fn has_head(&self) -> bool {
         self.spec.layers().end == self.program.layers.len() && !self.spec.hands_off
+    }
+
+    /// Whether a step leaves its residual in the staging memory.
+    pub fn stages_residual(&self) -> bool {
+        !self.has_head() || self.settings.keeps_residuals
     }
 
     pub fn cpu_runs_errands(&self) -> bool {
@@ -280,7 +288,9 @@ impl Layout {
         for id in weights {
             let weight = &program.weights[id];
             let bytes = weight.experts * weight.loaded_bytes();
-            if self.spec.on_cpu() && !weight.as_floats {
+            if self.spec.borrowed_weights.contains(&weight.name) {
+                self.borrowed.push(id);
+            } else if self.spec.on_cpu() && !weight.as_floats {
                 self.mapped.push(id);
                 self.sizes.mapped_bytes += bytes;
             } else {
@@ -409,6 +419,7 @@ impl Layout {
         self.page_table = pool.take(table_bytes);
 
         let mut staging = Counter::default();
+        let tray_rows = usize::from(!self.spec.on_cpu()) * self.settings.attempt_rows();
         let choices_stride = (REMEMBERED_ROWS.min(chunk) * used * 4) as u64;
         self.staging = Staging {
             batch: staging.take(2 * chunk * 4),
@@ -417,7 +428,7 @@ impl Layout {
                 .take(self.has_head() as usize * HEAD_ROWS * self.program.vocabulary() * 4),
             page_table: staging.take(table_bytes),
             mailbox: staging.take(self.line.mailbox_bytes()),
-            tray: staging.take(Tray::bytes(self.settings.decode_rows(), self.errand_floats)),
+            tray: staging.take(Tray::bytes(tray_rows, self.errand_floats)),
             expert_tables: staging.take(self.cached.len() * experts * 8),
             choices: staging.take(self.cached.len() * choices_stride as usize),
             choices_stride,

@@ -25,6 +25,8 @@ pub struct Loader<'a> {
     pub progress: &'a mut dyn FnMut(usize) -> bool,
     pub loaded_bytes: usize,
     pub pin_budget: PinBudget,
+    /// Each weight that a drafter borrows, with its address and the stride of its experts.
+    pub borrowed: Vec<(WeightId, (Addr, u64))>,
 }
 
 /// The reads that put a whole weight at `to`, in rising order.

@@ -3,6 +3,7 @@
 //! This is the only code that allocates activations, and the only code that knows which weights a
 //! layer reads. The dry run is the same code, given addresses that lead nowhere.
 
+mod journal;
 mod reads;
 
 use std::collections::HashMap;
@@ -21,6 +22,7 @@ use crate::placement::Settings;
 use crate::program::{Cache, Program, RESIDUAL, Weight, WeightId};
 use crate::{Error, Result};
 
+pub use journal::Commit;
 pub use reads::{OpUsage, Reads, Route, Routes};
 
 /// Of every allocation on a device.
@@ -112,6 +114,9 @@ pub struct Lowering<'a> {
     pub tray: Tray,
     /// In the order of their tickets.
     pub errands: Vec<Box<dyn Errand>>,
+    pub commits: Vec<Commit>,
+    /// The journal lies above `top`.
+    pub journal_bytes: usize,
     /// Operations so far, and the route of the latest.
     ops: usize,
     route: Option<&'a Route>,
@@ -146,6 +151,8 @@ impl<'a> Lowering<'a> {
             routes: None,
             tray: Tray::default(),
             errands: Vec::new(),
+            commits: Vec::new(),
+            journal_bytes: 0,
             ops: 0,
             route: None,
             supply: Supply::Resident,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, de};
 
 pub const MOST_DECODE_ROWS: usize = 16;
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum DeviceSpec {
     Cpu,
@@ -41,6 +41,7 @@ pub struct Settings {
     pub cpu_gbs: f64,
     pub pin_limit_bytes: Option<usize>,
     pub drop_file_cache: bool,
+    pub keeps_residuals: bool,
 }
 
 impl Settings {
@@ -56,7 +57,12 @@ impl Settings {
 
     /// Steps of up to this many sequences, with one token each, are decode steps.
     pub fn decode_rows(&self) -> usize {
-        self.sequences.min(self.chunk).min(MOST_DECODE_ROWS)
+        self.sequences.min(self.attempt_rows())
+    }
+
+    /// The most tokens in a tentative step, given the memory.
+    pub fn attempt_rows(&self) -> usize {
+        self.chunk.min(MOST_DECODE_ROWS)
     }
 }
 
@@ -82,6 +88,7 @@ pub struct StageSpec {
     pub kv_slabs: Option<usize>,
     pub host_kv_layers: Vec<usize>,
     pub pageable_link_gbs: f64,
+    pub borrowed_weights: Vec<String>,
 }
 
 impl StageSpec {

@@ -1,5 +1,6 @@
 //! A loaded model: its stages, and the sequences that run through them.
 
+mod drafts;
 mod pipeline;
 mod sequences;
 
@@ -8,7 +9,6 @@ use std::sync::{Arc, Mutex};
 use orlop_cpu::Pool;
 use serde::Serialize;
 
-use crate::Result;
 use crate::device::{SharedPool, Timings};
 use crate::error::ensure;
 use crate::experts::clerk::Traffic;
@@ -25,9 +25,13 @@ use crate::sampler::Sampler;
 use crate::stage::{Stage, Step, Usage};
 use crate::step::Shape;
 use crate::weights::Weights;
+use crate::{Error, Result};
 
 /// Loading waits on page faults and the disk, so it gains from more threads than arithmetic does.
 const MOST_LOADING_THREADS: usize = 16;
+
+/// Is told (done, total) bytes, and returns false to stop.
+pub type Progress<'a> = &'a mut dyn FnMut(usize, usize) -> bool;
 
 /// Tokens to append to a sequence, of which the last `outputs` get logits.
 pub struct Append {
@@ -56,6 +60,8 @@ pub struct Stats {
 }
 
 pub struct Runtime {
+    /// Before `stages`, whose weights it may read.
+    drafter: Option<Box<Runtime>>,
     /// Before `weights`, whose mappings they read, and `store`, which they unpin.
     stages: Vec<Stage>,
     weights: Weights,
@@ -67,18 +73,32 @@ pub struct Runtime {
     /// Of each sequence.
     tokens: Vec<Vec<u32>>,
     lineage: Lineage,
+    /// The spans of an attempt that has not been settled.
+    attempted: Vec<Span>,
+    /// The end of each row's residual, during a step that brings its own.
+    carried: Vec<f32>,
     decode_tokens: usize,
     traffic: Traffic,
 }
 
 impl Runtime {
-    /// Each stage comes with the cubins of its units. `progress` is told (done, total) bytes, and
-    /// returns false to stop.
+    /// Each stage comes with the cubins of its units.
     pub fn load(
         program: Arc<Program>,
         settings: Settings,
         specs: Vec<(StageSpec, Vec<Vec<u8>>)>,
-        progress: &mut dyn FnMut(usize, usize) -> bool,
+        progress: Progress,
+    ) -> Result<Self> {
+        Self::open(program, settings, specs, None, progress)
+    }
+
+    /// A drafter names the `model` that it drafts for.
+    fn open(
+        program: Arc<Program>,
+        settings: Settings,
+        specs: Vec<(StageSpec, Vec<Vec<u8>>)>,
+        model: Option<&Self>,
+        progress: Progress,
     ) -> Result<Self> {
         ensure!(settings.threads > 0, Usage, "at least one thread is needed");
         let (mut layouts, mut next_layer, count) = (Vec::new(), 0, specs.len());
@@ -93,6 +113,14 @@ impl Runtime {
             "no stage has layer {next_layer}"
         );
 
+        let mut borrowed = Vec::new();
+        for (layout, _) in &layouts {
+            for &id in &layout.borrowed {
+                let model =
+                    model.ok_or(Error::Usage("only a drafter can borrow weights".into()))?;
+                borrowed.push((id, model.lend(&program.weights[id], &layout.spec)?));
+            }
+        }
         let weights = Weights::open(program.clone())?;
         let lookups = layouts.iter().flat_map(|(layout, _)| &layout.lookups);
         lookups.for_each(|(rows, _)| weights.expect_lookups(rows.table));
@@ -104,14 +132,19 @@ impl Runtime {
             progress: &mut |done| progress(done, total),
             loaded_bytes: 0,
             pin_budget: PinBudget::new(settings.pin_limit_bytes.unwrap_or(usize::MAX)),
+            borrowed,
         };
-        let threads = Arc::new(Mutex::new(settings.thread_pool()));
+        let own_threads = || Arc::new(Mutex::new(settings.thread_pool()));
+        let threads = model.map_or_else(own_threads, |model| model.threads.clone());
         let load = |(layout, cubins)| Stage::load(layout, cubins, &threads, &mut loader);
         let stages = layouts.into_iter().map(load).collect::<Result<_>>()?;
         let Loader { pin_budget, .. } = loader;
         ensure!(progress(total, total), Usage, "loading was stopped");
         let tokens = vec![Vec::new(); settings.sequences];
         Ok(Self {
+            drafter: None,
+            attempted: Vec::new(),
+            carried: Vec::new(),
             stages,
             weights,
             store: Store::default(),
@@ -146,6 +179,7 @@ impl Runtime {
     }
 
     fn prepare(&self, appends: &[Append], replay: bool) -> Result<Step> {
+        self.check_settled()?;
         let chunk = match appends {
             [only] if only.outputs <= self.settings.chunk => self.longest_span(),
             _ => self.settings.chunk,
@@ -180,7 +214,7 @@ impl Runtime {
         let one_each = rows == spans.len() && outputs.iter().all(|rows| rows.len() == 1);
         let shape = match one_each && rows <= self.settings.decode_rows() {
             true => Shape::decode(rows),
-            false => Shape { rows, spans: spans.clone(), outputs, streamed: false },
+            false => Shape { spans: spans.clone(), outputs, ..Shape::decode(rows) },
         };
         Ok(Step { spans, shape, replay })
     }
@@ -213,6 +247,7 @@ impl Runtime {
 
     /// Forgets a sequence's end and returns the length left: zero if the state there is gone.
     pub fn truncate(&mut self, sequence: usize, length: usize) -> Result<usize> {
+        self.check_settled()?;
         if length < self.earliest(sequence)?.max(1) {
             self.forget(sequence);
         } else if length < self.length(sequence)? {

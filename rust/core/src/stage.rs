@@ -1,5 +1,6 @@
 //! Consecutive layers on one device: their memory, and how it is filled.
 
+mod attempt;
 mod run;
 mod saving;
 
@@ -9,7 +10,7 @@ use crate::error::ensure;
 use crate::experts::Office;
 use crate::experts::clerk::Clerk;
 use crate::host::Stored;
-use crate::host::balance::Balance;
+use crate::host::balance::{Balance, cpu_passes};
 use crate::host::errands::Tray;
 use crate::host::kv::{HostKv, PageTable};
 use crate::kernels::{Addr, Rows, Span, slice};
@@ -19,11 +20,13 @@ use crate::lowering::{Addresses, Routes};
 use crate::memory::pages::Pages;
 use crate::memory::perches::Perches;
 use crate::memory::slabs::Slabs;
-use crate::placement::DeviceSpec;
+use crate::placement::{DeviceSpec, MOST_DECODE_ROWS};
+use crate::program::WeightId;
 use crate::step::{Lowered, Shape, Site, kernels_needed};
 use crate::sys::HostMemory;
 use crate::{Error, Result};
 
+use attempt::{Attempts, Room};
 pub use saving::{Conveyor, End};
 
 /// The most tokens whose misses the CPU takes unaided, when the link cannot read the arena.
@@ -67,7 +70,9 @@ pub struct Stage {
     /// Of each of the layout's `host_ops`.
     blobs: Vec<Stored>,
     perches: Perches,
-    balance: Balance,
+    /// For decode steps, and then for attempts by their rows.
+    balances: Vec<Balance>,
+    pub attempts: Attempts,
     pool_bytes: usize,
     pinned_bytes: usize,
     /// Steps of more tokens stream their experts.
@@ -75,6 +80,8 @@ pub struct Stage {
     /// Logits that had to leave the staging memory, and the rows that are still there.
     collected: Vec<f32>,
     staged_logits: usize,
+    /// The rows that the last step left in [`Self::residual`].
+    pub residual_rows: usize,
 }
 
 fn open_device(
@@ -151,6 +158,7 @@ impl Stage {
 
         let mut addresses = layout.addresses(device.pool());
         addresses.weights.extend(layout.mapped.iter().map(|&id| (id, loader.weights.mapped(id))));
+        addresses.weights.extend(loader.borrowed.iter().copied());
         let mut line = layout.line;
         line.mailbox += staging.addr();
         let cache_limit = spec.cache_limit_slabs.unwrap_or(count);
@@ -163,6 +171,11 @@ impl Stage {
         let idle = base.max(top.saturating_sub((idle_slabs * sizes.slab_bytes) as u64))..top;
         let op_bytes: Vec<_> = layout.host_ops.iter().map(|op| op.bytes).collect();
         let kinds: Vec<_> = layout.caches.iter().map(|cache| cache.kind).collect();
+        let balance = |rows| {
+            Balance::new(settings.cpu_gbs / cpu_passes(rows), spec.link_gbs, spec.pageable_link_gbs)
+        };
+        let unstreamed = if layout.cached.is_empty() { usize::MAX } else { rows_on_demand };
+        let room = Room::find(&layout, count, settings.attempt_rows().min(unstreamed))?;
         let mut stage = Self {
             office: Office::open(
                 Clerk::new(layers, line, spec.link_gbs, settings.cpu_gbs),
@@ -173,7 +186,8 @@ impl Stage {
             table: PageTable::new(&layout, device.pool(), staging.addr()),
             blobs,
             perches: Perches::new(&op_bytes, idle),
-            balance: Balance::new(settings.cpu_gbs, spec.link_gbs, spec.pageable_link_gbs),
+            balances: (0..=MOST_DECODE_ROWS).map(balance).collect(),
+            attempts: Attempts { room, ..Attempts::default() },
             kv,
             threads: threads.clone(),
             device,
@@ -187,6 +201,7 @@ impl Stage {
             rows_on_demand,
             collected: Vec::new(),
             staged_logits: 0,
+            residual_rows: 0,
         };
         stage.reset()?;
         stage.office.admit(stage.device.as_mut(), usize::MAX)?;
@@ -221,7 +236,7 @@ impl Stage {
         self.slabs.settle(&mut clerk.cache);
         self.perches.confine(0..0);
         self.table.pages_moved();
-        self.staged_logits = 0;
+        (self.staged_logits, self.residual_rows, self.attempts.open) = (0, 0, None);
         self.collected.clear();
         Ok(())
     }
@@ -239,6 +254,13 @@ impl Stage {
         let (layout, addresses, pool) = (&self.layout, &self.addresses, self.device.pool());
         let (staging, tray, routes) = (self.mapped_staging, self.tray(), Some(routes));
         Site { layout, addresses, pool, staging, tray, routes }.lower(shape, top)
+    }
+
+    /// The address of a weight that is always on the device, and the stride of its experts.
+    pub fn place_of(&self, weight: WeightId) -> Option<(Addr, u64)> {
+        let resident = self.layout.resident.iter().any(|&(id, _)| id == weight);
+        let stays = resident || self.layout.mapped.contains(&weight);
+        self.addresses.weights.get(&weight).copied().filter(|_| stays)
     }
 
     /// The host address of a part of the staging memory.
@@ -268,7 +290,8 @@ impl Stage {
     pub fn trim(&mut self, sequence: usize, length: usize) {
         self.pages.trim(sequence, length, &mut self.slabs);
         if !self.pages.any_on_host() {
-            self.slabs.keep_lent(self.layout.rings(|_| 0, false).bytes());
+            let rings = self.layout.rings(|_| 0, false);
+            self.slabs.keep_lent(rings.bytes() + self.attempts.kept_bytes());
         }
         self.slabs.settle(&mut self.office.clerk().cache);
     }

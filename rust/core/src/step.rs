@@ -11,7 +11,7 @@ use crate::kernels::errand;
 use crate::kernels::transfer::{Transfer, Transfers, pace};
 use crate::kernels::{Addr, Batch, Context, Gpu, Kernel, Span, Unit};
 use crate::layout::Layout;
-use crate::lowering::{Action, Addresses, Lowering, NOWHERE, Routes, Supply};
+use crate::lowering::{Action, Addresses, Commit, Lowering, NOWHERE, Routes, Supply};
 use crate::ops::View;
 use crate::placement::Settings;
 
@@ -28,6 +28,8 @@ pub struct Shape {
     pub outputs: Vec<Range<usize>>,
     /// Whether the experts of cached layers are brought in ahead.
     pub streamed: bool,
+    /// Whether its last tokens may be taken back.
+    pub tentative: bool,
 }
 
 impl Shape {
@@ -37,6 +39,7 @@ impl Shape {
             spans: Vec::new(),
             outputs: std::iter::once(0..rows).collect(),
             streamed: false,
+            tentative: false,
         }
     }
 
@@ -47,9 +50,19 @@ impl Shape {
         Self { rows, spans, streamed, ..Self::decode(rows.min(HEAD_ROWS)) }
     }
 
+    /// The most demanding tentative step of `rows` tokens.
+    pub fn attempt(rows: usize, settings: &Settings) -> Self {
+        Self { tentative: true, ..Self::prompt(rows, settings, false) }
+    }
+
+    /// Whether it extends replies, and so is likely to be followed by many like it.
+    pub fn replies(&self) -> bool {
+        self.spans.is_empty() || self.tentative
+    }
+
     pub fn batch(&self, settings: &Settings) -> Batch {
         let (rows, spans, context) = (self.rows, self.spans.clone(), settings.context);
-        Batch { rows, positions: 0, sequences: 0, spans, context }
+        Batch { rows, positions: 0, sequences: 0, spans, context, tentative: self.tentative }
     }
 }
 
@@ -57,6 +70,10 @@ pub struct Lowered {
     pub actions: Vec<Action>,
     pub context: Context,
     pub errands: Vec<Box<dyn Errand>>,
+    pub batch: Batch,
+    pub commits: Vec<Commit>,
+    /// The journal, which starts at `top`.
+    pub journal_bytes: usize,
     /// The working memory, which ends at the `top` that the step was lowered for.
     pub frame_bytes: usize,
     /// Rows of logits that are in the staging memory at the end.
@@ -129,15 +146,13 @@ impl<'a> Site<'a> {
             step.layer(&program.layers[index], supply)?;
         }
 
-        let mut staged_logits = 0;
+        if self.layout.stages_residual() {
+            let to = self.staging + staging.residual;
+            step.push(Transfer::new(to, residual.addr, residual_bytes));
+        }
+        let (batch, mut staged_logits) = (step.batch.clone(), 0);
         if self.layout.has_head() {
             staged_logits = self.lower_head(&mut step, &shape.outputs)?;
-        } else {
-            step.push(Transfer::new(
-                self.staging + staging.residual,
-                residual.addr,
-                residual_bytes,
-            ));
         }
         let context = Context { scratch: step.scratch(), exact: settings.exact };
         Ok(Lowered {
@@ -146,6 +161,9 @@ impl<'a> Site<'a> {
             staged_logits,
             actions: step.actions,
             errands: step.errands,
+            batch,
+            commits: step.commits,
+            journal_bytes: step.journal_bytes,
         })
     }
 
@@ -202,6 +220,7 @@ pub fn kernels_needed(
 ) -> Result<BTreeMap<Unit, BTreeSet<&'static str>>> {
     let Layout { settings, rows_on_demand, .. } = layout;
     let mut shapes: Vec<Shape> = (1..=settings.decode_rows()).map(Shape::decode).collect();
+    shapes.extend((2..=settings.attempt_rows()).last().map(|rows| Shape::attempt(rows, settings)));
     let powers = (4..16).flat_map(|power| [1 << power, 3 << (power - 1)]);
     let counts = (1..HEAD_ROWS).chain(powers).chain([*rows_on_demand, settings.chunk]);
     for rows in counts.filter(|&rows| rows <= settings.chunk) {

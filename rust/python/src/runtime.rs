@@ -1,9 +1,10 @@
 //! A loaded model, and the sampler.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use numpy::{IntoPyArray, PyArray2, PyArrayMethods, PyReadonlyArray1};
-use orlop_core::runtime::{self, Append};
+use numpy::{IntoPyArray, PyArray2, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2};
+use orlop_core::placement::StageSpec;
+use orlop_core::runtime::{self, Append, Progress};
 use orlop_core::sampler::{self, Sampling};
 use orlop_core::{Error, Result};
 use pyo3::prelude::*;
@@ -13,6 +14,7 @@ use crate::program::Program;
 use crate::saved::Saved;
 
 type Spans = Vec<(usize, Vec<i64>, usize)>;
+type Cubins = Vec<Vec<u8>>;
 
 fn token(id: i64) -> PyResult<u32> {
     id.try_into().map_err(|_| usage(format!("token {id} is not in the vocabulary")))
@@ -27,6 +29,32 @@ fn appends(spans: Spans) -> PyResult<Vec<Append>> {
         })
     };
     spans.into_iter().map(append).collect()
+}
+
+/// Runs `load` without the GIL. Signals and errors of the progress callback stop it.
+fn loading<T: Send>(
+    py: Python<'_>,
+    progress: Py<PyAny>,
+    load: impl FnOnce(Progress) -> Result<T> + Send,
+) -> PyResult<T> {
+    let mut interruption = None;
+    let mut report = |done: usize, total: usize| {
+        interruption = Python::attach(|py| {
+            py.check_signals().and_then(|()| progress.call1(py, ("Loading", done, total))).err()
+        });
+        interruption.is_none()
+    };
+    let loaded = py.detach(|| load(&mut report));
+    loaded.map_err(|error| interruption.unwrap_or_else(|| raise(error)))
+}
+
+fn specs(stages: Vec<String>, cubins: Vec<Cubins>) -> PyResult<Vec<(StageSpec, Cubins)>> {
+    stages.iter().zip(cubins).map(|(stage, cubins)| Ok((from_json(stage)?, cubins))).collect()
+}
+
+fn matrix(py: Python<'_>, values: Vec<f32>, width: usize) -> PyResult<Bound<'_, PyArray2<f32>>> {
+    let rows = values.len() / width;
+    values.into_pyarray(py).reshape([rows, width])
 }
 
 #[pyclass]
@@ -87,21 +115,30 @@ impl Sampler {
 }
 
 #[pyclass(frozen)]
-pub struct Runtime(Mutex<Option<runtime::Runtime>>);
+pub struct Runtime {
+    model: Arc<Mutex<Option<runtime::Runtime>>>,
+    /// Whether this stands for the model's drafter.
+    drafts: bool,
+}
 
 impl Runtime {
+    fn in_turn<T>(&self, work: impl FnOnce(&mut runtime::Runtime) -> Result<T>) -> Result<T> {
+        let crashed = |_| Error::Device("an earlier step crashed; load the model again".into());
+        let mut model = self.model.lock().map_err(crashed)?;
+        let runtime = match model.as_mut() {
+            Some(model) if self.drafts => model.drafter().as_deref_mut(),
+            model => model,
+        };
+        work(runtime.ok_or_else(|| Error::Usage("the model is closed; load it again".into()))?)
+    }
+
     /// Waits its turn and works, both without the GIL.
     fn with<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&mut runtime::Runtime) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let outcome = py.detach(|| match self.0.lock().as_deref_mut() {
-            Ok(Some(runtime)) => work(runtime),
-            Ok(None) => Err(Error::Usage("the model is closed; load it again".into())),
-            Err(_) => Err(Error::Device("an earlier step crashed; load the model again".into())),
-        });
-        outcome.map_err(raise)
+        py.detach(|| self.in_turn(work)).map_err(raise)
     }
 }
 
@@ -113,29 +150,72 @@ impl Runtime {
         program: &Program,
         settings: &str,
         stages: Vec<String>,
-        cubins: Vec<Vec<Vec<u8>>>,
+        cubins: Vec<Cubins>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
-        let settings = from_json(settings)?;
-        let specs =
-            stages.iter().zip(cubins).map(|(stage, cubins)| Ok((from_json(stage)?, cubins)));
-        let specs = specs.collect::<PyResult<_>>()?;
-        let mut interruption = None;
-        let mut report = |done: usize, total: usize| {
-            interruption = Python::attach(|py| {
-                py.check_signals().and_then(|()| progress.call1(py, ("Loading", done, total))).err()
-            });
-            interruption.is_none()
-        };
-        let loaded =
-            py.detach(|| runtime::Runtime::load(program.0.clone(), settings, specs, &mut report));
-        let loaded = loaded.map_err(|error| interruption.unwrap_or_else(|| raise(error)))?;
-        Ok(Self(Mutex::new(Some(loaded))))
+        let (settings, specs) = (from_json(settings)?, specs(stages, cubins)?);
+        let model = loading(py, progress, |report| {
+            runtime::Runtime::load(program.0.clone(), settings, specs, report)
+        })?;
+        Ok(Self { model: Arc::new(Mutex::new(Some(model))), drafts: false })
     }
 
-    fn step(&self, py: Python<'_>, spans: Spans) -> PyResult<()> {
+    fn add_drafter(
+        &self,
+        py: Python<'_>,
+        program: &Program,
+        settings: &str,
+        stages: Vec<String>,
+        cubins: Vec<Cubins>,
+        progress: Py<PyAny>,
+    ) -> PyResult<Self> {
+        if self.drafts {
+            return Err(usage("a drafter cannot have a drafter"));
+        }
+        let (settings, specs) = (from_json(settings)?, specs(stages, cubins)?);
+        loading(py, progress, |report| {
+            self.in_turn(|model| model.add_drafter(program.0.clone(), settings, specs, report))
+        })?;
+        Ok(self.drafter())
+    }
+
+    fn drafter(&self) -> Self {
+        Self { model: self.model.clone(), drafts: true }
+    }
+
+    #[pyo3(signature = (spans, carried=None))]
+    fn step(
+        &self,
+        py: Python<'_>,
+        spans: Spans,
+        carried: Option<PyReadonlyArray2<'_, f32>>,
+    ) -> PyResult<()> {
         let appends = appends(spans)?;
-        self.with(py, |runtime| runtime.step(&appends))
+        match carried.map(|rows| rows.as_array().iter().copied().collect()) {
+            Some(carried) => self.with(py, |runtime| runtime.step_carrying(&appends, carried)),
+            None => self.with(py, |runtime| runtime.step(&appends)),
+        }
+    }
+
+    fn attempt_rows(&self, py: Python<'_>) -> PyResult<usize> {
+        self.with(py, |runtime| Ok(runtime.attempt_rows()))
+    }
+
+    fn attempt(&self, py: Python<'_>, spans: Spans) -> PyResult<()> {
+        let appends = appends(spans)?;
+        self.with(py, |runtime| runtime.attempt(&appends))
+    }
+
+    fn settle(&self, py: Python<'_>, kept: Vec<usize>) -> PyResult<()> {
+        self.with(py, |runtime| runtime.settle(&kept))
+    }
+
+    fn residuals<'py>(&self, py: Python<'py>, most: usize) -> PyResult<Bound<'py, PyArray2<f32>>> {
+        let (values, width) = self.with(py, |runtime| {
+            let (all, width) = (runtime.residuals(), runtime.width());
+            Ok((all[all.len().saturating_sub(most.saturating_mul(width))..].to_vec(), width))
+        })?;
+        matrix(py, values, width)
     }
 
     fn advance(
@@ -159,8 +239,7 @@ impl Runtime {
             Ok((runtime.logits().collect::<Vec<_>>().concat(), runtime.vocabulary()))
         };
         let (values, width) = self.with(py, copy)?;
-        let rows = values.len() / width;
-        values.into_pyarray(py).reshape([rows, width])
+        matrix(py, values, width)
     }
 
     fn sample(&self, py: Python<'_>, output: usize, sampler: &mut Sampler) -> PyResult<u32> {
@@ -266,6 +345,9 @@ impl Runtime {
     }
 
     fn close(&self, py: Python<'_>) {
-        py.detach(|| *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None);
+        py.detach(|| match &mut *self.model.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(model) if self.drafts => *model.drafter() = None,
+            model => *model = None,
+        });
     }
 }

@@ -8,15 +8,13 @@ use orlop_cpu::{Expert, Pool};
 use super::lock;
 use super::mailbox::{FetchOrder, Line, Mailbox};
 use crate::device::SharedPool;
+use crate::host::balance::cpu_passes;
 use crate::kernels::{Addr, Rows, Target};
 use crate::layout::CachedLayer;
 use crate::memory::cache::{ExpertCache, Victims};
 
 /// Once its fetches land the device still has to compute, which gives the CPU this much longer.
 const DEVICE_COMPUTE_S: f64 = 12e-6;
-
-/// What each token after the first adds to the CPU's time for an expert, as a share of the first's.
-const EXTRA_ROW_COST: f64 = 0.2;
 
 /// How far one layer's timing moves the estimate of the CPU's rate.
 const LEARNING_RATE: f64 = 0.02;
@@ -61,7 +59,7 @@ struct Miss {
 impl Miss {
     /// In passes over one expert for one token.
     fn cpu_cost(&self) -> f64 {
-        1.0 + EXTRA_ROW_COST * (self.rows - 1) as f64
+        cpu_passes(self.rows)
     }
 }
 

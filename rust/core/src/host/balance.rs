@@ -10,6 +10,14 @@ const SAMPLES: usize = 3;
 const LONGEST_STRIDE: f64 = 0.06;
 const SHORTEST_STRIDE: f64 = 0.012;
 
+/// What each token after the first adds to the CPU's time for a matrix, as a share of the first's.
+const EXTRA_ROW_COST: f64 = 0.2;
+
+/// The CPU's time for a matrix and `rows` tokens, in passes for one token.
+pub fn cpu_passes(rows: usize) -> f64 {
+    1.0 + EXTRA_ROW_COST * rows.saturating_sub(1) as f64
+}
+
 pub struct Balance {
     share: f64,
     /// How many times slower the link is from memory that is not pinned.

@@ -1,7 +1,7 @@
 //! Decides the road that everything on the host takes in one step: a perch, a ring, or the CPU.
 
 use super::Stored;
-use super::balance::Balance;
+use super::balance::{Balance, cpu_passes};
 use super::feed::{Feed, Item, Run, Runs};
 use super::kv::{HostKv, PageTable};
 use crate::experts::clerk::Clerk;
@@ -190,7 +190,10 @@ impl Router<'_> {
     fn take_oldest(&self, pages: &mut Vec<HostPage>, balance: &Balance) -> Vec<OldestPages> {
         let mut shares = vec![0.0; self.spans.len()];
         for page in pages.iter() {
-            shares[page.span] += balance.cpu_share(page.stored.mapped.is_some());
+            // The CPU reads a page again for each row, which costs more than a matrix's extra rows.
+            let rows = self.spans[page.span].rows;
+            let share = balance.cpu_share(page.stored.mapped.is_some());
+            shares[page.span] += share / (share + (1.0 - share) * rows as f64 / cpu_passes(rows));
         }
         let empty = |span: &Span| OldestPages { position: span.first_position, pages: Vec::new() };
         let (mut rows, before): (Vec<_>, _) = (self.spans.iter().map(empty).collect(), pages.len());
@@ -200,6 +203,11 @@ impl Router<'_> {
             taken.extend(takes.then_some(page.stored.host));
             !takes
         });
-        if pages.len() < before { rows } else { Vec::new() }
+        let each_row = |(first, span): (OldestPages, &Span)| {
+            let positions = first.position..first.position + span.rows;
+            positions.map(move |position| OldestPages { position, pages: first.pages.clone() })
+        };
+        let taken = rows.into_iter().zip(self.spans).filter(|_| pages.len() < before);
+        taken.flat_map(each_row).collect()
     }
 }

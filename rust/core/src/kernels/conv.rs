@@ -83,7 +83,9 @@ impl Conv {
                 Activation::Silu.apply(sums, None);
                 out.store(span.first_row + row, sums);
             }
-            (0..history).for_each(|row| past.row_mut(row).copy_from_slice(seen(span.rows + row)));
+            for row in (0..history).filter(|_| !self.batch.tentative) {
+                past.row_mut(row).copy_from_slice(seen(span.rows + row));
+            }
         }
     }
 }

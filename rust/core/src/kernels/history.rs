@@ -2,7 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Addr, Batch, Rows, slice};
+use super::transfer::Transfer;
+use super::{Addr, Batch, Rows, Span, slice};
 
 /// Rows of earlier steps wait in `state`, a ring of `length` rows indexed by position. A step must
 /// make all its reads before it remembers anything. Mirrors `cuda/history.cuh`.
@@ -15,13 +16,31 @@ pub struct History {
     sequences: Addr,
     pub rows: u32,
     length: u32,
+    tentative: u64,
 }
 
 impl History {
     pub fn new(batch: &Batch, input: Rows, state: Rows) -> Self {
-        let Batch { rows, positions, sequences, .. } = *batch;
+        let Batch { rows, positions, sequences, tentative, .. } = *batch;
         let length = state.width / input.width;
-        Self { input, state, positions, sequences, rows: rows as u32, length }
+        Self {
+            input,
+            state,
+            positions,
+            sequences,
+            rows: rows as u32,
+            length,
+            tentative: tentative.into(),
+        }
+    }
+
+    /// Copies that do for a span what [`Self::remember`] does for a step.
+    pub fn transfers(self, span: Span) -> impl Iterator<Item = Transfer> {
+        (span.rows.saturating_sub(self.length as usize)..span.rows).map(move |index| {
+            let to = self.slot(span.sequence, span.first_position + index);
+            let from = self.input.skip(span.first_row + index);
+            Transfer::new(to.addr, from.addr, from.width as usize * 4)
+        })
     }
 
     /// # Safety
@@ -63,7 +82,7 @@ impl History {
     /// # Safety
     /// Everything named must be in host memory, and nothing else may touch the state.
     pub unsafe fn remember(&self) {
-        for row in 0..self.rows as usize {
+        for row in (0..self.rows as usize).filter(|_| self.tentative == 0) {
             let later = row + self.length as usize;
             // SAFETY: the caller's promise.
             unsafe {

@@ -10,6 +10,7 @@ pub mod feed_forward;
 pub mod head_linear;
 pub mod history;
 pub mod indexer;
+pub mod journal;
 mod launch;
 pub mod linear;
 pub mod map;

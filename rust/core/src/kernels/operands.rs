@@ -213,4 +213,6 @@ pub struct Batch {
     pub spans: Vec<Span>,
     /// No position reaches this.
     pub context: usize,
+    /// Kernels must leave recurrent state as it is. Never so in a decode step.
+    pub tentative: bool,
 }

@@ -47,6 +47,11 @@ impl Conv {
                     dilation,
                     batch: step.batch.clone(),
                 };
+                let operands = kernel.operands;
+                step.commit_later([operands.input], move |[input], batch| {
+                    let operands = conv::Operands { input, ..operands };
+                    vec![conv::Conv { operands, taps, dilation, batch: batch.clone() }]
+                });
                 step.push(kernel);
             }
             Self::Unzip { input, run, out } => {

@@ -56,6 +56,10 @@ impl Indexer {
             block,
             picks: step.rows(self.picks)?,
         };
+        step.commit_later([k.rows], move |[keys], batch| {
+            let history = History::new(batch, keys, state);
+            batch.spans.iter().flat_map(|&span| history.transfers(span)).collect()
+        });
         step.push_reader(kernel, Reads::Pages { cache: self.cache, sparse: false });
         Ok(())
     }

@@ -3,6 +3,7 @@ use serde::Deserialize;
 use super::View;
 use crate::Result;
 use crate::error::ensure;
+use crate::kernels::delta_net::Delta;
 use crate::kernels::scan::{self, MOST_KEY_DIM, Rule, TILE};
 use crate::lowering::Lowering;
 use crate::program::WeightId;
@@ -75,6 +76,20 @@ impl Recurrence {
             Usage,
             "the rows of a recurrent layer must start on 16-byte boundaries"
         );
+        let strength = match rule {
+            Rule::Delta(delta) => delta.strength,
+            Rule::Mamba { .. } => operands.step,
+        };
+        let inputs = [operands.k, operands.v, operands.step, strength];
+        // Queries and gates have no say in the state, so any rows of their size will do.
+        step.commit_later(inputs, move |[k, v, step, strength], batch| {
+            let rule = match rule {
+                Rule::Delta(delta) => Rule::Delta(Delta { strength, ..delta }),
+                Rule::Mamba { skip, .. } => Rule::Mamba { skip, gate: v },
+            };
+            let operands = scan::Operands { q: k, k, v, step, ..operands };
+            vec![scan::Scan { operands, rule, key_dim, batch: batch.clone() }]
+        });
         step.push(scan::Scan { operands, rule, key_dim, batch: step.batch.clone() });
         Ok(())
     }

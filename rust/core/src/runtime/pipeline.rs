@@ -42,7 +42,7 @@ impl Runtime {
             let first_position = span.first_position + start(index);
             let spans = vec![Span { rows, first_position, ..span }];
             let outputs = (index + 1 == count).then(|| rows - outputs..rows).into_iter().collect();
-            let shape = Shape { rows, spans: spans.clone(), outputs, streamed: false };
+            let shape = Shape { spans: spans.clone(), outputs, ..Shape::decode(rows) };
             Step { spans, shape, replay: step.replay }
         };
         (0..count).map(piece).collect()
@@ -56,13 +56,14 @@ impl Runtime {
             match self.beat(&steps, beat) {
                 Ok(more) => traffic += more,
                 Err(error) => {
-                    self.recover(appends);
+                    self.recover(appends.iter().map(|append| append.sequence));
                     return Err(error);
                 }
             }
         }
-        if steps[0].shape.spans.is_empty() {
-            self.decode_tokens += steps[0].shape.rows;
+        let shape = &steps[0].shape;
+        if shape.replies() {
+            self.decode_tokens += if shape.tentative { 0 } else { shape.rows };
             self.traffic += traffic;
         }
         Ok(())
@@ -102,6 +103,11 @@ impl Runtime {
             if index == 0 {
                 let tokens: Vec<u32> = histories.iter().filter_map(|h| h.last().copied()).collect();
                 self.weights.embed(&tokens, stage.residual(), threads);
+                let width = (self.carried.len() / tokens.len()).max(1);
+                for (row, values) in self.carried.chunks(width).enumerate() {
+                    let residual = stage.residual().row_mut(row);
+                    residual[self.program.width() - width..].copy_from_slice(values);
+                }
             } else {
                 let floats = step.shape.rows * self.program.width();
                 let handed = slice::<f32>(self.stages[index - 1].residual().addr, floats);
@@ -115,11 +121,11 @@ impl Runtime {
     }
 
     /// Forgets the sequences of a failed step, whose state may be half written.
-    fn recover(&mut self, appends: &[Append]) {
+    pub(super) fn recover(&mut self, sequences: impl Iterator<Item = usize>) {
         for stage in &mut self.stages {
             // A device that cannot be reset fails the next step too, with its own error.
             let _ = stage.reset();
         }
-        appends.iter().for_each(|append| self.forget(append.sequence));
+        sequences.for_each(|sequence| self.forget(sequence));
     }
 }

@@ -160,6 +160,7 @@ impl Runtime {
         base: Option<(&Saved, usize)>,
         loose: bool,
     ) -> Result<Option<Saved>> {
+        self.check_settled()?;
         let room = match loose {
             true => Some((Saved::loose(bytes)?, 0)),
             false => {
@@ -247,7 +248,7 @@ impl Runtime {
         length: usize,
         state: Option<&Saved>,
     ) -> Result<()> {
-        self.length(target)?;
+        self.check_settled().and(self.length(target))?;
         let least = if state.is_some() { 0 } else { self.earliest(source)? };
         ensure!(
             (least.max(1)..=self.length(source)?).contains(&length),
@@ -277,7 +278,7 @@ impl Runtime {
         pages: &Saved,
         state: Option<&Saved>,
     ) -> Result<()> {
-        self.length(sequence)?;
+        self.check_settled().and(self.length(sequence))?;
         let (pages_bytes, state_bytes) = self.saved_bytes(tokens.len());
         ensure!(
             !tokens.is_empty()

@@ -4,10 +4,12 @@
 
 use std::time::Instant;
 
+use super::attempt::Open;
 use super::{Stage, Step};
 use crate::device::Lane;
 use crate::experts::REMEMBERED_ROWS;
 use crate::experts::clerk::Traffic;
+use crate::host::balance::Balance;
 use crate::host::feed::Feed;
 use crate::host::routing::{HostPages, Itinerary, Router};
 use crate::host::{PinBudget, errands};
@@ -29,20 +31,23 @@ impl Stage {
         let shape = Shape { streamed, ..step.shape.clone() };
         self.collected = Vec::new();
         self.stage_batch(step);
-        let end = |span: &Span| (span.sequence, span.first_position + span.rows);
-        let growth: Vec<Growth> = step.spans.iter().map(end).collect();
-        self.move_pages(&growth, pin_budget)?;
+        self.attempts.count_step(shape.tentative);
+        self.move_pages(&Vec::from_iter(step.spans.iter().map(growth)), pin_budget)?;
         step.spans.iter().for_each(|span| self.table.enter(&self.pages, span));
         let pages =
             HostPages::find(&self.layout, &self.pages, &self.kv, &step.spans, &mut self.table);
 
-        // The rings are at the very top, and a prompt's working memory below them.
+        // The rings are at the very top. Below are an attempt's journal and any working memory.
         let rings = self.layout.rings(|cache| pages.count(cache), streamed);
-        let top = if decode { self.decode_top() } else { self.slabs.top() - rings.bytes() as u64 };
+        let room = Some(self.attempts.room).filter(|_| shape.tentative).unwrap_or_default();
+        let below_rings = self.slabs.top() - (rings.bytes() + room.journal_bytes) as u64;
+        let top = if decode { self.decode_top() } else { below_rings };
         // Routes change no size, and a step that has none need not be lowered again.
-        let unrouted = (!decode).then(|| self.lower(&shape, top, &Routes::new())).transpose()?;
-        let lent = self.borrow(rings.bytes() + unrouted.as_ref().map_or(0, |l| l.frame_bytes))?;
-        self.slabs.keep_lent(if decode { rings.bytes() } else { 0 });
+        let replies = shape.replies();
+        let unrouted = (!replies).then(|| self.lower(&shape, top, &Routes::new())).transpose()?;
+        let frame_bytes = unrouted.as_ref().map_or(room.bytes, |lowered| lowered.frame_bytes);
+        let lent = self.borrow(rings.bytes() + frame_bytes)?;
+        self.slabs.keep_lent(if replies { rings.bytes() + self.attempts.kept_bytes() } else { 0 });
         self.perches.confine(self.slabs.kv_end()..lent);
         let Itinerary { routes, mut feed, cpu_bytes } = self.route(step, pages, rings, streamed)?;
         feed.advance(self.device.as_mut())?;
@@ -69,7 +74,7 @@ impl Stage {
                 traffic += self.office.end(self.device.as_mut())?;
             }
             // Only the output layer is left to run by now, so this costs the step no time.
-            if on_demand && decode && step.replay && self.layout.settings.cpu_takes_misses() {
+            if on_demand && replies && step.replay && self.layout.settings.cpu_takes_misses() {
                 let capacity = start.elapsed().as_secs_f64() * self.layout.spec.link_gbs * 1e9;
                 let budget = (capacity - traffic.link_bytes as f64) * BACKGROUND_SHARE;
                 traffic.link_bytes += self.office.admit(self.device.as_mut(), budget as usize)?;
@@ -82,22 +87,39 @@ impl Stage {
             return Err(Error::Stalled);
         }
 
-        match decode && from_host && step.replay {
-            true => self.balance.observe(rows, start.elapsed().as_secs_f64()),
-            false => self.balance.interrupt(),
+        match replies && from_host && step.replay {
+            true => self.balances[balance_of(&shape)].observe(rows, start.elapsed().as_secs_f64()),
+            false => self.balances.iter_mut().for_each(Balance::interrupt),
         }
+        self.residual_rows = rows * usize::from(self.layout.stages_residual());
         self.staged_logits =
             lowered.as_ref().map_or(rows * self.layout.has_head() as usize, |l| l.staged_logits);
         if streamed {
             self.remember_choices(rows);
         }
+        match lowered.filter(|_| shape.tentative) {
+            Some(Lowered { batch, context, commits, .. }) => {
+                self.attempts.open = Some(Open { batch, context, commits, lent });
+            }
+            None => self.end_step(&step.spans, lent, pin_budget)?,
+        }
+        Ok(traffic)
+    }
+
+    /// Ends the loan that starts at `lent`, and gives the sequences their new lengths.
+    pub(super) fn end_step(
+        &mut self,
+        spans: &[Span],
+        lent: Addr,
+        pin_budget: &PinBudget,
+    ) -> Result<()> {
         self.device.discard(lent..self.slabs.top());
-        growth.iter().for_each(|&(sequence, length)| self.trim(sequence, length));
+        spans.iter().map(growth).for_each(|(sequence, length)| self.trim(sequence, length));
         if self.layout.caches.iter().any(|cache| cache.kind.leaves) {
             self.move_pages(&[], pin_budget)?;
             self.slabs.settle(&mut self.office.clerk().cache);
         }
-        Ok(traffic)
+        Ok(())
     }
 
     fn stage_batch(&mut self, step: &Step) {
@@ -152,12 +174,12 @@ impl Stage {
             self.office.land(self.device.as_mut())?;
         }
         if streamed || !pages.is_empty() || !layout.host_ops.is_empty() {
-            let shares = step.shape.spans.is_empty() && layout.cpu_runs_errands();
+            let shares = step.shape.replies() && layout.cpu_runs_errands();
             let clerk = self.office.clerk();
             let router = Router {
                 layout,
                 spans: &step.spans,
-                balance: shares.then_some(&self.balance),
+                balance: shares.then(|| &self.balances[balance_of(&step.shape)]),
                 kv: &self.kv,
                 table: &mut self.table,
                 blobs: &self.blobs,
@@ -204,6 +226,14 @@ impl Stage {
             cache.request(index, choices, layer.usage.used);
         }
     }
+}
+
+fn growth(span: &Span) -> Growth {
+    (span.sequence, span.first_position + span.rows)
+}
+
+fn balance_of(shape: &Shape) -> usize {
+    if shape.tentative { shape.rows } else { 0 }
 }
 
 pub fn outgrown() -> Error {

@@ -97,7 +97,7 @@ pub fn launches(attention: &Attention, context: Context, gpu: &Gpu) -> Vec<Launc
             step.store();
         }
     }
-    if batch.spans.is_empty() || context.exact {
+    if batch.spans.is_empty() || context.exact || attention.newest.is_some() {
         step.decode(0..batch.rows, batch.context);
         return step.launches;
     }

@@ -14,13 +14,14 @@ pub struct Runs {
     sequences: Addr,
     /// Each run's first row and length. A decode step leaves them out: there each row is a run.
     spans: [[u32; 2]; RUNS_PER_LAUNCH],
+    tentative: u64,
 }
 
 impl Runs {
     /// For each launch: its runs, their number, and the length of the longest.
     pub fn launches(batch: &Batch) -> Vec<(Self, usize, usize)> {
-        let none =
-            Self { positions: batch.positions, sequences: batch.sequences, ..Self::zeroed() };
+        let Batch { positions, sequences, tentative, .. } = *batch;
+        let none = Self { positions, sequences, tentative: tentative.into(), ..Self::zeroed() };
         if batch.spans.is_empty() {
             return vec![(none, batch.rows, 1)];
         }
