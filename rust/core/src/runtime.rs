@@ -164,15 +164,18 @@ impl Runtime {
         self.run(step, appends)
     }
 
-    /// Runs a step with each kernel launched and timed by itself.
+    /// Runs a step with each kernel launched and timed by itself. Beside other stages, the names
+    /// of the CPU's kernels start with `cpu/`.
     pub fn profile(&mut self, appends: &[Append]) -> Result<Timings> {
         let step = self.prepare(appends, false)?;
         self.stages.iter_mut().for_each(|stage| stage.device.start_timing());
         let outcome = self.run(step, appends);
         let mut total = Timings::new();
+        let several = self.stages.len() > 1;
         for stage in &mut self.stages {
+            let prefix = if several && stage.layout.spec.on_cpu() { "cpu/" } else { "" };
             for (name, seconds) in stage.device.stop_timing()? {
-                *total.entry(name).or_default() += seconds;
+                *total.entry(format!("{prefix}{name}")).or_default() += seconds;
             }
         }
         outcome.map(|()| total)

@@ -21,6 +21,13 @@ impl Cpu {
         let memory = HostMemory::new(pool_bytes)?;
         Ok(Self { memory, threads, recordings: Vec::new(), timings: None })
     }
+
+    /// Adds the time since `start`, if timing is on.
+    pub(super) fn note(&mut self, name: &str, start: Instant) {
+        if let Some(timings) = &mut self.timings {
+            *timings.entry(name.into()).or_default() += start.elapsed().as_secs_f64();
+        }
+    }
 }
 
 impl Device for Cpu {
@@ -42,9 +49,7 @@ impl Device for Cpu {
         let start = Instant::now();
         // SAFETY: this device's addresses are host addresses, by the trait's contract.
         unsafe { kernel.cpu(context, &mut lock(&self.threads)) };
-        if let Some(timings) = &mut self.timings {
-            *timings.entry(kernel.name().into()).or_default() += start.elapsed().as_secs_f64();
-        }
+        self.note(kernel.name(), start);
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::driver::{Card, call, check};
-use super::{Device, EVENTS, Event, Lane, Timings};
+use super::{AWAIT_LINK, Device, EVENTS, Event, Lane, Timings};
 use crate::kernels::transfer::pace;
 use crate::kernels::{Addr, Context, Gpu, Kernel, Launch, Unit};
 use crate::{Error, Result};
@@ -154,9 +154,28 @@ impl Cuda {
         if let Some((ns_per_byte, clock)) = self.pace {
             self.launch(lane, &pace(clock + 8 * lane as u64, (bytes as f32 * ns_per_byte) as u64))?;
         }
-        queue(stream)?;
+        self.timed(AWAIT_LINK, lane, |_| queue(stream))?;
         self.fenced[lane as usize] = true;
-        self.pace.map_or(Ok(()), |(_, clock)| self.launch(lane, &pace(clock + 8 * lane as u64, 0)))
+        let Some((_, clock)) = self.pace else { return Ok(()) };
+        self.timed(AWAIT_LINK, lane, |this| this.launch(lane, &pace(clock + 8 * lane as u64, 0)))
+    }
+
+    /// Queues some work, between two marks if the lane is being timed. The card must be bound.
+    fn timed(
+        &mut self,
+        name: &'static str,
+        lane: Lane,
+        queue: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        if self.marks.is_none() || matches!(lane, Lane::Copy) {
+            return queue(self);
+        }
+        let stream = self.lanes[lane as usize];
+        let before = Self::mark(stream)?;
+        queue(self)?;
+        let after = Self::mark(stream)?;
+        self.marks.get_or_insert_default().push((name, [before, after]));
+        Ok(())
     }
 
     fn mark(stream: sys::CUstream) -> Result<sys::CUevent> {
@@ -200,13 +219,9 @@ impl Device for Cuda {
     }
 
     fn run(&mut self, kernel: &Arc<dyn Kernel>, context: Context) -> Result<()> {
-        let stream = self.lane(Lane::Compute)?;
+        self.card.bind()?;
         for launch in kernel.cuda(context, &self.gpu) {
-            let before = self.marks.is_some().then(|| Self::mark(stream)).transpose()?;
-            self.launch(Lane::Compute, &launch)?;
-            if let (Some(marks), Some(before)) = (&mut self.marks, before) {
-                marks.push((launch.name, [before, Self::mark(stream)?]));
-            }
+            self.timed(launch.name, Lane::Compute, |this| this.launch(Lane::Compute, &launch))?;
         }
         Ok(())
     }
@@ -242,7 +257,9 @@ impl Device for Cuda {
     fn wait(&mut self, lane: Lane, event: Event) -> Result<()> {
         let stream = self.lane(lane)?;
         self.fenced[lane as usize] = true;
-        call!(cuStreamWaitEvent(stream, self.events[event.0], 0))
+        self.timed(AWAIT_LINK, lane, |this| {
+            call!(cuStreamWaitEvent(stream, this.events[event.0], 0))
+        })
     }
 
     fn is_idle(&mut self, lane: Lane) -> Result<bool> {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use orlop_cpu::Pool;
 
-use super::{Cpu, Device, EVENTS, Event, Lane, Timings};
+use super::{AWAIT_LINK, Cpu, Device, EVENTS, Event, Lane, Timings};
 use crate::Result;
 use crate::error::ensure;
 use crate::experts::lock;
@@ -111,6 +111,17 @@ impl Virtual {
         let job = move || job(&mut lock(&processor)).expect("the CPU does not refuse work");
         self.lanes[Lane::Compute as usize].queue(job)
     }
+
+    /// Queues a copy, or a wait for one.
+    fn on_link(&mut self, lane: Lane, job: impl FnOnce() + Send + 'static) -> Result<()> {
+        let Lane::Compute = lane else { return self.lanes[lane as usize].queue(job) };
+        self.compute(move |cpu| {
+            let start = Instant::now();
+            job();
+            cpu.note(AWAIT_LINK, start);
+            Ok(())
+        })
+    }
 }
 
 impl Device for Virtual {
@@ -124,7 +135,7 @@ impl Device for Virtual {
 
     fn upload(&mut self, lane: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()> {
         let paced = Duration::from_nanos((bytes as f32 * self.pace_ns_per_byte) as u64);
-        self.lanes[lane as usize].queue(move || {
+        self.on_link(lane, move || {
             let start = Instant::now();
             // SAFETY: both ends are host memory that stays alive, by the trait's contract.
             unsafe { slice_mut::<u8>(to, bytes).copy_from_slice(slice(host, bytes)) };
@@ -153,7 +164,7 @@ impl Device for Virtual {
     fn wait(&mut self, lane: Lane, event: Event) -> Result<()> {
         let (other, jobs) = self.events[event.0];
         let progress = self.lanes[other].progress.clone();
-        self.lanes[lane as usize].queue(move || progress.reach(jobs))
+        self.on_link(lane, move || progress.reach(jobs))
     }
 
     fn is_idle(&mut self, lane: Lane) -> Result<bool> {

@@ -29,6 +29,9 @@ pub type SharedPool = Arc<Mutex<orlop_cpu::Pool>>;
 /// Seconds by kernel name.
 pub type Timings = BTreeMap<String, f64>;
 
+/// Among [`Timings`], the time that the compute lane spent on copies, or waiting for them.
+const AWAIT_LINK: &str = "await_link";
+
 /// Work in one lane happens in order. Lanes overlap, unless events tie them.
 #[derive(Clone, Copy, Debug)]
 pub enum Lane {
