@@ -80,7 +80,7 @@ def test_marks_line_endings_and_wide_characters_change_nothing(tmp_path, kind):
     windows = clean.replace("\n", "\r\n")
     forms = [windows.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le")]
     forms += [codecs.BOM_UTF16_BE + windows.encode("utf-16-be"), clean.encode("utf-32")]
-    forms += [2 * codecs.BOM_UTF8 + clean.encode(), clean.encode()]
+    forms += [2 * codecs.BOM_UTF8 + clean.encode(), clean.replace("\n", "\r").encode(), clean.encode()]
     for index, data in enumerate(forms):
         (path := tmp_path / f"form{index}.txt").write_bytes(data)
         assert read(path) == expected
@@ -102,10 +102,12 @@ def test_what_cannot_be_read_for_certain_is_refused_with_the_cause(tmp_path, kin
 
 
 @pytest.mark.parametrize("kind", ["rig", "plan", "template"])
-def test_a_huge_file_a_folder_and_an_impossible_name(tmp_path, kind):
+def test_a_huge_or_empty_file_a_folder_and_an_impossible_name(tmp_path, kind):
     read, _, _ = READERS[kind]
     (tmp_path / "huge").write_bytes(b" " * (LARGEST_BYTES + 1))
     causes = {tmp_path / "huge": "larger than 4 MiB", tmp_path: "directory", "a\0": "not a path"}
+    (tmp_path / "empty").write_text("\r\n", encoding="utf-16")
+    causes[tmp_path / "empty"] = "it is empty"
     for path, cause in causes.items():
         with pytest.raises(Error, match=cause):
             read(path)

@@ -10,20 +10,23 @@ class UnreadableError(ValueError):
     """Says why, as the end of "cannot read the file: ". The caller knows what the file is for."""
 
 
-def read_text(path: Path, largest_bytes: int = LARGEST_BYTES) -> str:
+def read_text(path: Path, *, may_be_empty: bool = False) -> str:
     """A pipe will do, as the shell's `<(command)` makes."""
     try:
         with path.open("rb") as file:
-            data = file.read(largest_bytes + 1)
+            data = file.read(LARGEST_BYTES + 1)
     except OSError as error:
         raise UnreadableError(error.strerror) from error
-    if len(data) > largest_bytes:
-        raise UnreadableError(f"it is larger than {largest_bytes >> 20} MiB")
-    return decode(data)
+    if len(data) > LARGEST_BYTES:
+        raise UnreadableError(f"it is larger than {LARGEST_BYTES >> 20} MiB")
+    text = decode(data)
+    if not (text.strip() or may_be_empty):
+        raise UnreadableError("it is empty")
+    return text
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, without its byte-order mark and with line feeds for CRLF."""
+    """UTF-8, UTF-16 or UTF-32, without its byte-order mark and with LF for CRLF or CR."""
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
@@ -34,4 +37,4 @@ def decode(data: bytes) -> str:
         raise UnreadableError(f"{where} is not UTF-8 or UTF-16 text (save it as UTF-8)") from None
     if "\0" in text:
         raise UnreadableError("it holds zero bytes, which text does not (save it as UTF-8)")
-    return text.lstrip("\ufeff").replace("\r\n", "\n")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -47,10 +47,11 @@ def test_units_and_defaults(read):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
         CLEAN.encode("utf-16-le"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace(".0\n", "\n"),
         CLEAN.replace("cores = 8", "cores = 8.0"),
     ],
-    ids=["mark", "crlf", "utf-16", "big-endian", "unmarked", "whole", "cores-8.0"],
+    ids=["mark", "crlf", "utf-16", "big-endian", "unmarked", "pasted", "whole", "cores-8.0"],
 )
 def test_any_editor_gives_the_same_machine(read, data):
     assert read(data) == read(CLEAN)

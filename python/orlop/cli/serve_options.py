@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
-def read_text(flag: str, path: str) -> str:
+def read_text(flag: str, path: str, *, may_be_empty: bool = False) -> str:
     try:
-        return text_files.read_text(user_path(path))
+        return text_files.read_text(user_path(path), may_be_empty=may_be_empty)
     except text_files.UnreadableError as error:
         raise UsageError(f"cannot read {path}: {error}; check {flag}") from None
 
@@ -82,7 +82,8 @@ class Network:
     def access(self) -> Access:
         keys = items(self.api_keys)
         if self.api_key_file is not None:
-            lines = map(str.strip, read_text("--api-key-file", self.api_key_file).splitlines())
+            text = read_text("--api-key-file", self.api_key_file, may_be_empty=True)
+            lines = map(str.strip, text.splitlines())
             keys += tuple(line for line in lines if line and not line.startswith("#"))
         if not keys and (self.api_keys or self.api_key_file is not None):
             raise UsageError("--api-key or --api-key-file gives no key; add one, or leave it out")

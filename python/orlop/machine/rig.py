@@ -51,7 +51,8 @@ MOST_GPUS = 8
 def read_rig(path: str | os.PathLike[str]) -> Machine:
     path = user_path(path)
     try:
-        tables = tomllib.loads(read_text(path))
+        # Text pasted from a data sheet has no-break spaces, which nobody could see to remove.
+        tables = tomllib.loads(read_text(path).replace("\xa0", " "))
     except UnreadableError as error:
         raise RigError(
             f"cannot read {path}: {error}; `orlop probe --out FILE` writes a rig file"
