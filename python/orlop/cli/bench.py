@@ -17,7 +17,7 @@ def bench(
     generated: Annotated[int, option("-n", "--gen", min=1, help="Decode steps.")] = 256,
     runs: Annotated[int, option("-r", "--runs", min=1, help="Runs to take the median of.")] = 3,
     profile: Annotated[
-        bool, Option("--profile", help="Time each kernel of one chunk and one decode step.")
+        bool, Option("--profile", help="Split a step into GPU, link, CPU and waiting.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -31,6 +31,7 @@ def bench(
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
+    from ..engine.time_split import PARTS
     from ..planner.explain import size
 
     yield (
@@ -51,7 +52,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"Experts: {report['expert_hit_rate']:.1%} hits, {host_bytes} from the host per token"
     elif report["host_bytes_per_token"]:
         yield f"Weights and KV: {size(report['host_bytes_per_token'])} from the host per token"
-    yield f"Loaded in {report['load_s']:.1f} s; peak memory {size(report['peak_rss_bytes'])}"
+    peak, planned = size(report["peak_rss_bytes"]), size(report["plan"]["host"]["peak_bytes"])
+    yield f"Loaded in {report['load_s']:.1f} s; peak memory {peak}, of {planned} planned"
     yield (
         "Host: {cores} cores, {free_gib:.1f} GiB free, reads {bandwidth_gbs:.1f} GB/s, "
         "weights {matvec_gbs:.1f} GB/s, {matmul_gflops:.0f} GFLOPS"
@@ -61,9 +63,16 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
             "{name}: {free_gib:.1f} GiB free, reads {bandwidth_gbs:.0f} GB/s, "
             "link {link_gbs:.1f} GB/s, {tflops:.0f} TFLOPS"
         ).format(**gpu)
-    for phase, kernels in report.get("profile", {}).items():
-        total_s = sum(kernels.values())
+    for phase, split in report.get("time_split", {}).items():
+        kernels = sorted(report["profile"][phase].items(), key=lambda item: -item[1])
         yield ""
-        yield f"One {phase} step: {total_s * 1e3:.3f} ms"
-        for name, seconds in sorted(kernels.items(), key=lambda item: -item[1]):
-            yield f"  {name:40}{seconds * 1e3:10.3f} ms{seconds / (total_s or 1):7.1%}"
+        yield f"One {phase} step: {sum(split.values()) * 1e3:.3f} ms"
+        yield from _shares({PARTS[part]: seconds for part, seconds in split.items()})
+        yield "Its kernels, each timed by itself:"
+        yield from _shares(dict(kernels))
+
+
+def _shares(times_s: dict[str, float]) -> Iterator[str]:
+    total_s = sum(times_s.values())
+    for name, seconds in times_s.items():
+        yield f"  {name:40}{seconds * 1e3:10.3f} ms{seconds / (total_s or 1):7.1%}"

@@ -8,6 +8,7 @@ import os
 import resource
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,11 +29,13 @@ from .engine import with_ratios
 from .job import Job, Model, make_job_plan
 from .sampling import make_sampler
 from .start import start
+from .time_split import time_split
 
 log = logging.getLogger("orlop")
 
 MEDIANS = ("prefill_tps", "decode_tps", "expert_hit_rate", "host_bytes_per_token")
-PROFILE_WARM_UP_STEPS = 32
+PROFILE_EVERY = 16
+"""The steps between keep the expert cache and the CPU's share as they are in a plain run."""
 SWEEP_WARM_UP_STEPS = 4
 
 
@@ -74,11 +77,11 @@ def benchmark(
             progress("Measuring", run, runs)
             results.append(bench.run())
         progress("Measuring", runs, runs)
-        kernels = {"profile": bench.profile()} if profile else {}
+        medians = {name: statistics.median(run[name] for run in results) for name in MEDIANS}
+        kernels = bench.profile(medians["decode_tps"]) if profile else {}
     finally:
         runtime.close()
 
-    medians = {name: statistics.median(run[name] for run in results) for name in MEDIANS}
     predicted = speeds(CostModel(plan.layout, RANDOM_SKEW), size)
     ideal = CostModel(plan.layout, RANDOM_SKEW, IDEAL, medians["expert_hit_rate"])
     return {
@@ -140,6 +143,7 @@ def speeds(costs: CostModel, size: Size) -> dict[str, float]:
 class _Bench:
     def __init__(self, model: Model, plan: Plan, runtime: _core.Runtime, size: Size) -> None:
         settings = plan.layout.settings
+        self.layout = plan.layout
         self.runtime = runtime
         self.size = size
         self.chunk = settings.chunk
@@ -199,18 +203,39 @@ class _Bench:
                 self.runtime.sample(output, self.sampler)
         return time.perf_counter() - began
 
-    def profile(self) -> dict[str, dict[str, float]]:
-        """Seconds by kernel for a prompt's last chunk, and for a decode step with a warm cache."""
+    def profile(self, decode_tps: float) -> dict[str, Any]:
+        """One more run, with kernels timed in the last chunk and in some decode steps."""
         self._clear()
         for sequence in self.sequences[1:]:
             self._prefill(sequence, self._tokens(self.size.prompt))
         prompt = self._tokens(self.size.prompt)
         self._prefill(0, prompt[: -self.chunk])
+        began = time.perf_counter()
         prefill = self.runtime.profile([(0, prompt[-self.chunk :], 1)])
-        *warm_up, last = self._decode_steps(min(self.size.generated, PROFILE_WARM_UP_STEPS))
-        for spans in warm_up:
-            self.runtime.step(spans)
-        return {"prefill": prefill, "decode": self.runtime.profile(last)}
+        chunk_s = time.perf_counter() - began
+
+        decode: dict[str, float] = defaultdict(float)
+        steps, sampling_s = self.size.generated, 0.0
+        timed = range(steps - 1, -1, -PROFILE_EVERY)
+        for index, spans in enumerate(self._decode_steps(steps)):
+            if index in timed:
+                for name, seconds in self.runtime.profile(spans).items():
+                    decode[name] += seconds / len(timed)
+            else:
+                self.runtime.step(spans)
+            began = time.perf_counter()
+            for output in self.sequences:
+                self.runtime.sample(output, self.sampler)
+            sampling_s += (time.perf_counter() - began) / steps
+
+        layout, step_s = self.layout, len(self.sequences) / decode_tps
+        return {
+            "profile": {"prefill": prefill, "decode": dict(decode)},
+            "time_split": {
+                "prefill": time_split(layout, prefill, chunk_s),
+                "decode": time_split(layout, decode, step_s, sampling_s),
+            },
+        }
 
     def _clear(self) -> None:
         for sequence in self.sequences:
