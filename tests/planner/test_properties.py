@@ -3,19 +3,21 @@
 import math
 import os
 from dataclasses import replace
+from functools import cache
 from itertools import combinations, pairwise, permutations, product
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
+from orlop.engine import Model
 from orlop.errors import PlanError
 from orlop.machine import GIB, MIB, Gpu, Host, Machine, Switch
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.planner.cost import CostModel
 from orlop.planner.fit import Fitter
 from orlop.planner.search import CPU_CHUNK, Search
-from planner.samples import DENSE, EXPERTS, HYBRID, WINDOWED, hollow
+from planner.samples import DENSE, EXPERTS, HYBRID, WINDOWED, card, desktop, hollow, tiny
 
 EXAMPLES = int(os.environ.get("ORLOP_EXAMPLES", 20))
 generated = settings(
@@ -214,3 +216,48 @@ def exhaustive_s(model, machine, workload):
 @given(cases(most_gpus=2, layers=(4,)))
 def test_the_plan_is_near_exhaustive_search_and_a_refusal_means_that_none_exists(case):
     assert request_s(*case) <= 1.01 * exhaustive_s(*case)
+
+
+def least_host_bytes(fitter, cards):
+    """Over every order and split, and on each card every rung with nine limits on KV."""
+
+    @cache
+    def stage_bytes(span):
+        gpu, start, stop = span
+        if gpu is None:
+            return fitter.part(span, 1).host_bytes
+        parts = []
+        for weights in fitter.ladder(start, stop):
+            whole = fitter.part(span, 1, weights)
+            limits = {whole.sizes.all_kv_slabs * n // 8 for n in range(8)}
+            parts += [whole, *(fitter.part(span, 1, weights, (), n) for n in limits)]
+        fitting = (part for part in parts if part.pool_bytes <= fitter.room_bytes(gpu))
+        return min((part.host_bytes for part in fitting), default=math.inf)
+
+    end = len(fitter.costs)
+    orders = [order for n in range(cards) for order in permutations(range(cards), n + 1)]
+    return min(
+        sum(stage_bytes((h, *r)) for h, r in zip(homes, pairwise((0, *cuts, end)), strict=True))
+        for homes in [*((None, *order) for order in orders), *orders]
+        for cuts in combinations(range(1, end), len(homes) - 1)
+    )
+
+
+@generated
+@given(
+    st.sampled_from([DENSE, EXPERTS, HYBRID, WINDOWED]),
+    st.booleans(),
+    st.sampled_from([300, 4096]),
+    st.lists(st.integers(15, 110), min_size=1, max_size=2),
+)
+def test_a_host_with_not_a_byte_to_spare_gets_its_plan(preset, toy, context, percents):
+    model = Model.open(tiny(preset)) if toy else hollow(preset, 4)
+    each_gib = model.file.size_bytes / GIB / len(percents)
+    machine = desktop(*(card(0.5 + each_gib * percent / 100) for percent in percents))
+    inputs = (Workload(context), Constraints(), context)
+    fitter = Fitter(model.dry_run, machine, *inputs)
+    stages_bytes = least_host_bytes(fitter, len(percents))
+    assume(stages_bytes < math.inf)
+    reserve_bytes = min(machine.host.free_bytes - fitter.host_room_bytes, stages_bytes // 3)
+    host = replace(machine.host, free_bytes=stages_bytes + reserve_bytes)
+    assert Search(model.dry_run, replace(machine, host=host), *inputs).fits()

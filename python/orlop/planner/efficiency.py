@@ -1,6 +1,6 @@
 """Every constant of the cost model.
 
-Those marked *measured* are in "Parts of the runtime" of docs/performance.md. The rest are estimates.
+Those marked as measured are in docs/performance.md. The rest are estimates.
 """
 
 from dataclasses import dataclass

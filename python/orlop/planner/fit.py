@@ -23,6 +23,9 @@ MISFIT_S = 1e12
 """Added to the time of what does not fit, so that one number ranks every candidate."""
 PATIENCE = 2
 """Rounding to slabs makes times wiggle, so a walk ends only after so many steps with no gain."""
+FEW_RUNGS = 10
+"""Rounding matters most in a small stage, so all its rungs are tried before it is given up."""
+FEW_SLABS = 32
 CALL_EFFORT = 12
 KV_SHARES = (1.0, 0.99, 0.9, 0.6, 0.0)
 GOLDEN = 0.618034
@@ -229,6 +232,8 @@ class Fitter:
                 idle = 0 if score(on_rung(rung)) < record else idle + 1
                 record = min(record, score(on_rung(rung)))
                 best = min(best, on_rung(rung), key=score)
+        if score(best) >= MISFIT_S and len(rungs) <= FEW_RUNGS:
+            return min(map(on_rung, range(len(rungs))), key=score)
         return best
 
     def _guessed_s(
@@ -268,6 +273,11 @@ class Fitter:
         ):
             limit, more = higher, self.part(span, chunk, weights, banned, higher)
             most = more if more.sizes.min_slabs <= room_slabs else most
+        # With few slabs, a step up may shrink the ring by more than it takes.
+        for limit in range(most.sizes.kv_slabs + 1, most.sizes.kv_slabs + 3):
+            if limit < lean.sizes.all_kv_slabs <= FEW_SLABS:
+                more = self.part(span, chunk, weights, banned, limit)
+                most = more if more.sizes.min_slabs <= room_slabs else most
 
         ends = (lean.sizes.kv_slabs, most.sizes.kv_slabs)
         limits = np.arange(ends[0], ends[1] + 1)

@@ -1,6 +1,6 @@
 """The orders of cards and the splits that are worth sizing, found on estimates."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, combinations, permutations
 from typing import NamedTuple
 
@@ -69,6 +69,35 @@ def descend(
         route = better
 
 
+def cheapest_routes(scores: Mapping[int | None, Figure], gpus: Sequence[int]) -> list[Route]:
+    """The least sum for each set of cards and each last card. `scores` go by start and end."""
+    first = scores[None][0].copy()
+    first[0] = 0
+    # By set of cards: the least score up to each cut, and the card and cut that led there.
+    reached: dict[tuple[int, ...], tuple[Figure, Figure, Figure]] = {(): (first, None, None)}
+
+    def back(cards: tuple[int, ...], end: int) -> Route:
+        if not cards:
+            return ((None, 0, end),) if end else ()
+        _, lasts, starts = reached[cards]
+        return step_back(cards, cards[lasts[end]], int(starts[lasts[end], end]), end)
+
+    def step_back(cards: tuple[int, ...], last: int, start: int, end: int) -> Route:
+        return (*back(tuple(gpu for gpu in cards if gpu != last), start), (last, start, end))
+
+    found = [back((), len(first) - 1)] if first[-1] < np.inf else []
+    for count in range(1, len(gpus) + 1):
+        for cards in combinations(gpus, count):
+            before = [reached[tuple(g for g in cards if g != last)][0] for last in cards]
+            totals = np.stack([b[:, None] + scores[g] for b, g in zip(before, cards, strict=True)])
+            least, starts = totals.min(1), totals.argmin(1)
+            reached[cards] = (least.min(0), least.argmin(0), starts)
+            for index, last in reversed(list(enumerate(cards))):
+                if least[index, -1] < np.inf:
+                    found.append(step_back(cards, last, int(starts[index, -1]), len(first) - 1))
+    return found
+
+
 class Tables:
     """For one chunk size, the estimated time of every run of layers on every device."""
 
@@ -122,35 +151,9 @@ class Tables:
             self._tables[gpu] = table
 
     def routes(self) -> list[Route]:
-        """The best for each set of cards and each last card, if stages never worked at once."""
-        first = self._tables[None][0, :, 0].copy()
-        first[0] = 0
-        scores = {gpu: np.ascontiguousarray(self._tables[gpu][..., 0]) for gpu in self.gpus}
-        # By set of cards: the least score up to each cut, and the card and cut that led there.
-        reached: dict[tuple[int, ...], tuple[Figure, Figure, Figure]] = {(): (first, None, None)}
-
-        def back(cards: tuple[int, ...], end: int) -> Route:
-            if not cards:
-                return ((None, 0, end),) if end else ()
-            _, lasts, starts = reached[cards]
-            return step_back(cards, cards[lasts[end]], int(starts[lasts[end], end]), end)
-
-        def step_back(cards: tuple[int, ...], last: int, start: int, end: int) -> Route:
-            return (*back(tuple(gpu for gpu in cards if gpu != last), start), (last, start, end))
-
-        found = [back((), self.end)] if first[-1] < np.inf else []
-        for count in range(1, len(self.gpus) + 1):
-            for cards in combinations(self.gpus, count):
-                before = [reached[tuple(g for g in cards if g != last)][0] for last in cards]
-                totals = np.stack(
-                    [b[:, None] + scores[g] for b, g in zip(before, cards, strict=True)]
-                )
-                least, starts = totals.min(1), totals.argmin(1)
-                reached[cards] = (least.min(0), least.argmin(0), starts)
-                for index, last in reversed(list(enumerate(cards))):
-                    if least[index, -1] < np.inf:
-                        found.append(step_back(cards, last, int(starts[index, -1]), self.end))
-        return found
+        """The best few, if stages never worked at once."""
+        scores = {gpu: np.ascontiguousarray(table[..., 0]) for gpu, table in self._tables.items()}
+        return cheapest_routes(scores, self.gpus)
 
     def correct(self, fits: Sequence[Fit]) -> None:
         """Replace estimates by what the dry run found."""

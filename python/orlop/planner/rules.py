@@ -105,6 +105,9 @@ class Rules:
             return False
         return all(home == gpu for layer, home in self.homes.items() if start <= layer < end)
 
+    def banned_on(self, spans: Sequence[Span], span: Span) -> tuple[int, ...]:
+        return tuple(sorted(self.banned_kv(spans).intersection(range(*span[1:]))))
+
     def banned_kv(self, spans: Sequence[Span]) -> set[int]:
         """The layers whose KV --kv-gpu-layers keeps out of VRAM.
 

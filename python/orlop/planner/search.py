@@ -11,6 +11,7 @@ from ..runtime import DryRun
 from .cost import CostModel
 from .fit import MISFIT_S, Fit, Fitter, Weights, misfit_s
 from .layout import Layout
+from .lean import possible_routes
 from .routes import Route, Tables, descend, neighbours, to_route
 from .wishes import Constraints, Workload
 
@@ -230,16 +231,16 @@ class Search:
     @cached_property
     def _leanest(self) -> Found:
         """A layout that fits if any does, found with the smallest chunk."""
-        chunk = self.chunks[0]
+        chunk, exact = self.chunks[0], self.workload.exact
         found = on_cpu = self.size(self.cpu_route, chunk)
         if self.rules.shares:
-            splits = range(1 if self.workload.exact else self.cuts[-1] - self.rules.cpu_layers)
+            splits = range(1 if exact else self.cuts[-1] - self.rules.cpu_layers)
             sized = [self.size(self._shared_route(0), chunk)]
             for split in splits:
                 if sized[-1].score >= 1e6 * MISFIT_S:
                     sized.append(self.size(self._shared_route(split), chunk))
             return min(sized, key=_score)
-        if not self.gpus or (on_cpu.score < MISFIT_S and not self.workload.exact):
+        if not self.gpus or (on_cpu.score < MISFIT_S and not exact):
             return on_cpu
         tables = self._tables(chunk, True)
         routes = sorted(tables.routes(), key=tables.score)
@@ -254,7 +255,17 @@ class Search:
             if found.score >= MISFIT_S:
                 route = descend(route, partial(self._sized_s, chunk), around)
                 found = min(found, self.size(route, chunk), key=_score)
-        return found if found.score < MISFIT_S else min(found, on_cpu, key=_score)
+        if found.score < MISFIT_S:
+            return found
+        # Few layers can be searched to the end. With many, the splits differ too little to matter.
+        last_effort = self.fitter.effort + EFFORT * min(12 / self.cuts[-1], 1)
+        for route in possible_routes(self.fitter, self.gpus, self.cuts, chunk, not exact):
+            found = min(found, self.size(route, chunk), key=_score)
+            if found.score < MISFIT_S:
+                return found
+            if self.fitter.effort > last_effort:
+                break
+        return min(found, on_cpu, key=_score)
 
     def _shared_route(self, more_on_cpu: int) -> Route:
         """The split of -ts, as near as layers allow. The output layer goes to the last card."""
@@ -277,12 +288,10 @@ class Search:
             or not all(span[1] in self.cuts and self.rules.allows(*span) for span in route)
         ):
             return Found(math.inf, route, chunk, ())
-        banned = self.rules.banned_kv(route)
 
         def fit(index: int, host_bytes: int) -> Fit:
             span = route[index]
-            mine = tuple(sorted(banned.intersection(range(*span[1:]))))
-            return fitter.best(span, chunk, mine, host_bytes)
+            return fitter.best(span, chunk, self.rules.banned_on(route, span), host_bytes)
 
         def used_bytes(fits: list[Fit]) -> int:
             return sum(fit.part.host_bytes for fit in fits)

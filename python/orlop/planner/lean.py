@@ -1,0 +1,48 @@
+"""Where estimates find no layout that fits, looks for one by bounds that are never too high."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .fit import CALL_EFFORT, Fitter
+from .memory import Figure
+from .routes import Route, cheapest_routes
+
+
+def possible_routes(
+    fitter: Fitter, gpus: Sequence[int], cuts: Sequence[int], chunk: int, with_cpu: bool
+) -> Iterator[Route]:
+    """Those on GPUs that may fit in host memory, the leanest first.
+
+    A stage needs at least the weights and KV that its card cannot hold. Each route's stages are
+    then sized, which raises their bounds, until no route is left within the host's room.
+    """
+    rules, count = fitter.rules, cuts[-1]
+    start, end = np.ogrid[: count + 1, : count + 1]
+    sums = fitter.estimator(chunk).sums(start, end)
+    is_cut = np.isin(np.arange(count + 1), cuts)
+    bounds: dict[int | None, Figure] = {}
+    for gpu in (None, *gpus):
+        allowed = is_cut[start] & is_cut[end] & (start < end)
+        allowed &= (with_cpu & (end < count)) if gpu is None else (start >= rules.cpu_layers)
+        for layer, home in rules.homes.items():
+            allowed &= (home == gpu) | (layer < start) | (layer >= end)
+        room_bytes = 0 if gpu is None else fitter.room_bytes(gpu)
+        over_bytes = np.maximum(sums.fixed_bytes + sums.kv_bytes - room_bytes, 0)
+        bounds[gpu] = np.where(allowed, over_bytes, np.inf)
+
+    def host_bytes(route: Route) -> float:
+        return float(sum(bounds[gpu][start, end] for gpu, start, end in route))
+
+    tried: set[Route] = set()
+    while routes := set(cheapest_routes(bounds, gpus)) - tried:
+        fitter.effort += CALL_EFFORT << len(gpus)
+        route = min(routes, key=lambda route: (host_bytes(route), repr(route)))
+        if host_bytes(route) > fitter.host_room_bytes:
+            return
+        tried.add(route)
+        for span in route:
+            fit = fitter.best(span, chunk, rules.banned_on(route, span), 0)
+            bounds[span[0]][span[1:]] = math.inf if fit.lacking_bytes else fit.part.host_bytes
+        yield route
