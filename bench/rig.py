@@ -29,6 +29,7 @@ from orlop.errors import Error, PlanError
 from orlop.machine import rig_tables
 from orlop.planner import Constraints, Plan, Workload, explain
 from orlop.progress import silent
+from peer import DEFAULT_FLAGS, last_words, peer_speeds
 
 Row = dict[str, Any]
 
@@ -102,23 +103,14 @@ class Rig:
         if self.args.peer is None:
             return {}
         command = [str(self.args.peer / "llama-bench"), "-m", str(self.model.file.paths[0])]
-        command += ["-dev", "/".join(f"CUDA{n}" for n in gpus) or "none", "-o", "json"]
+        command += ["-dev", "/".join(f"CUDA{n}" for n in gpus) or "none"]
         command += ["-t", str(self.pick.layout.settings.threads), "-r", str(self.args.runs)]
         command += self.args.peer_flags.split()
-        prompt, generated = str(self.size.prompt), str(self.size.generated)
-        tests = {
-            "prefill": ["-p", prompt, "-n", "0"],
-            "decode": ["-p", "0", "-n", generated, "-d", prompt],
-        }
-        row: Row = {}
-        for phase, options in tests.items():
-            result = subprocess.run(
-                [*command, *options], capture_output=True, text=True, check=False
-            )
-            if result.returncode:
-                return {"peer_failed": (result.stderr.strip().splitlines() or ["no message"])[-1]}
-            row[f"peer_{phase}_tps"] = float(np.median(json.loads(result.stdout)[0]["samples_ts"]))
-        return row
+        try:
+            speeds = peer_speeds(command, self.size.prompt, self.size.generated)
+        except subprocess.CalledProcessError as failure:
+            return {"peer_failed": last_words(failure)}
+        return {f"peer_{name}": speed for name, speed in speeds.items()}
 
     def split(self) -> Iterator[Row]:
         if len(self.machine.gpus) < 2:
@@ -231,7 +223,7 @@ def arguments() -> argparse.Namespace:
     add("--fact-model", help="a real model for the fact, if MODEL is synthetic")
     add("--fact-tokens", type=int, default=4096)
     add("--peer", type=Path, help="llama.cpp's folder of programs")
-    add("--peer-flags", default="-fitt 512", help="for llama-bench; by default -fitt 512")
+    add("--peer-flags", default=DEFAULT_FLAGS, help=f"for llama-bench; by default {DEFAULT_FLAGS}")
     args = parser.parse_args()
     if unknown := set(args.sweeps) - {*DEFAULT_SWEEPS, "context"}:
         parser.error(f"there is no sweep {min(unknown)}")

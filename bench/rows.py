@@ -1,6 +1,7 @@
 """Run rows of docs/performance.md: write the synthetic model, shrink the card, run `orlop bench`.
 
-Arguments after `--` go to `orlop bench`, or for the row `context` to bench/rig.py.
+Arguments after `--` go to `orlop bench`, for the row `context` to bench/rig.py, and with --peer to
+llama-bench.
 """
 
 import argparse
@@ -9,15 +10,17 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from orlop.machine import Machine, read_rig, rig_text
+from peer import DEFAULT_FLAGS, last_words, peer_speeds
 
 HERE = Path(__file__).parent
 THREADS = 8
 GENERATED = 256
+TINY_RIG = HERE.parent / "examples" / "rigs" / "desktop-8gb.toml"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,18 @@ class Row:
     sm75: bool = False
     link_gbs: float | None = None
     sweep: bool = False
+    generated: int = GENERATED
+    rig: Path | None = None
+    """To emulate, in place of this machine."""
+
+    def tiny(self) -> "Row":
+        """Brief, and on an emulated card, so that it runs anywhere."""
+        return replace(self, prompt=128, generated=4, free_gib=None, rig=TINY_RIG)
+
+    def shrunk(self, *command: object) -> list[str]:
+        """The command, on a card with this row's free VRAM."""
+        ballast = (sys.executable, HERE / "ballast.py", self.free_gib) if self.free_gib else ()
+        return [str(word) for word in (*ballast, *command)]
 
     def number(self, flag: str) -> int | None:
         return int(self.flags[self.flags.index(flag) + 1]) if flag in self.flags else None
@@ -63,7 +78,7 @@ ROWS = {
     "E1-link13": replace(E1, link_gbs=13),
     "R1-np4": replace(R1, flags=("-np", "4")),
     "R1-np16": replace(R1, flags=("-np", "16")),
-    "context": Row("qwen3.5-27b", 131072, free_gib=16, sweep=True),
+    "context": Row("qwen3.5-27b", 131072, free_gib=16, sweep=True, generated=16),
 }
 
 
@@ -81,9 +96,7 @@ def model_for(row: Row, folder: Path, *flags: str) -> Path:
 
 def measure(row: Row, model: Path, extra: list[str]) -> dict[str, Any]:
     def python(*arguments: object) -> bytes:
-        command = [sys.executable, *map(str, arguments)]
-        if row.free_gib:
-            command = [sys.executable, str(HERE / "ballast.py"), str(row.free_gib), *command]
+        command = row.shrunk(sys.executable, *arguments)
         forced = {"ORLOP_FORCE_SM75": "1"} if row.sm75 else {}
         return subprocess.check_output(command, env=os.environ | forced)
 
@@ -92,25 +105,41 @@ def measure(row: Row, model: Path, extra: list[str]) -> dict[str, Any]:
         if row.link_gbs:
             rig = folder / "rig.toml"
             python("-m", "orlop", "probe", "-t", THREADS, "--out", rig)
-            rig.write_text(rig_text(row.paced(read_rig(rig))), encoding="utf-8")
+            rig.write_text(rig_text(row.paced(read_rig(row.rig or rig))), encoding="utf-8")
             flags += ["--emulate", rig]
+        elif row.rig:
+            flags += ["--emulate", row.rig]
         if row.sweep:
-            flags += ["--sweeps", "context", "-c", row.prompt, "--points", 10, "--gen", 16]
+            flags += ["--sweeps", "context", "-c", row.prompt, "--points", 10]
+            flags += ["--gen", row.generated]
             python(HERE / "rig.py", model, "--out", folder, *flags, *extra)
             found = json.loads((folder / "results.json").read_bytes())
             points, steps = found["sweeps"]["context"], found["options"]["gen"]
             return {"gen": steps, "points": points, "machine": found["machine"]}
-        flags += ["--prompt", row.prompt, "--gen", GENERATED]
+        flags += ["--prompt", row.prompt, "--gen", row.generated]
         result: dict[str, Any] = json.loads(
             python("-m", "orlop", "bench", model, "--json", *flags, *extra)
         )
         return result
 
 
+def measure_peer(row: Row, model: Path, folder: Path, extra: list[str]) -> dict[str, Any]:
+    flags = ("-m", model, "-t", THREADS, "-r", 3, *(extra or DEFAULT_FLAGS.split()))
+    command = row.shrunk(folder / "llama-bench", *flags)
+    try:
+        return {"peer": peer_speeds(command, row.prompt, row.generated)}
+    except subprocess.CalledProcessError as failure:
+        print(f"llama-bench: {last_words(failure)}", file=sys.stderr)
+        raise
+
+
 def summary(name: str, result: dict[str, Any]) -> str:
+    if "peer" in result:
+        speeds = "prefill {prefill_tps:.0f}, decode {decode_tps:.1f}".format(**result["peer"])
+        return f"{name}: llama.cpp's {speeds} tokens/s"
     if "points" in result:
-        speeds = (f"{point['decode_tps']:.1f} at {point['depth']}" for point in result["points"])
-        return f"{name}: decode {', '.join(speeds)}"
+        points = (f"{point['decode_tps']:.1f} at {point['depth']}" for point in result["points"])
+        return f"{name}: decode {', '.join(points)}"
     predicted, hits = result["predicted"], result["expert_hit_rate"]
     return (
         f"{name}: prefill {result['prefill_tps']:.0f} (predicted {predicted['prefill_tps']:.0f}), "
@@ -128,13 +157,20 @@ def main() -> None:
     parser.add_argument("rows", nargs="+", choices=ROWS)
     parser.add_argument("--models", type=Path, required=True, help="where models are kept")
     parser.add_argument("--json", type=Path, help="a file to append each result to, as a line")
+    parser.add_argument("--peer", type=Path, help="measure the llama-bench of this folder instead")
     parser.add_argument("--tiny", action="store_true", help="try the commands on tiny models")
     args = parser.parse_args(sys.argv[1:split])
+    if args.peer and any(ROWS[name] != Row(*astuple(ROWS[name])[:3]) for name in args.rows):
+        parser.error("--peer takes only rows that are a model, a prompt and free VRAM")
     failed = []
     for name in args.rows:
         try:
-            model = model_for(ROWS[name], args.models, *["--tiny"] * args.tiny)
-            result = measure(ROWS[name], model, sys.argv[split + 1 :])
+            row, extra = ROWS[name].tiny() if args.tiny else ROWS[name], sys.argv[split + 1 :]
+            model = model_for(row, args.models, *["--tiny"] * args.tiny)
+            if args.peer:
+                result = measure_peer(row, model, args.peer, extra)
+            else:
+                result = measure(row, model, extra)
         except subprocess.CalledProcessError:
             # The command has given its reason, and the other rows are still worth having.
             failed.append(name)
