@@ -23,14 +23,10 @@ def run_interruptibly(command: Callable[[], object]) -> None:
     KeyboardInterrupt alone falls short: it waits for native code such as a step, a finaliser
     swallows it, and libraries turn it into other errors while they are imported.
     """
-    # A shell starts a background job with the signal ignored.
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        signal.signal(signal.SIGINT, _interrupt)
-        threading.Thread(target=_watch, args=(reader,), name="orlop Ctrl-C", daemon=True).start()
     try:
+        # A shell starts a background job with the signal ignored.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            _take_over()
         command()
     finally:
         if _interrupted:
@@ -56,6 +52,14 @@ def survivable() -> Iterator[None]:
     finally:
         if ours:
             signal.signal(signal.SIGINT, _interrupt)
+
+
+def _take_over() -> None:
+    signal.signal(signal.SIGINT, _interrupt)
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    threading.Thread(target=_watch, args=(reader,), name="orlop Ctrl-C", daemon=True).start()
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

@@ -3,13 +3,13 @@ import shutil
 import pytest
 
 import simulator
+from files.conftest import private_cache
+from files.local_hub import hub
+from machine.conftest import fake
 from orlop import _core
 from orlop.machine import compile as compiler
 
-
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("ORLOP_CACHE", str(tmp_path / "cache"))
+__all__ = ["fake", "hub", "private_cache"]
 
 
 @pytest.fixture
@@ -20,3 +20,10 @@ def simulated_cards(monkeypatch):
     simulator.install(devices=2)
     yield
     simulator.install(devices=0)
+
+
+@pytest.fixture
+def card(backend, monkeypatch):
+    """A device for `Placement.load`, on each back end."""
+    monkeypatch.setattr(compiler, "compile_units", backend.compiler)
+    return backend.card

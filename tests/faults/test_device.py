@@ -4,57 +4,22 @@ By default a few calls fail. With ORLOP_FAULTS=all, in more placements, each all
 wait fails in turn, and so do the first and the last of each run of launches.
 """
 
-import os
 import random
-from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
 
 import simulator
-from engine.loading import Call, words
-from orlop import runtime
-from orlop.engine import Job, Model, load_engine
-from orlop.engine.request import Failed
-from orlop.engine.status import Serving
+from engine.loading import words
+from faults.loading import CACHED, EVERY, HOST_KV, LONG, SESSION, Placement, ask
 from orlop.errors import DeviceError
-from orlop.machine import read_rig
-from orlop.planner import Constraints, Workload
-from planner.samples import DENSE, EXPERTS, HYBRID, rig_file, tiny
+from planner.samples import DENSE, EXPERTS, HYBRID
 
-EVERY = os.environ.get("ORLOP_FAULTS") == "all"
 TRANSFERS = ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2")
 ALLOCATIONS = ("cuMemAlloc_v2", "cuMemHostRegister_v2")
 LAUNCH = "cuLaunchKernelEx"
 ROUNDING = 0.1
 """A lost prefix is computed again in other chunks, which moves log-probabilities by up to 0.04."""
-LONG = words(0, 66)
-SESSION = (LONG, words(1, 3), [*LONG[:65], 7], words(2, 2), words(3, 2), [*LONG, 9])
-"""On two slots, it fills a page, shares it, parks it and brings it back."""
-
-
-@dataclass
-class Placement:
-    preset: str
-    stage: dict = field(default_factory=dict)
-    """Replaces what the planner chose."""
-    exact: bool = False
-    cards: int = 1
-
-    def load(self):
-        rig = read_rig(rig_file(16 << 20))
-        gpus = tuple(replace(rig.gpus[0], device=runtime.Cuda(n)) for n in range(self.cards))
-        shares = (1, 1) if self.cards > 1 else None
-        job = Job(
-            Workload(192, 2, exact=self.exact),
-            Constraints(threads=1, chunk=48, shares=shares),
-            replace(rig, gpus=gpus),
-        )
-        return load_engine(Model.open(tiny(self.preset)), job, serving=Serving(cache_ram_mib=8))
-
-
-CACHED = {"cached_layers": (0, 1), "cache_limit_slabs": 6}
-HOST_KV = {"host_kv_layers": (0, 1)}
 PLACEMENTS = {
     "cached experts": Placement(EXPERTS, CACHED),
     "host KV": Placement(DENSE, HOST_KV),
@@ -71,27 +36,8 @@ if EVERY:
 
 
 @pytest.fixture(params=PLACEMENTS)
-def placement(request, simulated_cards, monkeypatch):
-    chosen, start = PLACEMENTS[request.param], runtime.start
-
-    def start_as_told(model, settings, stages, *rest):
-        if chosen.stage:
-            stages = [replace(stage, slabs=None, **chosen.stage) for stage in stages]
-        return start(model, settings, stages, *rest)
-
-    monkeypatch.setattr(runtime, "start", start_as_told)
-    return chosen
-
-
-def ask(engine, prompt):
-    """Numbers that depend on the whole context, or else the error."""
-    try:
-        call = Call(engine, prompt, 2, logit_bias={5: 1e4}, logprobs=8)
-    except DeviceError as error:
-        return error
-    if isinstance(call.end, Failed):
-        return call.end.error
-    return [[value for _, value in token.logprobs.top] for token in call.reply]
+def placement(request, simulated_cards):
+    return PLACEMENTS[request.param]
 
 
 def check(placement, found, expected):
