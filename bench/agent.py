@@ -57,7 +57,8 @@ def main() -> int:
     context = args.history + (args.turns + 4) * (args.turn_tokens + 2 * SLACK_TOKENS) + 2048
 
     results = []
-    options = (args.model, "-np", 2, "-c", context, *extra)
+    # Synthetic weights repeat themselves, which drafts would turn into a false speed.
+    options = (args.model, "-np", 2, "-c", context, "--spec-type", "none", *extra)
     with Server(*options, free_gib=args.free_gib, timeout_s=600) as server:
         print("".join(server.log), file=sys.stderr)
         for result in replay(server, args.history, args.turns, args.turn_tokens):

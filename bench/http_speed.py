@@ -52,7 +52,10 @@ def main() -> int:
         sizes = ("--prompt", args.prompt, "--gen", args.gen, "--runs", args.runs)
         command = orlop("bench", *shared, *sizes, "--json", free_gib=args.free_gib)
         bench_tps = json.loads(subprocess.check_output(command))["decode_tps"]
-        with Server(*shared, free_gib=args.free_gib, timeout_s=600) as server:
+        # `orlop bench` never drafts.
+        with Server(
+            *shared, "--spec-type", "none", free_gib=args.free_gib, timeout_s=600
+        ) as server:
             http_tps = decode_tps(server, sequences, args.prompt, args.gen, args.runs)
         share = http_tps / bench_tps
         result = {"bench_tps": bench_tps, "http_tps": http_tps, "share": share}

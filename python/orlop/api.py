@@ -21,20 +21,24 @@ def plan(
     cache_type_k: str = "f16",
     cache_type_v: str = "f16",
     sequences: int = 1,
+    spec_type: str | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Decide what goes where, from the model's header alone.
 
     `machine` is a rig file; without it, this machine is probed.
     """
-    from .engine import Job, Model, make_job_plan
+    from .engine import Drafting, Job, Model, make_job_plan
     from .planner import Constraints, Workload
 
     workload = Workload(
         context, sequences=sequences, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact)
     )
     constraints = Constraints(threads=threads, kv_gpu_layers=kv_gpu_layers)
-    job = Job.from_files(workload, constraints, machine=machine)
-    return make_job_plan(Model.open(model, header_only=True), job)
+    drafting = Drafting.named(spec_type, draft_model)
+    job = Job.from_files(workload, constraints, machine=machine, drafting=drafting)
+    opened = Model.open(model, header_only=True).with_drafter(drafting, header_only=True)
+    return make_job_plan(opened, job)
 
 
 def load(
@@ -49,18 +53,22 @@ def load(
     cache_type_v: str = "f16",
     plan: str | os.PathLike[str] | None = None,
     sequences: int = 1,
+    spec_type: str | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
 ) -> Engine:
     """Plan and load a model. Close the result, or use it in a `with` block.
 
     `emulate` is a rig file to imitate, and `plan` a file written by `orlop plan --json`.
-    Up to `sequences` calls from different threads run at once.
+    Up to `sequences` calls from different threads run at once. `spec_type` and `draft_model`
+    choose the sources of drafts, as `--spec-type` and `-md` do.
     """
-    from .engine import Job, Model, load_engine
+    from .engine import Drafting, Job, Model, load_engine
     from .planner import Constraints, Workload
 
     workload = Workload(
         context, sequences=sequences, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact)
     )
     constraints = Constraints(threads=threads, kv_gpu_layers=kv_gpu_layers)
-    job = Job.from_files(workload, constraints, emulate=emulate, plan=plan)
-    return load_engine(Model.open(model), job)
+    drafting = Drafting.named(spec_type, draft_model)
+    job = Job.from_files(workload, constraints, emulate=emulate, plan=plan, drafting=drafting)
+    return load_engine(Model.open(model).with_drafter(drafting), job)

@@ -1,6 +1,7 @@
 """A runtime that computes nothing, and checks every rule that the real one relies on."""
 
 import itertools
+import random
 import zlib
 from array import array
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Runtime:
         self.stored = 0
         self.steps = []
         self.fail_next = False
+        self._attempted = []
         self._new_cells = itertools.count()
 
     def _set(self, sequence, tokens, shared_cells):
@@ -51,6 +53,7 @@ class Runtime:
         assert self.used_tokens(range(self.limits.slots)) <= self.limits.pool_tokens
 
     def advance(self, spans, samplers):
+        assert not self._attempted
         assert 0 < sum(len(tokens) for _, tokens, _ in spans) <= self.limits.chunk
         assert len({sequence for sequence, _, _ in spans}) == len(spans)
         assert len(samplers) == sum(outputs for _, _, outputs in spans)
@@ -66,8 +69,25 @@ class Runtime:
         self._check_pool()
         return [next_token(self.tokens[sequence]) for sequence, _, outputs in spans if outputs]
 
+    def attempt(self, spans):
+        assert all(outputs == len(tokens) for _, tokens, outputs in spans)
+        ends = [(sequence, len(self.tokens[sequence]), rows) for sequence, _, rows in spans]
+        self.advance(spans, [None] * sum(rows for _, _, rows in spans))
+        self._attempted = ends
+
+    def sample(self, output, sampler):
+        ends = [(s, first + n + 1) for s, first, rows in self._attempted for n in range(rows)]
+        sequence, end = ends[output]
+        return next_token(self.tokens[sequence][:end])
+
+    def settle(self, kept):
+        for (sequence, first, rows), count in zip(self._attempted, kept, strict=True):
+            assert 1 <= count <= rows
+            del self.tokens[sequence][first + count :], self.cells[sequence][first + count :]
+        self._attempted = []
+
     def truncate(self, sequence, length):
-        assert length == 0
+        assert length == 0 == len(self._attempted)
         self._set(sequence, [], [])
 
     def earliest(self, sequence):
@@ -91,6 +111,7 @@ class Runtime:
         return length, self.state_bytes
 
     def _save(self, tokens, size, shared=()):
+        assert not self._attempted
         if self.stored + size > self.limits.cache_bytes:
             return None
         blocks = [Block(self, min(PAGE, size - start)) for start in range(0, size, PAGE)]
@@ -110,3 +131,23 @@ class Runtime:
         assert state.tokens == list(tokens) if self.state_bytes else state is None
         self._set(sequence, tokens, [])
         self._check_pool()
+
+
+class Drafter:
+    """Each of its tokens is right with the chance `right`."""
+
+    def __init__(self, right, step_s):
+        self.right, self.step_s, self.seconds = right, step_s, 0
+        self._random = random.Random(0)
+
+    def observe(self, rows, kept):
+        pass
+
+    def draft(self, depths, clock):
+        self.seconds += self.step_s * max(depths.values())
+        drafts = {task: [] for task in depths}
+        for task, draft in drafts.items():
+            for _ in range(depths[task]):
+                wrong = self._random.random() >= self.right
+                draft.append(next_token([*task.tokens, *draft]) + wrong)
+        return drafts

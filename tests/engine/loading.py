@@ -15,10 +15,15 @@ KINDS = (DENSE, HYBRID, WINDOWED)
 PATIENCE_S = 120
 
 
-def load(preset, context, slots=1, chunk=128, rig=None, k_type="f16", path=None, **serving):
+def load(
+    preset, context, slots=1, chunk=128, rig=None, k_type="f16", path=None, drafting=None, **serving
+):
     workload = Workload(context, slots, k_type=k_type, exact=True)
-    job = Job.from_files(workload, Constraints(threads=1, chunk=chunk), emulate=rig)
-    return load_engine(Model.open(path or tiny(preset)), job, serving=Serving(**serving))
+    job = Job.from_files(
+        workload, Constraints(threads=1, chunk=chunk), emulate=rig, drafting=drafting
+    )
+    model = Model.open(path or tiny(preset)).with_drafter(job.drafting)
+    return load_engine(model, job, serving=Serving(**serving))
 
 
 def words(seed, count):

@@ -1,7 +1,5 @@
 """The scheduler's logic, against a fake runtime."""
 
-import itertools
-from array import array
 from concurrent.futures import Future
 
 import pytest
@@ -9,84 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import fake
+from engine.scheduling import Bench, text
 from orlop.engine.history import Checkpoint, History
-from orlop.engine.request import Failed, Finished, Request, Token
-from orlop.engine.scheduler import Chore, Limits, Scheduler
-from orlop.engine.task import Task
+from orlop.engine.request import Failed, Token
+from orlop.engine.scheduler import Chore
 from orlop.errors import DeviceError
 
 KINDS = ("dense", "hybrid", "windowed")
-
-
-class NoText:
-    stopped, stop_text = False, None
-
-    def push(self, token):
-        return ""
-
-    def finish(self):
-        return ""
-
-
-class Bench:
-    """A step takes a second for each of its rows."""
-
-    def __init__(self, kind="dense", slots=2, pool=1024, chunk=128, cache=1 << 20, checkpoints=32):
-        self.limits = Limits(slots, pool, chunk, cache, checkpoints, logit_rows=1)
-        self.runtime = fake.Runtime(self.limits, kind)
-        self.scheduler = Scheduler(self.runtime, self.limits, self._deliver, self._clock)
-        self.events, self.order, self._ids = {}, [], itertools.count()
-        self._timed_steps = self._seconds = 0
-
-    def _clock(self):
-        steps, self._timed_steps = self.runtime.steps[self._timed_steps :], len(self.runtime.steps)
-        self._seconds += sum(rows for step in steps for _, rows in step)
-        return self._seconds
-
-    def _deliver(self, mail):
-        for task, event in mail:
-            assert self.end(task) is None
-            self.events[task].append(event)
-            if isinstance(event, Finished):
-                self.order.append(task)
-
-    def submit(self, prompt, count, **options):
-        limit = min(count, self.limits.pool_tokens - len(prompt) + 1)
-        request = Request(prompt, count, **options)
-        task = Task(request, None, array("I", prompt), limit, None, NoText(), frozenset())
-        task.id, task.wake = next(self._ids), lambda: setattr(self.scheduler, "changed", True)
-        self.events[task] = []
-        self.scheduler.add(task)
-        return task
-
-    def end(self, task):
-        return next((e for e in self.events[task][-1:] if isinstance(e, Finished | Failed)), None)
-
-    def tick(self):
-        self.scheduler.tick()
-        slots = self.scheduler.slots
-        assert [list(slot.history.tokens) for slot in slots.all] == self.runtime.tokens
-        used = self.runtime.used_tokens(range(len(slots.all)))
-        assert slots.free_tokens == self.limits.pool_tokens - used
-        assert {task.slot for task in self.scheduler.running} == {s for s in slots.all if s.busy}
-        assert all(len(s.history.checkpoints) <= self.limits.checkpoints for s in slots.all)
-
-    def drain(self):
-        while not self.scheduler.idle:
-            before = (len(self.runtime.steps), sum(map(len, self.events.values())))
-            chores = len(self.scheduler.chores)
-            self.tick()
-            after = (len(self.runtime.steps), sum(map(len, self.events.values())))
-            assert after > before or len(self.scheduler.chores) < chores, "a tick did nothing"
-
-    def run(self, prompt, count=4, **options):
-        task = self.submit(prompt, count, **options)
-        self.drain()
-        return task
-
-
-def text(first, count):
-    return list(range(first, first + count))
 
 
 REQUESTS = st.fixed_dictionaries(
@@ -114,6 +41,8 @@ REQUESTS = st.fixed_dictionaries(
         chunk=st.sampled_from([3, 64, 200]),
         cache=st.sampled_from([0, 120, 600, 1 << 20]),
         checkpoints=st.sampled_from([0, 2, 32]),
+        drafts=st.sampled_from([None, 0.8]),
+        row_s=st.sampled_from([0.01, 1]),
     ),
     requests=st.lists(REQUESTS, min_size=4, max_size=12),
 )

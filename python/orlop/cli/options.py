@@ -14,7 +14,7 @@ from ..progress import Progress
 from .terminal import notice
 
 if TYPE_CHECKING:
-    from ..engine import Job, Model
+    from ..engine import Drafting, Job, Model
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -79,9 +79,7 @@ class Source:
     ) -> "Model":
         from ..engine import Model
 
-        repo = self.hf_repo
-        if repo is not None and not re.match(r"(https://)?(hf|huggingface)\.co/", repo):
-            repo = f"hf.co/{repo}"
+        repo = None if self.hf_repo is None else hub_name(self.hf_repo)
         names = [name for name in (self.model, self.model_option, repo) if name is not None]
         if len(names) > 1:
             raise UsageError("the model is named twice; give one of MODEL, -m and -hf")
@@ -96,6 +94,12 @@ class Source:
             hf_token=self.hf_token,
             header_only=header_only,
         )
+
+    def add_drafter(
+        self, model: "Model", job: "Job", progress: Progress, header_only: bool = False
+    ) -> "Model":
+        how = {"offline": self.offline, "hf_token": self.hf_token, "header_only": header_only}
+        return model.with_drafter(job.drafting, progress, **how)
 
 
 @dataclass(frozen=True)
@@ -186,7 +190,7 @@ class Planning:
         str | None, option("--plan", metavar="FILE", help="Use the output of `orlop plan --json`.")
     ] = None
 
-    def job(self, machine: str | None = None) -> "Job":
+    def job(self, machine: str | None = None, drafting: "Drafting | None" = None) -> "Job":
         from ..engine import Job
         from ..planner import Constraints, Workload
         from ..planner.wishes import LARGEST_COUNT
@@ -200,7 +204,7 @@ class Planning:
             threads=min(filter(None, threads), default=None),
             chunk=min((n for n in (self.chunk, self.batch) if n is not None), default=None),
             gpus=None if self.devices is None else _gpus(self.devices),
-            gpu_layers=None if self.gpu_layers is None else _layer_ceiling(self.gpu_layers),
+            gpu_layers=None if self.gpu_layers is None else layer_ceiling(self.gpu_layers),
             kv_gpu_layers=0 if self.host_kv else self.kv_gpu_layers,
             expert_cache_mib=self.expert_cache_mib,
             spare_vram_mib=self.spare_vram_mib,
@@ -215,8 +219,17 @@ class Planning:
             least_context=self.least_context,
         )
         return Job.from_files(
-            workload, constraints, machine=machine, emulate=self.emulate, plan=self.saved_plan
+            workload,
+            constraints,
+            machine=machine,
+            emulate=self.emulate,
+            plan=self.saved_plan,
+            drafting=drafting,
         )
+
+
+def hub_name(repo: str) -> str:
+    return repo if re.match(r"(https://)?(hf|huggingface)\.co/", repo) else f"hf.co/{repo}"
 
 
 def _gpus(text: str) -> tuple[int, ...]:
@@ -249,9 +262,9 @@ def _override(text: str) -> tuple[str, int | None]:
     return found[1], None if found[2] is None else int(found[2])
 
 
-def _layer_ceiling(text: str) -> int | None:
+def layer_ceiling(text: str, flag: str = "-ngl") -> int | None:
     if text in ("all", "auto", "-1"):
         return None
     if not re.fullmatch("[0-9]{1,9}", text):
-        raise UsageError(f"-ngl is {text!r}; give a number of layers, all or auto")
+        raise UsageError(f"{flag} is {text!r}; give a number of layers, all or auto")
     return int(text)

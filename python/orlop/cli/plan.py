@@ -6,12 +6,14 @@ from typing import Annotated
 
 from ..errors import UsageError
 from .options import Json, Planning, Source, option
+from .speculation import Speculation
 from .terminal import Meter, notice
 
 
 def plan(
     source: Source,
     planning: Planning,
+    speculation: Speculation,
     machine: Annotated[
         str | None, option("--machine", metavar="RIG", help="Plan for a rig file, with no GPU.")
     ] = None,
@@ -34,9 +36,10 @@ def plan(
     from ..engine.host_budget import plan_around_cache, with_cache
     from ..planner.advice import best_changes
 
-    job = planning.job(machine)
+    job = planning.job(machine, speculation.drafting())
     with Meter() as meter:
         model = source.open(meter, header_only=True)
+        model = source.add_drafter(model, job, meter, header_only=True)
     result, charged_bytes = plan_around_cache(model, job, cache_ram_mib)
     result = with_cache(result, cache_ram_mib, charged_bytes)
     advised = html is not None or not as_json

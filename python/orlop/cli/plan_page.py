@@ -22,6 +22,7 @@ COLOURS = {
     "expert cache": "#1b9e77",
     "KV": "#9467bd",
     "buffers": "#e0b020",
+    "drafter": "#e7749b",
     "idle sequences": "#6fb1f0",
     "overhead": "#8a8f98",
     "free": "#8882",

@@ -20,6 +20,7 @@ MARKS = {
     "expert cache": ("=", "green"),
     "KV": ("k", "magenta"),
     "buffers": ("b", "yellow"),
+    "drafter": ("d", "bright_blue"),
     "idle sequences": ("i", "cyan"),
     "overhead": ("o", "red"),
     "free": (".", "dim"),

@@ -13,6 +13,7 @@ from ..interrupts import survivable
 from ..text_files import UnreadableError, decode
 from .options import Json, Planning, Source, option
 from .overrides import Overrides
+from .speculation import Speculation
 from .terminal import Meter, notice
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ def run(
     source: Source,
     sampling: SamplingOptions,
     planning: Planning,
+    speculation: Speculation,
     overrides: Overrides,
     prompt: Annotated[
         str | None, option("-p", "--prompt", metavar="TEXT", help="Else standard input is read.")
@@ -108,11 +110,12 @@ def run(
     if raw and system is not None:
         raise UsageError("--raw has no system message; put that text in the prompt")
     check_sampling(asdict(sampling))
-    job, changes = planning.job(), overrides.metadata()
+    job, changes = planning.job(drafting=speculation.drafting()), overrides.metadata()
     history = [] if system is None else [{"role": "system", "content": system}]
 
     with Meter() as meter:
         model = overrides.apply(source.open(meter, default=f"hf.co/{STARTER_MODEL}"), changes)
+        model = source.add_drafter(model, job, meter)
         if prompt is None and not (sys.stdin and sys.stdin.isatty()):
             prompt = _piped_prompt(raw)
         # A single reply has no later turn to keep checkpoints for.

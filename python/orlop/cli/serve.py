@@ -18,6 +18,7 @@ from .overrides import Overrides
 from .run import SamplingOptions
 from .serve_line import Flag, translate
 from .serve_options import Caching, Network, Operation, Replies, items
+from .speculation import Speculation
 from .terminal import Meter
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def serve(
     invocation: typer.Context,
     source: Source,
     planning: Planning,
+    speculation: Speculation,
     network: Network,
     operation: Operation,
     caching: Caching,
@@ -67,15 +69,17 @@ def serve(
     from ..server.service import Service
 
     slots = DEFAULT_SLOTS if planning.sequences == -1 else planning.sequences
-    job, access, folder, fields, changes, _ = _all_or_refuse(
+    job, drafting, access, folder, fields, changes, _ = _all_or_refuse(
         invocation.meta["refusals"],
         replace(planning, sequences=slots).job,
+        speculation.drafting,
         network.access,
         operation.slot_folder,
         replies.fields,
         overrides.metadata,
         lambda: check_sampling(asdict(sampling)),
     )
+    job = replace(job, drafting=drafting)
     defaults = asdict(sampling) | fields
     settings = Settings(
         access,
@@ -89,7 +93,7 @@ def serve(
     )
 
     def load(progress: Progress) -> Service:
-        model = overrides.apply(source.open(progress), changes)
+        model = source.add_drafter(overrides.apply(source.open(progress), changes), job, progress)
         own_template = overrides.template is not None or overrides.template_file is not None
         engine = load_engine(model, job, progress, own_template, caching.serving())
         meter.clear()

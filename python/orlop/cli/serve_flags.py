@@ -29,16 +29,14 @@ NO_EFFECT = {
         "-Cb|--cpu-mask-batch= -Cr|--cpu-range= -Crb|--cpu-range-batch= --cpu-strict= "
         "--cpu-strict-batch= --threads-http= -bs|--backend-sampling"
     ),
-    "orlop lacks this way of drafting, and decodes without it": (
-        "-md|--model-draft|--spec-draft-model= -hfd|-hfrd|--hf-repo-draft|--spec-draft-hf= "
-        "-ngld|--gpu-layers-draft|--n-gpu-layers-draft|--spec-draft-ngl= --spec-type=none "
-        "--draft|--draft-n|--draft-max|--spec-draft-n-max= --draft-p-min|--spec-draft-p-min= "
-        "--draft-min|--draft-n-min|--spec-draft-n-min= --draft-p-split= -cd|--ctx-size-draft= "
+    "the drafter shares the output layer's device and the model's settings": (
         "-devd|--device-draft= -td|--threads-draft= -tbd|--threads-batch-draft= "
         "-ctkd|--cache-type-k-draft= -ctvd|--cache-type-v-draft= -otd|--override-tensor-draft= "
-        "-cmoed|--cpu-moe-draft|--spec-draft-cpu-moe -ncmoed|--n-cpu-moe-draft= --spec-default "
-        "--spec-draft-backend-sampling --no-spec-draft-backend-sampling --spec-*= "
-        "-lcs|--lookup-cache-static= -lcd|--lookup-cache-dynamic="
+        "-cmoed|--cpu-moe-draft|--spec-draft-cpu-moe -ncmoed|--n-cpu-moe-draft="
+    ),
+    "orlop fits its drafts to measured acceptance and cost": (
+        "--draft-p-split= --spec-default --spec-draft-backend-sampling --spec-*= "
+        "--no-spec-draft-backend-sampling -lcs|--lookup-cache-static= -lcd|--lookup-cache-dynamic="
     ),
     "the page at / is always served, and has no settings": (
         "--ui|--webui --no-ui|--no-webui --ui-config|--webui-config= "

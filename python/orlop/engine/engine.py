@@ -24,6 +24,7 @@ from .scheduler import Chore, Limits
 from .service import Service
 from .slot_file import SlotFiles
 from .slots import Slot
+from .speculation import Speculator
 from .status import Metrics, Serving, SlotFile, SlotView
 from .task import Task
 
@@ -51,6 +52,7 @@ class Engine:
         progress: Progress,
         serving: Serving,
         cache_bytes: int,
+        speculator: Speculator | None = None,
     ) -> None:
         program, settings = model.dry_run.program, plan.layout.settings
         self.plan = plan
@@ -80,7 +82,7 @@ class Engine:
         self._files = SlotFiles(model, settings, self.context, runtime.saved_bytes)
         self._file_work = ThreadPoolExecutor(1, "orlop files")
         """One at a time, since each may hold a whole sequence outside the cache's budget."""
-        self._service = Service(runtime, limits, serving.queue)
+        self._service = Service(runtime, limits, serving.queue, speculator)
         weakref.finalize(self, self._service.close)
 
     def __enter__(self) -> Self:

@@ -1,16 +1,22 @@
 """Plans and loads an engine, with its host cache counted in the plan."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
+from .. import _core
 from ..files import ModelFile
+from ..planner import Plan
 from ..progress import Progress, silent
 from ..runtime import Settings
 from ..text import ChatTemplate, Tokenizer
 from .engine import Engine
 from .host_budget import UNCAPPED_BYTES, plan_around_cache, with_cache
 from .job import Job, Model
+from .speculation import BlockDrafter, Drafter, Drafting, Speculator
 from .start import start
 from .status import Serving
+
+log = logging.getLogger("orlop")
 
 
 def load_engine(
@@ -42,10 +48,29 @@ def load_engine(
         try:
             plan = with_cache(plan, serving.cache_ram_mib, charged_bytes)
             cache_bytes = UNCAPPED_BYTES if serving.cache_ram_mib == -1 else plan.layout.cache_bytes
-            return Engine(model, plan, runtime, tokenizer.result(), progress, serving, cache_bytes)
+            speculator = _speculator(model, job.drafting, plan, runtime)
+            return Engine(
+                model, plan, runtime, tokenizer.result(), progress, serving, cache_bytes, speculator
+            )
         except BaseException:
             runtime.close()
             raise
+
+
+def _speculator(
+    model: Model, drafting: Drafting, plan: Plan, runtime: _core.Runtime
+) -> Speculator | None:
+    drafter: Drafter | None = None
+    placed, least = plan.layout.drafter, drafting.least_probability
+    if placed is not None and model.nextn is not None:
+        drafter = BlockDrafter(runtime.drafter(), placed.settings, least, model.nextn, runtime)
+    elif placed is not None and model.drafter is not None:
+        token_ids = min(model.dry_run.program.vocabulary, model.drafter.program.vocabulary)
+        drafter = Drafter(runtime.drafter(), placed.settings, token_ids, least)
+    rows = runtime.attempt_rows()
+    if drafter is not None and not rows:
+        log.warning("The drafter is idle, because a step has no room for its tokens; raise -ub.")
+    return Speculator(drafting, rows, drafter) if rows and (drafter or drafting.lookup) else None
 
 
 def _tokenizer(file: ModelFile, chat: bool) -> Tokenizer:

@@ -47,6 +47,8 @@ class Reply:
             "decode_s": end.decode_s,
             "prefill_tps": computed / end.prefill_s if end.prefill_s else 0.0,
             "decode_tps": steps / end.decode_s if steps > 0 else 0.0,
+            "drafted_tokens": end.drafted_tokens,
+            "accepted_tokens": end.accepted_tokens,
         }
         reason = "stop" if end.reason in ("end", "stop") else "length"
         return Completion("".join(event.text for event in self._seen), tokens, reason, timings)

@@ -100,6 +100,8 @@ class Finished:
     decode_s: float
     slot: int | None
     """None if it never left the queue."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from .history import TEMPLATE_TOKENS, common_length
 from .host_cache import HostCache
 from .request import Event, Failed, Finished, Logprobs, PromptProgress, Reason, Token
 from .slots import Match, Slot, Slots
+from .speculation import Speculator
 from .status import Metrics
 from .task import Task
 
@@ -63,6 +64,7 @@ class Scheduler:
         limits: Limits,
         deliver: Callable[[Mail], None],
         clock: Callable[[], float] = time.perf_counter,
+        speculator: Speculator | None = None,
     ) -> None:
         self.metrics = Metrics(
             pool_tokens=limits.pool_tokens, cache_budget_bytes=limits.cache_bytes
@@ -81,6 +83,7 @@ class Scheduler:
         self._limits = limits
         self._deliver = deliver
         self._clock = clock
+        self._speculator = speculator
         self._reply_tokens = min(REPLY_TOKENS, limits.pool_tokens // 16)
         self._mail: Mail = []
         self._ended: list[Slot] = []
@@ -112,7 +115,11 @@ class Scheduler:
                 self._admit()
             self._settle()
         if self.running:
-            self._step(self._choose_rows())
+            rows = self._choose_rows()
+            if drafts := self._drafts(rows):
+                self._check(drafts)
+            else:
+                self._step(rows)
             self._settle()
 
     def abandon(self, error: Error) -> None:
@@ -295,7 +302,10 @@ class Scheduler:
         now, self._failed_steps = self._clock(), 0
         self.slots.free_tokens -= total
 
-        replies = 0
+        ran = {task: rows[task] for task, _ in tasks}
+        replying, replies = all(task.replying for task in ran), 0
+        if self._speculator is not None:
+            self._speculator.observe(ran, list(ran.values()))
         for (task, output), (sequence, piece, outputs) in zip(tasks, spans, strict=True):
             self.slots.all[sequence].history.tokens.extend(piece)
             task.computed += len(piece)
@@ -306,6 +316,62 @@ class Scheduler:
             if outputs and task.logits is None:
                 self._accept(task, sampled[output], output, now)
         self._count(replies, total - replies, now - began)
+        if self._speculator is not None and replying:
+            self._speculator.learn(ran, 0, self._clock() - began)
+        elif self._speculator is not None:
+            self._speculator.interrupt()
+
+    def _drafts(self, rows: dict[Task, int]) -> dict[Task, list[int]]:
+        if self._speculator is None or not all(task.replying for task in rows):
+            return {}
+        self.step_began = (self._clock(), self._limits.chunk)
+        drafts = self._speculator.propose(list(rows), self.slots.free_tokens, self._clock)
+        self.step_began = None
+        return drafts
+
+    def _check(self, drafts: dict[Task, list[int]]) -> None:
+        """A step of replies with their drafts. Each keeps the tokens that it would have sampled."""
+        assert self._speculator is not None
+        slots = {task: task.slot for task in drafts if task.slot is not None}
+        pieces = {task: [task.tokens[-1], *draft] for task, draft in drafts.items()}
+        rows = {task: len(piece) for task, piece in pieces.items()}
+        began, kept, output = self._clock(), {}, 0
+        self.step_began = (began, sum(rows.values()))
+        try:
+            self._runtime.attempt([(slots[task].id, pieces[task], rows[task]) for task in drafts])
+            now = self._clock()
+            for task, draft in drafts.items():
+                kept[task] = 1 + self._accept_draft(task, draft, output, now)
+                output += rows[task]
+            self._speculator.observe(rows, list(kept.values()))
+            self._runtime.settle(list(kept.values()))
+        except Error as error:
+            for task in [task for task in drafts if task.slot is None]:
+                self.slots.clear(slots.pop(task))
+            self._recover(list(slots), error)
+            return
+        finally:
+            self.step_began = None
+        self._failed_steps, seconds = 0, self._clock() - began
+        for task, count in kept.items():
+            slots[task].history.tokens.extend(pieces[task][:count])
+            task.computed += count
+        self.slots.free_tokens -= sum(kept.values())
+        self._count(sum(kept.values()), 0, seconds)
+        self._speculator.learn(kept, output - len(drafts), seconds)
+
+    def _accept_draft(self, task: Task, draft: list[int], output: int, now: float) -> int:
+        """Sample row after row while the draft agrees. Returns how much of it did."""
+        task.drafted += len(draft)
+        self.metrics.drafted_tokens += len(draft)
+        for right in range(len(draft) + 1):
+            if task.request.grammar is None or self._constrain(task):
+                self._accept(task, None, output + right, now)
+            if task.slot is None or draft[right : right + 1] != [task.tokens[-1]]:
+                break
+            task.accepted += 1
+            self.metrics.accepted_tokens += 1
+        return right
 
     def _after_chunk(self, task: Task, rows: int, output: int, began: float, now: float) -> None:
         assert task.slot is not None
@@ -339,7 +405,7 @@ class Scheduler:
             task.first_token_at = now
         try:
             if token is None:
-                # Sampling it alone says what is wrong.
+                # Where the step could not sample it, sampling it alone says what is wrong.
                 token = self._runtime.sample(output, task.sampler)
             if token in task.end_ids:
                 self._finish(task, "end", token)
@@ -399,22 +465,7 @@ class Scheduler:
         self._mail.append((task, progress))
 
     def _finish(self, task: Task, reason: Reason, end_token: int | None = None) -> None:
-        now, text = self._clock(), task.decoder.finish()
-        started = now if task.started_at is None else task.started_at
-        first_token = now if task.first_token_at is None else task.first_token_at
-        event = Finished(
-            reason="stop" if task.decoder.stopped else reason,
-            text=text,
-            stop_text=task.decoder.stop_text,
-            end_token=end_token,
-            prompt_tokens=task.prompt_length,
-            cached_tokens=task.cached,
-            generated_tokens=task.generated,
-            queued_s=started - task.queued_at,
-            prefill_s=first_token - started,
-            decode_s=now - first_token,
-            slot=task.last_slot,
-        )
+        event = task.finished(reason, end_token, self._clock())
         if task.slot is not None and task.logits is None:
             self._ended.append(task.slot)
         self._end(task, event)
@@ -437,6 +488,8 @@ class Scheduler:
         if task.parked is not None:
             task.parked.held = False
         task.slot = task.parked = None
+        if self._speculator is not None:
+            self._speculator.forget(task)
 
 
 def _grammar_error(error: Exception) -> Error:

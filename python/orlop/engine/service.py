@@ -13,6 +13,7 @@ from .. import _core
 from ..errors import DeviceError, Error, UsageError
 from .request import Failed, Finished, QueueFullError
 from .scheduler import Chore, Limits, Mail, Scheduler
+from .speculation import Speculator
 from .status import Metrics, SlotView
 from .task import Task
 
@@ -30,9 +31,15 @@ CLOSED = "the model is closed; load it again"
 class Service:
     """A second thread calls the listeners, and so does that while the next step runs."""
 
-    def __init__(self, runtime: _core.Runtime, limits: Limits, queue: int | None) -> None:
+    def __init__(
+        self,
+        runtime: _core.Runtime,
+        limits: Limits,
+        queue: int | None,
+        speculator: Speculator | None = None,
+    ) -> None:
         runtime.open_store(limits.cache_bytes)
-        self.scheduler = Scheduler(runtime, limits, self._post)
+        self.scheduler = Scheduler(runtime, limits, self._post, speculator=speculator)
         self.stats: Stats = runtime.stats()
         self._runtime = runtime
         self._most_tasks = None if queue is None else limits.slots + queue

@@ -19,7 +19,7 @@ RETREATS = (0.03, 0.1, 0.3, 0.5, 1.0)
 
 
 def start(model: Model, job: Job, plan: Plan, progress: Progress) -> tuple[_core.Runtime, Plan]:
-    """The runtime, and the plan that it follows."""
+    """The runtime, with any drafter in it, and the plan that it follows."""
     if plan.layout.machine.emulated:
         log.warning(_emulation_notice(plan.layout.machine))
     if job.saved_plan is not None:
@@ -37,6 +37,8 @@ def start(model: Model, job: Job, plan: Plan, progress: Progress) -> tuple[_core
             log.warning(f"Planning again with less memory, because loading failed: {error}")
             try:
                 smaller = _smaller(plan.layout, share, str(error).startswith("the host"))
+                if plan.layout.drafter is not None:
+                    smaller = plan.layout.drafter.charge(smaller, -1)
                 plan = make_job_plan(model, job, smaller)
             except PlanError:
                 raise error from None
@@ -48,7 +50,15 @@ def _start(model: Model, job: Job, layout: Layout, progress: Progress) -> _core.
         # An emulated rig may have more cores than the machine that plays it.
         settings = replace(settings, threads=min(settings.threads, host.cores()))
     stages = [part.stage for part in layout.parts]
-    return runtime.start(model.dry_run, settings, stages, compiler.compile_units, progress)
+    loaded = runtime.start(model.dry_run, settings, stages, compiler.compile_units, progress)
+    if model.drafter is not None and (drafter := layout.drafter) is not None:
+        settings, stages = replace(drafter.settings, threads=settings.threads), [drafter.part.stage]
+        try:
+            runtime.start(model.drafter, settings, stages, compiler.compile_units, progress, loaded)
+        except BaseException:
+            loaded.close()
+            raise
+    return loaded
 
 
 def _report_pinning(plan: Plan, pinned_bytes: int) -> None:

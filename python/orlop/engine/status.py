@@ -64,6 +64,8 @@ class Metrics:
     generated_tokens: int = 0
     decode_s: float = 0.0
     decode_steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     parks: int = 0
     restores: int = 0
     pauses: int = 0

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .request import Listener, Request
+from .request import Finished, Listener, Reason, Request
 
 if TYPE_CHECKING:
     from .host_cache import Parked
@@ -48,6 +48,8 @@ class Task:
     prompt_length: int = 0
     computed: int = 0
     cached: int = 0
+    drafted: int = 0
+    accepted: int = 0
     slot: "Slot | None" = None
     last_slot: int | None = None
     parked: "Parked | None" = None
@@ -69,6 +71,11 @@ class Task:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def replying(self) -> bool:
+        """All that is left to compute is a token that it has generated."""
+        return self.computed + 1 == len(self.tokens) > self.prompt_length
+
+    @property
     def reusable(self) -> int:
         """The last token is always computed, because its logits are needed."""
         if self.logits is not None or not self.request.reuse:
@@ -78,3 +85,23 @@ class Task:
     def demand(self, reply_tokens: int) -> int:
         """Its length once it has generated so many more. The very last token takes no room."""
         return len(self.tokens) + max(min(self.limit - self.generated - 1, reply_tokens), 0)
+
+    def finished(self, reason: Reason, end_token: int | None, now: float) -> Finished:
+        text = self.decoder.finish()
+        started = now if self.started_at is None else self.started_at
+        first_token = now if self.first_token_at is None else self.first_token_at
+        return Finished(
+            reason="stop" if self.decoder.stopped else reason,
+            text=text,
+            stop_text=self.decoder.stop_text,
+            end_token=end_token,
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached,
+            generated_tokens=self.generated,
+            queued_s=started - self.queued_at,
+            prefill_s=first_token - started,
+            decode_s=now - first_token,
+            slot=self.last_slot,
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
+        )

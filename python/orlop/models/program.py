@@ -105,5 +105,9 @@ class Program:
     def vocabulary(self) -> int:
         return self.values[self.logits]
 
+    @property
+    def head_matrices(self) -> set[int]:
+        return {part.weight for op in self.head for part, _ in op.get("parts", ())}
+
     def to_json(self) -> str:
         return json.dumps(self, default=vars)

@@ -41,8 +41,12 @@ def spill_depths(layout: Layout) -> dict[str, float]:
 
 
 def placement(layout: Layout) -> list[str]:
-    """One line for each stage."""
-    return [" ".join([_home(layout, part), *_on_host(part)]) for part in layout.parts]
+    """One line for each stage, and one for a drafter."""
+    lines = [" ".join([_home(layout, part), *_on_host(part)]) for part in layout.parts]
+    if drafter := layout.drafter:
+        home = card_name(layout.machine, drafter.part.gpu)
+        lines.append(f"The drafter runs on {home}, with {drafter.settings.context} tokens of KV.")
+    return lines
 
 
 def card_name(machine: Machine, gpu: int | None) -> str:

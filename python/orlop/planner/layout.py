@@ -119,6 +119,40 @@ class Part:
 
 
 @dataclass(frozen=True)
+class DrafterPart:
+    """A drafter's one stage, with settings of its own."""
+
+    settings: Settings
+    part: Part
+    beside_bytes: int
+    """Host memory outside the stage."""
+
+    @property
+    def host_bytes(self) -> int:
+        return self.part.host_bytes + self.beside_bytes
+
+    @property
+    def pinned_bytes(self) -> int:
+        return 0 if self.part.gpu is None else self.part.host_bytes
+
+    def vram_bytes(self, gpu: int) -> int:
+        return self.part.pool_bytes if gpu == self.part.gpu else 0
+
+    def charge(self, machine: Machine, times: int = 1) -> Machine:
+        """What is left for the model, to which its VRAM is overhead. -1 times gives it back."""
+        host, limit = machine.host, machine.host.pin_limit_bytes
+        if limit is not None:
+            limit = max(limit - times * self.pinned_bytes, 0)
+        free_bytes = host.free_bytes - times * self.host_bytes
+        gpus = tuple(
+            replace(gpu, overhead_bytes=gpu.overhead_bytes + times * self.vram_bytes(index))
+            for index, gpu in enumerate(machine.gpus)
+        )
+        host = replace(host, free_bytes=free_bytes, pin_limit_bytes=limit)
+        return replace(machine, host=host, gpus=gpus)
+
+
+@dataclass(frozen=True)
 class Layout:
     machine: Machine
     settings: Settings
@@ -130,6 +164,8 @@ class Layout:
     process: Process
     cache_bytes: int = 0
     """Set aside for idle sequences and checkpoints. The machine's free memory is without it."""
+    drafter: DrafterPart | None = None
+    """The machine has been charged for it."""
 
     @cached_property
     def columns(self) -> dict[str, Figure]:
@@ -148,7 +184,15 @@ class Layout:
 
     def gpu_peak_bytes(self, index: int) -> int:
         part, gpu = self.part_on(index), self.machine.gpus[index]
-        return part.pool_bytes + gpu.overhead_bytes + gpu_reserve_bytes(gpu) if part else 0
+        if part is None and not self.drafter_bytes(index):
+            return 0
+        return (part.pool_bytes if part else 0) + gpu.overhead_bytes + gpu_reserve_bytes(gpu)
+
+    def drafter_bytes(self, gpu: int | None) -> int:
+        """On a card, or for None on the host."""
+        if self.drafter is None:
+            return 0
+        return self.drafter.host_bytes if gpu is None else self.drafter.vram_bytes(gpu)
 
     @property
     def arena_bytes(self) -> int:
@@ -202,11 +246,16 @@ class Layout:
 
     @property
     def host_capacity_bytes(self) -> int:
-        return self.machine.host.free_bytes + self.cache_bytes
+        return self.machine.host.free_bytes + self.aside_bytes
+
+    @property
+    def aside_bytes(self) -> int:
+        """Host memory that was taken from the machine before the model was placed."""
+        return self.cache_bytes + self.drafter_bytes(None)
 
     @property
     def host_peak_bytes(self) -> int:
         """The largest resident set, with every row of the tables read and the cache full."""
         loaded_bytes = self.stages_host_bytes + self.tables_bytes
         peak_bytes = self.process.peak_bytes(self.machine, self.on_gpu, loaded_bytes)
-        return min(peak_bytes + self.cache_bytes, self.host_capacity_bytes)
+        return min(peak_bytes + self.aside_bytes, self.host_capacity_bytes)

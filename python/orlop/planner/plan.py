@@ -8,7 +8,7 @@ from typing import Any
 
 from ..runtime import DryRun, Settings
 from .cost import CostModel, Prediction
-from .layout import Layout
+from .layout import DrafterPart, Layout
 from .wishes import Workload
 
 FORMAT = 1
@@ -50,7 +50,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON values, which `--plan` reads back."""
-        layout, settings = self.layout, self.layout.settings
+        layout, settings, drafter = self.layout, self.layout.settings, self.layout.drafter
         return {
             "format": FORMAT,
             "context": settings.context,
@@ -72,7 +72,7 @@ class Plan:
             "host": {
                 "capacity_bytes": layout.host_capacity_bytes,
                 "peak_bytes": layout.host_peak_bytes,
-                "pinned_bytes": layout.pinned_bytes,
+                "pinned_bytes": layout.pinned_bytes + (drafter.pinned_bytes if drafter else 0),
                 "cache_bytes": layout.cache_bytes,
             },
             "layers": [
@@ -88,6 +88,7 @@ class Plan:
                 for part in layout.parts
                 for index, resident in part.kv_resident().items()
             ],
+            "drafter": None if drafter is None else _drafter_dict(drafter),
             "predicted": self.predicted.to_dict(),
             "output_device": layout.parts[-1].gpu,
             "sequences": settings.sequences,
@@ -98,3 +99,14 @@ class Plan:
             "model_fingerprint": self.fingerprint,
             "notes": [*self.notices, *self.reasons],
         }
+
+
+def _drafter_dict(drafter: DrafterPart) -> dict[str, Any]:
+    """Its bytes are part of the peaks."""
+    gpu = drafter.part.gpu
+    return {
+        "device": gpu,
+        "context": drafter.settings.context,
+        "device_bytes": 0 if gpu is None else drafter.vram_bytes(gpu),
+        "host_bytes": drafter.host_bytes,
+    }

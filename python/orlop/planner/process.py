@@ -38,11 +38,10 @@ class Process:
 
         lookups = (op for ops in program.layers for op in ops if op["op"] == "lookup")
         tables = {program.embedding["table"], *(op["rows"]["table"] for op in lookups)}
-        in_head = {part.weight for op in program.head for part, _ in op.get("parts", ())}
         return cls(
             text_bytes=program.vocabulary * TOKEN_BYTES,
             tables_bytes=sum(map(table_bytes, tables)),
-            tied_bytes=sum(map(table_bytes, tables & in_head)),
+            tied_bytes=sum(map(table_bytes, tables & program.head_matrices)),
         )
 
     def reserve_bytes(self, machine: Machine, on_gpu: bool) -> int:

@@ -17,11 +17,16 @@ def memory_bars(layout: Layout) -> list[Bar]:
     """Every GPU in the rig's order, and then the host."""
     machine, bars = layout.machine, []
     for index, gpu in enumerate(machine.gpus):
-        uses = {}
-        if part := layout.part_on(index):
-            uses = {**_pool_uses(part), "overhead": layout.gpu_peak_bytes(index) - part.pool_bytes}
+        part = layout.part_on(index)
+        uses = (_pool_uses(part) if part else {}) | _drafter_use(layout, index)
+        if uses:
+            uses["overhead"] = layout.gpu_peak_bytes(index) - sum(uses.values())
         bars.append(Bar(card_name(machine, index), gpu.free_bytes, uses))
     return [*bars, Bar("Host memory", layout.host_capacity_bytes, _host_uses(layout))]
+
+
+def _drafter_use(layout: Layout, gpu: int | None) -> dict[str, int]:
+    return {"drafter": size_bytes} if (size_bytes := layout.drafter_bytes(gpu)) else {}
 
 
 def _pool_uses(part: Part) -> dict[str, int]:
@@ -46,7 +51,8 @@ def _host_uses(layout: Layout) -> dict[str, int]:
         uses["experts"] = layout.arena_bytes - dense_bytes
     uses["buffers"] = layout.stages_host_bytes - sum(uses.values())
     uses["idle sequences"] = layout.cache_bytes
+    uses |= _drafter_use(layout, None)
     # Tables get what the rest leaves, and the process has the remainder.
-    spare_bytes = layout.host_peak_bytes - layout.host_needed_bytes - layout.cache_bytes
+    spare_bytes = layout.host_peak_bytes - layout.host_needed_bytes - layout.aside_bytes
     uses["weights"] += min(layout.tables_bytes, max(spare_bytes, 0))
     return {**uses, "overhead": layout.host_peak_bytes - sum(uses.values())}

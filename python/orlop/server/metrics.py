@@ -23,6 +23,8 @@ SERIES = {
     "llamacpp:requests_deferred": ("waiting", "Requests queued or paused"),
     "orlop:requests_total": ("requests", "Requests accepted"),
     "orlop:cached_tokens_total": ("cached_tokens", "Prompt tokens reused"),
+    "orlop:drafted_tokens_total": ("drafted_tokens", "Drafted tokens that were checked"),
+    "orlop:accepted_tokens_total": ("accepted_tokens", "Drafted tokens that were right"),
     "orlop:parks_total": ("parks", "Sequences moved to host memory"),
     "orlop:restores_total": ("restores", "Sequences brought back from host memory"),
     "orlop:pauses_total": ("pauses", "Requests paused by a full pool"),

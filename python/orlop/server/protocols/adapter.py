@@ -181,6 +181,7 @@ def timings(end: Finished) -> Json:
     computed = end.prompt_tokens - end.cached_tokens
     # The first token comes out of the prefill, and an end token takes a step of its own.
     steps = max(end.generated_tokens - (end.end_token is None), 0)
+    drafts = {"draft_n": end.drafted_tokens, "draft_n_accepted": end.accepted_tokens}
     return {
         "cache_n": end.cached_tokens,
         "prompt_n": computed,
@@ -189,6 +190,7 @@ def timings(end: Finished) -> Json:
         "predicted_n": end.generated_tokens,
         "predicted_ms": end.decode_s * 1e3,
         "predicted_per_second": steps / end.decode_s if end.decode_s else 0.0,
+        **(drafts if end.drafted_tokens else {}),
     }
 
 

@@ -1,0 +1,200 @@
+"""Drafts from a second runtime: a small model, or the model's own nextn block.
+
+Each slot has two of the drafter's sequences. One holds only tokens that are certain. Drafts grow
+on a copy of it, so nothing is ever taken back, and a drafter may have recurrent state or a window.
+"""
+
+import math
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ... import _core
+from ...models.nextn import Nextn, Rows
+from ...planner.drafter import HIDDEN_TOKENS
+from ...runtime import Settings
+from ..history import common_length
+from ..sampling import make_sampler
+from ..task import Task
+from .options import LEAST_CONTEXT, MOST_TOKENS
+
+
+@dataclass
+class Track:
+    """What a sequence holds: the task's tokens from `start` on, as if they began a text."""
+
+    start: int = 0
+    tokens: "array[int]" = field(default_factory=lambda: array("I"))
+
+
+class Drafter:
+    def __init__(
+        self, runtime: _core.Runtime, settings: Settings, token_ids: int, least_probability: float
+    ) -> None:
+        """Both models know the tokens below `token_ids`."""
+        self.step_s = math.inf
+        """A recent time for one drafted token."""
+        self._runtime, self._settings, self._token_ids = runtime, settings, token_ids
+        self._slots = settings.sequences // 2
+        self._tracks = [Track() for _ in range(self._slots)]
+        self._least_logprob = math.log(least_probability) if least_probability else None
+        self._greedy = [make_sampler({"temperature": 0}, {}, 1) for _ in self._tracks]
+        for sampler in self._greedy:
+            sampler.report(0 if least_probability else None)
+
+    def observe(self, rows: Mapping[Task, int], kept: Sequence[int]) -> None:
+        """The model has just run so many `rows` of each task, which has not yet counted them."""
+
+    def draft(
+        self, depths: Mapping[Task, int], clock: Callable[[], float]
+    ) -> dict[Task, list[int]]:
+        """Up to so many tokens for each task."""
+        room = self._settings.context // len(depths)
+        drafts: dict[Task, list[int]] = {task: [] for task in depths}
+        if room < LEAST_CONTEXT:
+            return drafts
+        self._make_room(depths, room)
+        tips: dict[Task, Rows | None] = {}
+        for task in depths:
+            if self._catch_up(task):
+                tips |= self._extend([task], drafts, depths)
+        copies = {task: self._slots + _slot(task) for task in tips}
+        for task, copy in copies.items():
+            self._runtime.share(_slot(task), copy, self._runtime.length(_slot(task)), None)
+        while tips:
+            began = clock()
+            spans = [(copies[task], drafts[task][-1:], 1) for task in tips]
+            hidden = [tip for tip in tips.values() if tip is not None]
+            self._runtime.step(spans, np.concatenate(hidden) if hidden else None)
+            tips = self._extend(list(tips), drafts, depths)
+            # It follows a fall at once and a rise slowly, since noise only ever adds time.
+            self.step_s = min(clock() - began, 1.1 * self.step_s)
+        for copy in copies.values():
+            self._runtime.truncate(copy, 0)
+        return drafts
+
+    def _extend(
+        self, tasks: list[Task], drafts: dict[Task, list[int]], depths: Mapping[Task, int]
+    ) -> dict[Task, Rows | None]:
+        """Add the last step's tokens. Returns the tasks that go on, with what they carry."""
+        hidden, tips = self._own_hidden(len(tasks)), {}
+        for output, task in enumerate(tasks):
+            sampler = self._greedy[_slot(task)]
+            token = self._runtime.sample(output, sampler)
+            sure = self._least_logprob is None or sampler.logprobs()[0] >= self._least_logprob
+            if sure and token < self._token_ids:
+                drafts[task].append(token)
+                if len(drafts[task]) < depths[task] and token not in task.end_ids:
+                    tips[task] = None if hidden is None else hidden[output : output + 1]
+        return tips
+
+    def _make_room(self, tasks: Mapping[Task, int], room: int) -> None:
+        """Cut each task's track to what it can go on from, and drop others' until the pool fits."""
+        needed = 0
+        for task in tasks:
+            slot, end, first = _slot(task), len(task.tokens), self._first_known(task)
+            track = self._tracks[slot]
+            common = common_length(track.tokens, task.tokens[track.start : end - 1])
+            if common < len(track.tokens):
+                del track.tokens[self._runtime.truncate(slot, common) :]
+            resumes = track.tokens and track.start + len(track.tokens) >= first
+            if not resumes or self._demand(end - track.start) > room:
+                # A third leaves room for its copy, and for many tokens before the next cut.
+                fits = self._demand(end - first) <= room
+                self._restart(slot, first if fits else max(first, end - room // 3))
+            needed += self._demand(end - self._tracks[slot].start)
+        others = sorted(set(range(self._slots)) - set(map(_slot, tasks)), key=self._runtime.length)
+        while others and needed + self._runtime.used_tokens(others) > self._settings.context:
+            self._restart(others.pop(0), 0)
+
+    def _demand(self, length: int) -> int:
+        return 2 * length - self._runtime.shareable_tokens(length) + MOST_TOKENS
+
+    def _restart(self, slot: int, start: int) -> None:
+        self._runtime.truncate(slot, 0)
+        self._tracks[slot] = Track(start)
+
+    def _catch_up(self, task: Task) -> bool:
+        """Run the tokens that its track lacks. False if there is none to draft from."""
+        track, end = self._tracks[_slot(task)], len(task.tokens)
+        starts = range(track.start + len(track.tokens), end, self._settings.chunk)
+        for start in starts:
+            piece = task.tokens[start : start + self._settings.chunk]
+            known = [token if token < self._token_ids else 0 for token in piece]
+            span = (_slot(task), known, int(start + len(piece) == end))
+            self._runtime.step([span], self._hidden(task, start, len(piece)))
+            track.tokens.extend(piece)
+        return bool(starts)
+
+    def _first_known(self, task: Task) -> int:
+        return 0
+
+    def _hidden(self, task: Task, start: int, count: int) -> Rows | None:
+        return None
+
+    def _own_hidden(self, count: int) -> Rows | None:
+        return None
+
+
+class Recent:
+    """The hidden state that goes with each of a task's latest tokens, in a ring."""
+
+    def __init__(self, width: int) -> None:
+        self.rows = np.zeros((HIDDEN_TOKENS, width), np.float32)
+        self.task_id, self.first, self.end = -1, 0, 0
+
+    def add(self, task: Task, start: int, rows: Rows) -> None:
+        if (task.id, start) != (self.task_id, self.end):
+            self.task_id, self.first = task.id, start
+            if start == 1:
+                self.first, self.rows[0] = 0, 0
+        self.end = start + len(rows)
+        self.first = max(self.first, self.end - HIDDEN_TOKENS)
+        self.rows[np.arange(start, self.end) % HIDDEN_TOKENS] = rows
+
+
+class BlockDrafter(Drafter):
+    """A nextn block reads each token beside the model's hidden state of the one before."""
+
+    def __init__(
+        self,
+        runtime: _core.Runtime,
+        settings: Settings,
+        least_probability: float,
+        nextn: Nextn,
+        model: _core.Runtime,
+    ) -> None:
+        super().__init__(runtime, settings, nextn.program.vocabulary, least_probability)
+        self._nextn, self._model = nextn, model
+        self._recent = [Recent(nextn.hidden_width) for _ in self._tracks]
+
+    def observe(self, rows: Mapping[Task, int], kept: Sequence[int]) -> None:
+        if all(task.computed + rows[task] + HIDDEN_TOKENS < len(task.tokens) for task in rows):
+            return
+        total = sum(rows.values())
+        residuals = self._model.residuals(total if len(rows) > 1 else HIDDEN_TOKENS)
+        # The earliest rows of a long span are not there.
+        first = len(residuals) - total
+        for (task, count), stay in zip(rows.items(), kept, strict=True):
+            own = residuals[max(first, first + stay - HIDDEN_TOKENS, 0) : first + stay]
+            start = task.computed + stay - len(own) + 1
+            self._recent[_slot(task)].add(task, start, self._nextn.from_model(own))
+            first += count
+
+    def _first_known(self, task: Task) -> int:
+        recent = self._recent[_slot(task)]
+        current = (recent.task_id, recent.end) == (task.id, len(task.tokens))
+        return recent.first if current else len(task.tokens)
+
+    def _hidden(self, task: Task, start: int, count: int) -> Rows:
+        return self._recent[_slot(task)].rows[np.arange(start, start + count) % HIDDEN_TOKENS]
+
+    def _own_hidden(self, count: int) -> Rows:
+        return self._nextn.from_block(self._runtime.residuals(count))
+
+
+def _slot(task: Task) -> int:
+    assert task.last_slot is not None
+    return task.last_slot

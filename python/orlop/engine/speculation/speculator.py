@@ -1,0 +1,147 @@
+"""Chooses each step's drafts: from which source, and how long."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from ...errors import Error
+from ..task import Task
+from .drafter import Drafter
+from .lookup import Lookup, MatchOdds
+from .odds import Odds, in_a_row
+from .options import Drafting
+from .prices import Prices
+
+log = logging.getLogger("orlop")
+
+DRAFTER_PRIOR, DRAFTER_MEMORY = 0.7, 24
+HOPEFUL_DRAFTER_STEP = 0.1
+"""Of a plain step, until one has been timed."""
+TRIAL_SHARE = 0.008
+"""The part of the time that may be lost in trying a drafter that has not been paying."""
+
+Drafts = dict[Task, list[int]]
+Chances = dict[Task, list[float]]
+
+
+class Speculator:
+    def __init__(self, options: Drafting, most_rows: int, drafter: Drafter | None = None) -> None:
+        self._options, self._most_rows, self._drafter = options, most_rows, drafter
+        self._prices = Prices(most_rows - 1)
+        self._match_odds, self._drafter_odds = MatchOdds(), Odds(DRAFTER_PRIOR, DRAFTER_MEMORY)
+        self._lookups: dict[Task, Lookup] = {}
+        self._from_drafter: Drafts = {}
+        self._drafting_s = self._trial_credit_s = 0.0
+
+    def propose(
+        self, tasks: Sequence[Task], free_tokens: int, clock: Callable[[], float]
+    ) -> Drafts:
+        """A draft for every task, which may be empty, or none at all if a plain step is better."""
+        self._from_drafter, self._drafting_s = {}, 0.0
+        room = min(self._most_rows, free_tokens) - len(tasks)
+        if room < 1 or not self._prices.known(len(tasks)):
+            return {}
+        most = min(room, self._options.most_tokens)
+        limits = {task: min(most, task.limit - task.generated - 1) for task in tasks}
+        chances = self._looked_up(limits) if self._options.lookup else {task: [] for task in tasks}
+        if self._drafter is not None:
+            self._from_drafter = self._ask_drafter(self._drafter, limits, chances, room, clock)
+            chances |= {task: self._run(len(draft)) for task, draft in self._from_drafter.items()}
+
+        ranked = _ranked(chances, room)
+        count, _ = self._prices.best([chance for chance, _ in ranked])
+        lengths = dict.fromkeys(tasks, 0)
+        for _, task in ranked[:count]:
+            lengths[task] += 1
+        drafts = {task: self._draft(task, length) for task, length in lengths.items()}
+        return drafts if any(drafts.values()) else {}
+
+    def observe(self, rows: Mapping[Task, int], kept: Sequence[int]) -> None:
+        """Call it right after every step, before the tasks count its rows."""
+        if self._drafter is not None:
+            self._drafter.observe(rows, kept)
+
+    def learn(self, kept: Mapping[Task, int], drafted: int, seconds: float) -> None:
+        """After a step of replies alone, in which each task gained `kept` tokens."""
+        self._prices.count(len(kept), drafted, seconds)
+        for task, draft in self._from_drafter.items():
+            # A draft that was not worth checking still shows whether its first token was right.
+            for guess, token in zip(
+                draft, task.tokens[task.computed - kept[task] + 1 :], strict=False
+            ):
+                self._drafter_odds.count(guess == token)
+                if guess != token:
+                    break
+        if self._from_drafter:
+            worth_s = sum(kept.values()) / len(kept) * self._prices.plain_s
+            self._trial_credit_s += worth_s - seconds - self._drafting_s
+        self._trial_credit_s = min(self._trial_credit_s + TRIAL_SHARE * seconds, 0.0)
+        self._from_drafter = {}
+
+    def interrupt(self) -> None:
+        """A prompt has run."""
+        self._prices.interrupt()
+
+    def forget(self, task: Task) -> None:
+        self._lookups.pop(task, None)
+
+    def _looked_up(self, limits: Mapping[Task, int]) -> Chances:
+        chances = {}
+        for task, limit in limits.items():
+            if task not in self._lookups:
+                self._lookups[task] = Lookup(task.tokens, self._match_odds)
+            self._lookups[task].follow()
+            chances[task] = self._lookups[task].chances(limit)
+        return chances
+
+    def _run(self, count: int) -> list[float]:
+        return in_a_row([self._drafter_odds.chance] * count)
+
+    def _ask_drafter(
+        self,
+        drafter: Drafter,
+        limits: Mapping[Task, int],
+        looked_up: Chances,
+        room: int,
+        clock: Callable[[], float],
+    ) -> Drafts:
+        """For the tasks where it promises more than lookup, as deep as that pays."""
+        prices = self._prices
+        tasks = [t for t in limits if sum(self._run(limits[t])) > sum(looked_up[t])]
+        if not tasks:
+            return {}
+        timed = math.isfinite(drafter.step_s)
+        price = drafter.step_s / prices.plain_s if timed else HOPEFUL_DRAFTER_STEP
+
+        def gain(depth: int) -> float:
+            chances = looked_up | {t: self._run(min(depth, limits[t])) for t in tasks if depth}
+            # Each task catches up in a step of its own.
+            overhead = price * (len(tasks) + depth - 1) if depth else 0.0
+            return prices.best([chance for chance, _ in _ranked(chances, room)], overhead)[1]
+
+        depth = max(range(max(limits.values()) + 1), key=gain)
+        if not depth and self._trial_credit_s < 0:
+            return {}
+        # Only a second token shows what one costs.
+        depth = max(depth, 1 if timed and depth else 2, self._options.least_tokens)
+        began = clock()
+        try:
+            drafts = drafter.draft({task: min(depth, limits[task]) for task in tasks}, clock)
+        except Error as error:
+            log.warning(f"Going on without the drafter, which failed: {error}")
+            self._drafter, drafts = None, {}
+        self._drafting_s = clock() - began
+        return drafts
+
+    def _draft(self, task: Task, length: int) -> list[int]:
+        if length < max(self._options.least_tokens, 1):
+            return []
+        if task in self._from_drafter:
+            return self._from_drafter[task][:length]
+        return self._lookups[task].draft(length)
+
+
+def _ranked(chances: Chances, room: int) -> list[tuple[float, Task]]:
+    """Chances fall along a draft, so the likeliest tokens are always the drafts' beginnings."""
+    tokens = [(chance, task) for task, run in chances.items() for chance in run]
+    return sorted(tokens, key=lambda token: -token[0])[:room]

@@ -1,0 +1,106 @@
+"""Places a drafter whole, beside the model's output layer, and plans the model in what is left."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ..errors import PlanError
+from ..machine import Machine
+from ..runtime import Cpu, DryRun, Settings, Stage
+from .explain import card_name, size
+from .layout import DrafterPart, Layout, Part, pool_room_bytes
+from .plan import Plan
+from .process import Process
+
+DEFAULT_CONTEXT = 8192
+SPARE_TOKENS = 128
+"""For each sequence's draft, and the page that it copies."""
+CHUNK = 256
+HIDDEN_TOKENS = 1024
+"""A nextn block can start from so many of a sequence's last tokens."""
+
+
+@dataclass(frozen=True)
+class DrafterWish:
+    model: DryRun
+    hidden_width: int = 0
+    """Above zero, it is the model's own nextn block."""
+    context: int | None = None
+    on_cpu: bool = False
+
+
+def plan_with_drafter(
+    plan_on: Callable[[Machine], Plan], model: DryRun, machine: Machine, wish: DrafterWish
+) -> Plan:
+    alone = plan_on(machine).layout
+    # With less room the output layer may move, and then a block needs its own copy of it.
+    for borrows in (wish.hidden_width > 0 and not wish.on_cpu, False):
+        drafter = _place(wish, alone, _head(model) if borrows else set())
+        try:
+            plan = plan_on(drafter.charge(machine))
+        except PlanError as error:
+            raise PlanError(f"{_needs(drafter, machine)}, and beside it {error}") from None
+        if not borrows or plan.layout.parts[-1].gpu == drafter.part.gpu:
+            break
+    settings = replace(plan.layout.settings, keeps_residuals=wish.hidden_width > 0)
+    return replace(plan, layout=replace(plan.layout, settings=settings, drafter=drafter))
+
+
+def _head(model: DryRun) -> set[str]:
+    return {model.program.weights[index].name for index in model.program.head_matrices}
+
+
+def _place(wish: DrafterWish, alone: Layout, lent: set[str]) -> DrafterPart:
+    model, machine, last = wish.model, alone.machine, alone.parts[-1]
+    slots = alone.settings.sequences
+    context = wish.context or min(alone.settings.context + SPARE_TOKENS * slots, DEFAULT_CONTEXT)
+    context = max(min(context, model.program.trained_context * slots), 2 * slots)
+    settings = replace(
+        alone.settings,
+        context=context,
+        chunk=min(max(CHUNK, 2 * slots), context),
+        sequences=2 * slots,
+        keeps_residuals=wish.hidden_width > 0,
+        drop_file_cache=False,
+    )
+    gpu = None if wish.on_cpu else last.gpu
+    part = _part(model, settings, gpu, last, tuple(sorted(_head(model) & lent)))
+    # A block looks its tokens up in the model's table, and a draft model in its own.
+    hidden_bytes = 4 * HIDDEN_TOKENS * wish.hidden_width * slots
+    drafter = DrafterPart(
+        settings, part, hidden_bytes or Process.running(model.program).tables_bytes
+    )
+    room_bytes = machine.host.free_bytes if gpu is None else pool_room_bytes(machine.gpus[gpu])
+    if part.pool_bytes > room_bytes or drafter.host_bytes >= machine.host.free_bytes:
+        other = "" if gpu is None else ", or run it on the CPU with -ngld 0"
+        raise PlanError(
+            f"{_needs(drafter, machine)}, which is more than is free; lower -cd, "
+            f"use a smaller drafter{other}"
+        )
+    return drafter
+
+
+def _part(
+    model: DryRun, settings: Settings, gpu: int | None, last: Part, borrowed: tuple[str, ...]
+) -> Part:
+    """Its experts are cached as far as the model's are, and all else is resident."""
+    costs = tuple(model.layer_costs(settings))
+    stage = Stage(Cpu(), (0, len(costs) - 1), borrowed_weights=borrowed)
+    if gpu is None:
+        return Part(None, stage, model.sizes(settings, stage), costs)
+    with_experts = tuple(index for index, cost in enumerate(costs) if cost.experts)
+    stage = replace(
+        stage,
+        device=last.stage.device,
+        link_gbs=last.stage.link_gbs,
+        pageable_link_gbs=last.stage.pageable_link_gbs,
+        cached_layers=with_experts if last.stage.cached_layers else (),
+    )
+    sizes = model.sizes(settings, stage)
+    slabs = max(sizes.min_slabs, sizes.kv_slabs + int(last.cache_share() * sizes.all_experts_slabs))
+    return Part(gpu, replace(stage, slabs=slabs), sizes, costs)
+
+
+def _needs(drafter: DrafterPart, machine: Machine) -> str:
+    gpu = drafter.part.gpu
+    needed_bytes = drafter.host_bytes if gpu is None else drafter.part.pool_bytes
+    return f"the drafter needs {size(needed_bytes)} on {card_name(machine, gpu)}"
