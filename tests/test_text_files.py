@@ -80,7 +80,11 @@ def test_marks_line_endings_and_wide_characters_change_nothing(tmp_path, kind):
     windows = clean.replace("\n", "\r\n")
     forms = [windows.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le")]
     forms += [codecs.BOM_UTF16_BE + windows.encode("utf-16-be"), clean.encode("utf-32")]
-    forms += [2 * codecs.BOM_UTF8 + clean.encode(), clean.replace("\n", "\r").encode(), clean.encode()]
+    forms += [
+        2 * codecs.BOM_UTF8 + clean.encode(),
+        clean.replace("\n", "\r").encode(),
+        clean.encode(),
+    ]
     for index, data in enumerate(forms):
         (path := tmp_path / f"form{index}.txt").write_bytes(data)
         assert read(path) == expected

@@ -46,7 +46,7 @@ def test_exact_logits_are_those_of_plain_steps(backend, preset):
     if backend.simulated and preset != HYBRID:
         pytest.skip("too slow for the simulator; the hybrid covers the journal's kernel")
     tokens, prompt = (TOKENS[:7], 2) if backend.simulated else (TOKENS, 115)
-    settings = replace(SETTINGS, chunk=4) if backend.simulated else SETTINGS
+    settings = replace(SETTINGS, chunk=6) if backend.simulated else SETTINGS
     with backend.start(program(preset), settings) as runtime:
         expected = feed(runtime, tokens, [settings.chunk] * (prompt // settings.chunk))[prompt:]
     for stages in list(placements(backend, preset).values())[: 1 if backend.simulated else None]:

@@ -1,4 +1,4 @@
-"""Host memory that the process takes beside its stages. docs/planner.md has the measurements."""
+"""Host memory that the process takes beside its stages."""
 
 from dataclasses import dataclass
 from typing import Self
