@@ -67,6 +67,34 @@ def test_run_prints_only_the_reply_however_it_is_asked(cli):
     assert "on the CPU" in piped.err
 
 
+def test_a_plan_with_a_drafter_is_read_back_and_changes_no_reply(cli, tmp_path):
+    rig = ("--emulate", rig_file(), "--exact")
+    drafting = ("-md", tiny(EXPERTS), "-cd", 128, "--draft-max", 3)
+    planned = cli("plan", tiny(DENSE), "-c", 256, "--json", *rig, *drafting).out
+    assert json.loads(planned)["drafter"]["context"] == 128
+    (tmp_path / "plan.json").write_text(planned)
+    asked = ("run", tiny(DENSE), "-p", "Hi", *SHORT, *rig)
+    drafted = cli(*asked, *drafting, "--plan", tmp_path / "plan.json")
+    assert (drafted.status, drafted.out) == (0, cli(*asked, "--spec-type", "none").out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-md missing.gguf", "missing.gguf"),
+        ("-md a.gguf -hfd user/repo", "named twice"),
+        ("-md a.gguf --spec-type draft-mtp", "leave out -md"),
+        ("--spec-draft-n-max -1", "--spec-draft-n-max"),
+        ("--spec-draft-p-min 2", "0 to 1"),
+        ("-cd 3", "-cd"),
+    ],
+)
+def test_a_bad_drafting_flag_is_named(cli, flags, cause):
+    result = cli("run", tiny(DENSE), "-p", "Hi", *SHORT, *flags.split())
+    assert result.status
+    assert cause in result.err.splitlines()[-1]
+
+
 def test_run_takes_a_template_of_the_users_own(cli, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ messages[0].content }}!")
     flags = ["-p", "Hi", "--json", "--chat-template-file", tmp_path / "t.jinja", *SHORT]

@@ -31,7 +31,11 @@ FEW_WORDS = dict.fromkeys(range(400, 403), 9.0)
 
 @pytest.fixture(autouse=True)
 def always_worth_it(monkeypatch):
-    """Every draft is checked, whatever it costs on this machine today."""
+    """Every draft is checked, whatever it costs on this machine today.
+
+    A few steps are still plain whenever a request comes or goes, and threads decide when that is.
+    So replies that share steps must be long enough to draft in any order.
+    """
     monkeypatch.setattr(Prices, "best", lambda _, chances, overhead=0: (len(chances), len(chances)))
 
 
@@ -80,7 +84,7 @@ def test_another_family_may_draft_from_a_context_that_it_outgrows():
 
 @pytest.mark.parametrize("preset", [HYBRID, "qwen3.5-35b-a3b", "qwen3.8-flash-next"])
 def test_the_nextn_block_leaves_the_reply_alone_on_a_small_card(preset):
-    path, requests = with_block(preset), [(PROMPT, 12, {}), (words(2, 40), 10, {})]
+    path, requests = with_block(preset), [(PROMPT, 18, {}), (words(2, 40), 16, {})]
     drafting = replace(NEXTN, most_tokens=2)
     with load(preset, 512, 2, rig=rig_file(GIB), path=path, drafting=drafting) as engine:
         pool_bytes = engine.plan.layout.drafter_bytes(0) + engine.plan.layout.parts[0].pool_bytes
@@ -102,7 +106,7 @@ def test_the_block_drafts_from_the_right_hidden_states(monkeypatch, remembered):
         return drafts
 
     monkeypatch.setattr(drafters.Drafter, "draft", watched)
-    path, requests = with_block(HYBRID), [(words(3, 150), 9, {}), (words(4, 20), 9, {})]
+    path, requests = with_block(HYBRID), [(words(3, 150), 18, {}), (words(4, 20), 18, {})]
     replies(HYBRID, replace(NEXTN, most_tokens=3), requests, slots=2, path=path)
     assert {first > 0 for _, first, _ in seen} == {False, remembered < 150}
 

@@ -42,6 +42,12 @@ def test_it_describes_itself(server):
     assert f"CLAUDE_CODE_MAX_CONTEXT_TOKENS={CONTEXT}" in "".join(server.log)
 
 
+def test_a_reply_that_repeats_itself_is_drafted(server):
+    body = {"prompt": [400] * 40, "logit_bias": [[400, 100]], **GREEDY, "max_tokens": 60}
+    timings = server.call("/completion", body)["timings"]
+    assert 0 < timings["draft_n_accepted"] == timings["draft_n"]
+
+
 def test_streamed_equals_unstreamed_and_the_prompt_is_read_once(server):
     body = {"prompt": list(range(300, 500)), "n_probs": 2, **GREEDY}
     whole = server.call("/completion", body)
