@@ -9,30 +9,39 @@ import json
 import statistics
 import sys
 import tempfile
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import orlop
-from orlop.engine import Engine, Model
+from orlop.engine import Model
+from orlop.engine.scheduler import Scheduler
 from orlop.machine import read_rig, rig_text
+from served import Json
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "python" / "orlop" / "engine" / "speculation" / "lookup.py"
 RIG = ROOT / "examples" / "rigs" / "desktop-8gb.toml"
-CONTEXT = 2048
+CONTEXT = 2304
+TURN_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class Work:
     prompt: str
-    sampling: dict[str, Any]
+    sampling: Json
     least_gain: float
 
 
 def works() -> dict[str, Work]:
     code = SOURCE.read_text(encoding="utf-8")
-    rewrite = f"```python\n{code}```\n\nRename `odds` to `rates`. Reply with the whole file."
+    rewrite = (
+        f"```python\n{code}```\n\nRewrite this file, with the class `Lookup` renamed to `Finder` "
+        "and the constant `LONGEST_SEARCH` renamed to `MAX_MATCH`."
+    )
     story = "Write a long, surprising story about a lighthouse."
     return {
         "rewrite": Work(rewrite, {"temperature": 0}, 1.8),
@@ -52,51 +61,95 @@ def write_rig(path: Path, args: argparse.Namespace) -> None:
     path.write_text(rig_text(replace(rig, gpus=(card,))), encoding="utf-8")
 
 
-def reply(engine: Engine, work: Work, seed: int, tokens: int) -> dict[str, Any]:
-    before = replace(engine.metrics())
-    messages = [{"role": "user", "content": work.prompt}]
-    done = engine.chat(messages, max_tokens=tokens, seed=seed, **work.sampling)
-    after = engine.metrics()
-    return {
-        "text": done.text,
-        "tokens": len(done.tokens),
-        "decode_tps": done.timings["decode_tps"],
-        "drafted": after.drafted_tokens - before.drafted_tokens,
-        "accepted": after.accepted_tokens - before.accepted_tokens,
-    }
+class Turns:
+    """Engines take turns of a few tokens, so that the machine's changing speed meets all alike."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._generated: dict[str, int] = {}
+        self.decode_s: dict[str, float] = defaultdict(float)
+
+    def join(self, name: str, scheduler: Scheduler) -> None:
+        tick, self._generated[name] = scheduler.tick, 0
+
+        def tick_in_turn() -> None:
+            with self._changed:
+                self._changed.wait_for(lambda: name not in self._generated or self._next() == name)
+                began = time.perf_counter()
+                tick()
+                if self._generated.get(name):
+                    self.decode_s[name] += time.perf_counter() - began
+                if name in self._generated:
+                    self._generated[name] = scheduler.metrics.generated_tokens
+                self._changed.notify_all()
+
+        scheduler.tick = tick_in_turn  # type: ignore[method-assign]
+
+    def leave(self, name: str) -> None:
+        with self._changed:
+            del self._generated[name]
+            self._changed.notify_all()
+
+    def _next(self) -> str:
+        return min(self._generated, key=lambda name: self._generated[name] // TURN_TOKENS)
 
 
-def measure(work: Work, args: argparse.Namespace, rig: Path) -> dict[str, Any]:
-    """Each run loads anew, so that nothing learned from one reply helps with the next."""
+def race(work: Work, args: argparse.Namespace, rig: Path, seed: int) -> dict[str, Json]:
+    """It loads anew, so that nothing learned from one reply helps with the next."""
     options = {"context": CONTEXT, "emulate": rig, "exact": args.exact, "threads": args.threads}
-    sources = {
-        "plain": {"spec_type": "none"},
-        "drafting": {"spec_type": args.spec_type, "draft_model": args.draft_model},
-    }
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in sources}
-    for seed in range(args.runs):
-        for name in sorted(sources, reverse=seed % 2 == 1):
-            with orlop.load(args.model, **options, **sources[name]) as engine:
-                run = reply(engine, work, seed, args.tokens)
-                runs[name].append(run | {"host_bytes": engine.stats()["host_bytes_per_token"]})
-    pairs = list(zip(runs["plain"], runs["drafting"], strict=True))
+    drafting = {"spec_type": args.spec_type, "draft_model": args.draft_model}
+    with (
+        orlop.load(args.model, **options, spec_type="none") as plain,
+        orlop.load(args.model, **options, **drafting) as drafted,
+        ThreadPoolExecutor(2) as callers,
+    ):
+        engines, turns = {"plain": plain, "drafting": drafted}, Turns()
+        for name, engine in engines.items():
+            turns.join(name, engine._service.scheduler)
+
+        def reply(name: str) -> Json:
+            messages = [{"role": "user", "content": work.prompt}]
+            try:
+                done = engines[name].chat(
+                    messages, max_tokens=args.tokens, seed=seed, **work.sampling
+                )
+            finally:
+                turns.leave(name)
+            return {
+                "text": done.text,
+                **done.timings,
+                "decode_s": turns.decode_s[name],
+                "decode_tps": (len(done.tokens) - 1) / turns.decode_s[name],
+                "host_bytes": engines[name].stats()["host_bytes_per_token"],
+            }
+
+        return dict(zip(engines, callers.map(reply, engines), strict=True))
+
+
+def measure(work: Work, args: argparse.Namespace, rig: Path) -> Json:
+    runs = [race(work, args, rig, seed) for seed in range(args.runs)]
+    gains = sorted(run["drafting"]["decode_tps"] / run["plain"]["decode_tps"] for run in runs)
     return {
-        "gain": statistics.median(new["decode_tps"] / old["decode_tps"] for old, new in pairs),
-        "same_text": all(old["text"] == new["text"] for old, new in pairs),
-        **runs,
+        "gain": statistics.median(gains),
+        "gains": gains,
+        "same_text": all(run["plain"]["text"] == run["drafting"]["text"] for run in runs),
+        **{side: [run[side] for run in runs] for side in runs[0]},
     }
 
 
-def summary(name: str, result: dict[str, Any]) -> str:
+def summary(name: str, result: Json) -> str:
     def median(side: str, key: str) -> float:
         return float(statistics.median(run[key] for run in result[side]))
 
-    drafted, accepted = (sum(r[key] for r in result["drafting"]) for key in ("drafted", "accepted"))
+    def total(key: str) -> int:
+        return sum(run[key] for run in result["drafting"])
+
     return (
         f"{name}: {median('plain', 'decode_tps'):.2f} tokens/s plain, "
         f"with {median('plain', 'host_bytes') / 1e6:.0f} MB a token from the host, and "
-        f"{median('drafting', 'decode_tps'):.2f} drafting: {result['gain']:.3f} times; "
-        f"{accepted} of {drafted} drafted tokens kept; "
+        f"{median('drafting', 'decode_tps'):.2f} drafting: {result['gain']:.3f} times "
+        f"({result['gains'][0]:.3f} to {result['gains'][-1]:.3f}); "
+        f"{total('accepted_tokens')} of {total('drafted_tokens')} drafted tokens kept; "
         f"{'the same' if result['same_text'] else 'other'} text"
     )
 
@@ -111,7 +164,7 @@ def main() -> int:
     add("--link-gbs", type=float, default=3.0)
     add("--exact", action="store_true")
     add("--threads", type=int)
-    add("--tokens", type=int, default=400, help="the most in a reply")
+    add("--tokens", type=int, default=1024, help="the most in a reply")
     add("--runs", type=int, default=3)
     add("--json", type=Path, help="a file for every run, with its text")
     args = parser.parse_args()
