@@ -24,10 +24,9 @@ def possible_routes(
     is_cut = np.isin(np.arange(count + 1), cuts)
     bounds: dict[int | None, Figure] = {}
     for gpu in (None, *gpus):
-        allowed = is_cut[start] & is_cut[end] & (start < end)
-        allowed &= (with_cpu & (end < count)) if gpu is None else (start >= rules.cpu_layers)
-        for layer, home in rules.homes.items():
-            allowed &= (home == gpu) | (layer < start) | (layer >= end)
+        allowed = is_cut[start] & is_cut[end] & (start < end) & rules.allows(gpu, start, end)
+        if gpu is None:
+            allowed &= with_cpu & (end < count)
         room_bytes = 0 if gpu is None else fitter.room_bytes(gpu)
         over_bytes = np.maximum(sums.fixed_bytes + sums.kv_bytes - room_bytes, 0)
         bounds[gpu] = np.where(allowed, over_bytes, np.inf)

@@ -127,9 +127,8 @@ class Tables:
             if gpu is None:
                 wanted = (starts == 0) & with_cpu
             else:
-                wanted = (starts >= rules.cpu_layers) & ((ends == self.end) | (len(gpus) > 1))
-            for layer, home in rules.homes.items():
-                wanted &= (home == gpu) | (layer < starts) | (layer >= ends)
+                wanted = (ends == self.end) | (len(gpus) > 1)
+            wanted &= rules.allows(gpu, starts, ends)
             start, end = starts[wanted], ends[wanted]
             sums, options, least = estimator.sums(start, end), [], np.inf
             room_bytes = 0 if gpu is None else fitter.room_bytes(gpu)

@@ -8,6 +8,7 @@ from ..errors import UsageError
 from ..machine import Machine
 from ..models import Program
 from ..runtime import LayerCost
+from .memory import Figure
 from .wishes import Constraints
 
 ALIKE = 1.15
@@ -100,10 +101,11 @@ class Rules:
                     self.notices.append(f"-ot {pattern} cannot move {name} off the last device.")
             taken |= matched
 
-    def allows(self, gpu: int | None, start: int, end: int) -> bool:
-        if gpu is not None and start < self.cpu_layers:
-            return False
-        return all(home == gpu for layer, home in self.homes.items() if start <= layer < end)
+    def allows(self, gpu: int | None, start: Figure, end: Figure) -> Figure:
+        allowed = (gpu is None) | (start >= self.cpu_layers)
+        for layer, home in self.homes.items():
+            allowed = allowed & ((home == gpu) | (layer < start) | (layer >= end))
+        return allowed
 
     def banned_on(self, spans: Sequence[Span], span: Span) -> tuple[int, ...]:
         return tuple(sorted(self.banned_kv(spans).intersection(range(*span[1:]))))
