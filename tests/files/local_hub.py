@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -59,12 +60,10 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files, server.sent_bytes, server.mode = {}, 0, ""
-    server.asked = threading.Event()
-    server.handle_error = lambda *_: None
+@contextmanager
+def serving(handler, tmp_path, monkeypatch):
+    """A server that takes the hub's place, with an empty cache."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     address = f"http://127.0.0.1:{server.server_port}"
     template = address + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -77,5 +76,18 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.delenv("HF_HUB_CACHE", raising=False)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
+    disconnect(server)
+
+
+def disconnect(server):
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with serving(Hub, tmp_path, monkeypatch) as server:
+        server.files, server.sent_bytes, server.mode = {}, 0, ""
+        server.asked = threading.Event()
+        server.handle_error = lambda *_: None
+        yield server

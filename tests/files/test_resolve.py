@@ -1,17 +1,14 @@
 import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
 
 from files.builders import write_folder, write_gguf
+from files.local_hub import COMMIT, disconnect, serving
 from orlop.errors import DownloadError, FileError, UnsupportedError
 from orlop.files import open_model, resolve
-
-COMMIT = "1" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -50,24 +47,11 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder, server.requests, server.failure = tmp_path / "remote", [], None
-    server.folder.mkdir()
-    address = f"http://127.0.0.1:{server.server_port}"
-    template = address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.chdir(tmp_path)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    disconnect(server)
-
-
-def disconnect(server):
-    server.shutdown()
-    server.server_close()
+    with serving(Hub, tmp_path, monkeypatch) as server:
+        server.folder, server.requests, server.failure = tmp_path / "remote", [], None
+        server.folder.mkdir()
+        yield server
 
 
 def offer(hub, *names):
