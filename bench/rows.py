@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +160,8 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="measure the llama-bench of this folder instead")
     parser.add_argument("--tiny", action="store_true", help="try the commands on tiny models")
     args = parser.parse_args(sys.argv[1:split])
-    if args.peer and any(ROWS[name] != Row(*astuple(ROWS[name])[:3]) for name in args.rows):
+    chosen = (ROWS[name] for name in args.rows)
+    if args.peer and any(row != Row(row.preset, row.prompt, row.free_gib) for row in chosen):
         parser.error("--peer takes only rows that are a model, a prompt and free VRAM")
     failed = []
     for name in args.rows:
