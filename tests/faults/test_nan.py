@@ -8,7 +8,6 @@ from engine.loading import words
 from faults.loading import CACHED, EVERY, HOST_KV, Placement, ask
 from orlop.errors import DeviceError
 from orlop.files import open_model
-from orlop.runtime import Cuda
 from planner.samples import DENSE, EXPERTS, HYBRID, WINDOWED, tiny
 
 BAD_TOKEN = 200
@@ -40,10 +39,7 @@ def check_refused(answer):
 
 
 @pytest.mark.parametrize("name", ["output.weight", "blk.0.ffn_down.weight", "blk.0.attn_v.weight"])
-def test_a_damaged_row_gives_an_error_and_no_text(card, tmp_path, request, name):
-    if isinstance(card, Cuda) and "attn_v" in name:
-        reason = "CUDA products round and saturate their inputs with fmaxf, which drops a NaN"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_damaged_row_gives_an_error_and_no_text(card, tmp_path, name):
     with Placement(DENSE).load(card, damaged(DENSE, tmp_path, name)) as engine:
         for temperature in (0, 1):
             with pytest.raises(DeviceError, match="not numbers"):

@@ -41,6 +41,8 @@ DEVICE int dp4a(u32 a, u32 b, int c) {
 }
 
 DEVICE float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
+DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 DEVICE void prefetch_l2(const void *) {}
 DEVICE u32 shared_address(const void *p) { return u32(u64(p)); }
 

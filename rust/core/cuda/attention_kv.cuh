@@ -33,13 +33,13 @@ constexpr int STAGING_FLOATS = K_DIM > V_DIM ? K_DIM : V_DIM;
 // One block, from one value per lane.
 template <KvType TYPE> DEVICE void quantise_block(u8 *block, float x) {
     const int lane = threadIdx.x % 32;
-    const float largest = warp_max(fabsf(x));
     float step;
     if constexpr (TYPE == KV_Q8_0) {
-        step = largest / 127.f;
+        step = warp_max_or_nan(fabsf(x)) / 127.f;
         block[2 + lane] = u8(int(roundf(step == 0.f ? 0.f : x * (1.f / step))));
     } else {
-        const int first_largest = __ffs(__ballot_sync(ALL_LANES, !(fabsf(x) < largest))) - 1;
+        const bool is_largest = fabsf(x) == warp_max_or_nan(fabsf(x)) || x != x;
+        const int first_largest = __ffs(__ballot_sync(ALL_LANES, is_largest)) - 1;
         step = __shfl_sync(ALL_LANES, x, first_largest) / -8.f;
         const int low = min(15, int((step == 0.f ? 0.f : __fmul_rn(x, 1.f / step)) + 8.5f));
         const int high = __shfl_xor_sync(ALL_LANES, low, 16);

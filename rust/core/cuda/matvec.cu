@@ -49,8 +49,8 @@ DEVICE u32 input_row(const Matvec &p, int row) {
 DEVICE void quantise(const float (&x)[8], int row, u32 eighth, bool valid) {
     float largest = 1e-30f;
 #pragma unroll
-    for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(x[i]));
-    largest = warp_max<2>(largest);
+    for (int i = 0; i < 8; i++) largest = max_or_nan(largest, fabsf(x[i]));
+    largest = warp_max_or_nan<2>(largest);
     const float scale = largest * (1.f / 127), inverse = __fdividef(127.f, largest);
     // Adding 1.5 * 2 ^ 23 leaves the nearest integer in the low bits.
     const auto rounded = [&](int i) { return __float_as_uint(fmaf(x[i], inverse, 12582912.f)); };

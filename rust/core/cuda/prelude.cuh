@@ -45,17 +45,19 @@ struct Target {
 // In the order of `orlop_cpu::Activation`.
 enum Activation : u32 { IDENTITY, SILU, GELU, RELU2, SIGMOID, SWIGLU_OAI };
 
+DEVICE float clamped(float x, float most) { return min_or_nan(max_or_nan(x, -most), most); }
+
 DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x)); }
 
 DEVICE float activate(Activation activation, float x, float times = 1.f) {
     switch (activation) {
     case SILU: return x * sigmoid(x) * times;
     case GELU: return x * sigmoid(1.5957691216057308f * x * fmaf(0.044715f * x, x, 1.f)) * times;
-    case RELU2: return fmaxf(x, 0.f) * fmaxf(x, 0.f) * times;
+    case RELU2: return max_or_nan(x, 0.f) * max_or_nan(x, 0.f) * times;
     case SIGMOID: return sigmoid(x) * times;
     case SWIGLU_OAI:
-        x = fminf(x, 7.f);
-        return x * sigmoid(1.702f * x) * (fminf(fmaxf(times, -7.f), 7.f) + 1.f);
+        x = min_or_nan(x, 7.f);
+        return x * sigmoid(1.702f * x) * (clamped(times, 7.f) + 1.f);
     default: return x * times;
     }
 }
@@ -69,6 +71,13 @@ template <int LANES = 32> DEVICE float warp_sum(float x) {
 template <int LANES = 32> DEVICE float warp_max(float x) {
 #pragma unroll
     for (int step = LANES / 2; step; step /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
+    return x;
+}
+
+template <int LANES = 32> DEVICE float warp_max_or_nan(float x) {
+#pragma unroll
+    for (int step = LANES / 2; step; step /= 2)
+        x = max_or_nan(x, __shfl_xor_sync(ALL_LANES, x, step));
     return x;
 }
 

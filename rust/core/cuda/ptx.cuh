@@ -74,6 +74,27 @@ DEVICE float fast_exp2(float x) {
     return y;
 }
 
+// Unlike fmaxf and fminf these keep a NaN, which must reach the logits to be noticed.
+DEVICE float max_or_nan(float a, float b) {
+#if ARCH >= 800
+    float y;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+    return y;
+#else
+    return a > b || a != a ? a : b;
+#endif
+}
+
+DEVICE float min_or_nan(float a, float b) {
+#if ARCH >= 800
+    float y;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+    return y;
+#else
+    return a < b || a != a ? a : b;
+#endif
+}
+
 DEVICE void prefetch_l2(const void *p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 DEVICE u32 shared_address(const void *p) { return u32(__cvta_generic_to_shared(p)); }

@@ -80,7 +80,8 @@ KERNEL(128, 1) route(PARAMS(Route) p) {
         scores[i] = p.sigmoid ? sigmoid(logits[i]) : fast_exp2((logits[i] - top) * LOG2_E);
         sum += scores[i];
     }
-    const float scale = p.sigmoid ? 1.f : 1.f / warp_sum(sum);
+    sum = warp_sum(sum);
+    const float scale = p.sigmoid && sum == sum ? 1.f : 1.f / sum;
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
         const u32 expert = lane + 32 * i;

@@ -4,7 +4,7 @@
 
 DEVICE u32 saturated_half2(float low, float high) {
     constexpr float MOST = 65504.f;
-    return pack_half2(fminf(fmaxf(low, -MOST), MOST), fminf(fmaxf(high, -MOST), MOST));
+    return pack_half2(clamped(low, MOST), clamped(high, MOST));
 }
 
 template <class Eight> DEVICE uint4 saturated_halves(const Eight &x) {

@@ -12,6 +12,7 @@ const ROWS_PER_BLOCK: usize = 4;
 
 /// Turns logits into scores by softmax or sigmoid, and picks the `used` best, the lower index
 /// winning a tie. Whatever the logits hold, a row's choices are distinct and in range.
+/// One NaN among them makes all the row's weights NaN.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Route {
@@ -37,6 +38,9 @@ pub struct Route {
 
 impl Route {
     fn scores(&self, logits: &[f32]) -> Vec<f32> {
+        if logits.iter().any(|x| x.is_nan()) {
+            return vec![f32::NAN; logits.len()];
+        }
         if self.sigmoid != 0 {
             return logits.iter().map(|x| 1.0 / (1.0 + (-x).exp())).collect();
         }

@@ -42,7 +42,7 @@ pub fn store_kv(kind: KvType, values: &[f32], out: &mut [u8]) {
                 }
             }
             KvType::Q8_0 => {
-                let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
+                let largest = f32::from_bits(values.iter().map(magnitude).fold(0, u32::max));
                 let inverse = store_scale(largest / 127.0, out);
                 for (value, out) in values.iter().zip(&mut out[2..]) {
                     // Rounds halves away from zero, without a call into the maths library.
@@ -52,8 +52,9 @@ pub fn store_kv(kind: KvType, values: &[f32], out: &mut [u8]) {
             }
             KvType::Q4_0 => {
                 // The value of largest magnitude gets -8, the one level with no opposite.
-                let extreme =
-                    values.iter().fold(0.0_f32, |a, &b| if b.abs() > a.abs() { b } else { a });
+                let extreme = values
+                    .iter()
+                    .fold(0.0, |a, b| if magnitude(b) > magnitude(&a) { *b } else { a });
                 let inverse = store_scale(extreme / -8.0, out);
                 let code = |value: f32| ((value * inverse + 8.5) as u8).min(15);
                 for i in 0..16 {
@@ -62,6 +63,11 @@ pub fn store_kv(kind: KvType, values: &[f32], out: &mut [u8]) {
             }
         }
     }
+}
+
+/// Orders values by size with NaN the largest, so that one becomes its block's scale.
+fn magnitude(value: &f32) -> u32 {
+    value.abs().to_bits()
 }
 
 /// Returns what values are multiplied by.

@@ -107,7 +107,9 @@ unsafe fn quantise<S: Simd>(span: *mut InputSpan, group: usize, first: S::F, sec
     let codes = (&raw mut (*span).codes).cast::<i8>().add(32 * group);
     S::store_i8(codes, first);
     S::store_i8(codes.add(16), second);
-    set_factors(span, group, largest * (1.0 / 127.0), [S::sum(first), S::sum(second)]);
+    let sums = [S::sum(first), S::sum(second)];
+    // Only the sums keep a NaN, and some types never read them.
+    set_factors(span, group, largest * (1.0 / 127.0) + 0.0 * (sums[0] + sums[1]), sums);
 }
 
 #[inline(always)]
