@@ -49,7 +49,7 @@ def commands(step: str, args: argparse.Namespace) -> list[Command]:
         case "split":
             return [sweep(model("E1"), *emulated, "--sweeps", "cards,split", *brief)]
         case "http":
-            return [(HERE / "http_speed.py", model("R1"), *brief)]
+            return [(HERE / "http_speed.py", model("R1"), *brief, *sized("", "--least-share 0"))]
         case "parking":
             return [(HERE / "parking.py", model("R1"), *sized("", "--gb 0.002"))]
         case "agent":

@@ -1,7 +1,7 @@
 """Compare decoding through HTTP with `orlop bench`, for one sequence and for several.
 
 Prompts are cached first, and the rate runs from the first token that any client gets to the last.
-Fails if one sequence is below 95% of `orlop bench`. Arguments after `--` go to both commands.
+Fails if one sequence is below --least-share of `orlop bench`. Arguments after `--` go to both.
 """
 
 import argparse
@@ -15,7 +15,6 @@ from pathlib import Path
 
 from served import Client, Server, orlop, split_arguments
 
-LEAST_SHARE = 0.95
 TEMPLATE_TOKENS = 16
 
 
@@ -41,6 +40,7 @@ def main() -> int:
     parser.add_argument("--prompt", type=int, default=4096)
     parser.add_argument("--gen", type=int, default=256)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--least-share", type=float, default=0.95)
     parser.add_argument("--free-gib", type=float, help="leave only this much VRAM free")
     own, extra = split_arguments()
     args = parser.parse_args(own)
@@ -60,7 +60,7 @@ def main() -> int:
         share = http_tps / bench_tps
         result = {"bench_tps": bench_tps, "http_tps": http_tps, "share": share}
         print(json.dumps({"sequences": sequences, **result}), flush=True)
-        slow |= sequences == 1 and share < LEAST_SHARE
+        slow |= sequences == 1 and share < args.least_share
     return int(slow)
 
 
