@@ -134,18 +134,32 @@ class Runtime:
 
 
 class Drafter:
-    """Each of its tokens is right with the chance `right`."""
+    """Each of its tokens is right with the chance `right`. If `unsure`, it keeps them to itself."""
+
+    CHUNK = 256
 
     def __init__(self, right, step_s):
         self.right, self.step_s, self.seconds = right, step_s, 0
-        self._random = random.Random(0)
+        self.read_s, self.behind, self.unsure = 0, False, False
+        self._random, self._read = random.Random(0), {}
 
     def observe(self, rows, kept):
         pass
 
+    def backlog(self, task):
+        return len(task.tokens) - self._read.get(task, 0)
+
     def draft(self, depths, clock):
-        self.seconds += self.step_s * max(depths.values())
-        drafts = {task: [] for task in depths}
+        for task in depths:
+            count = min(self.backlog(task), self.CHUNK)
+            self._read[task] = self._read.get(task, 0) + count
+            self.seconds += self.read_s * count
+        drafts = {task: [] for task in depths if not self.backlog(task)}
+        self.behind = len(drafts) < len(depths)
+        if self.unsure:
+            self.seconds += self.step_s
+            return drafts
+        self.seconds += self.step_s * max((depths[task] for task in drafts), default=0)
         for task, draft in drafts.items():
             for _ in range(depths[task]):
                 wrong = self._random.random() >= self.right

@@ -65,3 +65,18 @@ def test_drafts_that_do_not_pay_fall_to_nothing(row_s, right, draft_s):
 
 def test_a_drafter_is_taken_up_again_when_the_text_suits_it():
     assert seconds_a_token(0.02, 0.0, change_at=TOKENS // 3) < 0.6
+
+
+def test_a_drafter_that_is_never_sure_is_soon_left_alone():
+    bench = Bench(pool=4096, drafts=1, row_s=0.02, draft_s=0.1)
+    bench.drafter.unsure = True
+    assert bench.end(bench.run([1], TOKENS)).decode_s < 1.03 * TOKENS
+
+
+@pytest.mark.parametrize(("count", "is_read"), [(10, False), (100, False), (600, True)])
+def test_a_long_prompt_is_read_only_for_a_reply_that_can_repay_it(count, is_read):
+    bench = Bench(pool=4096, drafts=0.95, row_s=0.02, draft_s=0.05)
+    bench.drafter.read_s = 0.02
+    end = bench.end(bench.run(text(0, 3000), count))
+    assert (bench.drafter.seconds > 0) == (end.drafted_tokens > 0) == is_read
+    assert end.decode_s < (0.5 if is_read else 1) * count

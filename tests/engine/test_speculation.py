@@ -11,11 +11,14 @@ import pytest
 import orlop
 from engine.loading import DENSE, HYBRID, KINDS, WINDOWED, Call, load, words
 from orlop.engine import Drafting, Job, Model, make_job_plan
+from orlop.engine.speculation import Speculator
 from orlop.engine.speculation import drafter as drafters
+from orlop.engine.speculation.options import MOST_TOKENS
 from orlop.engine.speculation.prices import Prices
 from orlop.errors import DeviceError, PlanError, UsageError
 from orlop.machine import GIB
 from orlop.planner import Constraints, Workload
+from orlop.planner.drafter import CHUNK
 from orlop.planner.uses import memory_bars
 from orlop.runtime import Cpu, Settings, Stage, start
 from orlop.text.grammar import Grammar
@@ -37,6 +40,7 @@ def always_worth_it(monkeypatch):
     So replies that share steps must be long enough to draft in any order.
     """
     monkeypatch.setattr(Prices, "best", lambda _, chances, overhead=0: (len(chances), len(chances)))
+    monkeypatch.setattr(Speculator, "_repays_reading", lambda *_: True)
 
 
 @cache
@@ -177,6 +181,34 @@ def test_a_reply_that_stops_inside_a_draft_is_reused_by_the_next_turn():
         assert (call.reply, call.cached) == (later, len(PROMPT) + 5)
 
 
+def test_a_drafter_reads_a_chunk_between_two_steps_and_stays_in_its_trained_context(monkeypatch):
+    lengths, draft = [0], drafters.Drafter.draft
+
+    def watched(self, depths, clock):
+        self._trained_context = 620
+        drafts = draft(self, depths, clock)
+        lengths.append(len(self._tracks[0].tokens))
+        return drafts
+
+    monkeypatch.setattr(drafters.Drafter, "draft", watched)
+    metrics = compare(DENSE, by_model(DENSE), [(words(5, 530), 120, {})], context=1024)
+    assert lengths[:3] == [0, CHUNK, 2 * CHUNK]
+    assert 530 < max(lengths) < 620
+    assert metrics.accepted_tokens > 40
+
+
+def test_lookup_drafts_where_the_drafter_is_unsure(monkeypatch):
+    monkeypatch.setattr(Speculator, "_run", lambda _, count: [1.0] * count)
+    unsure = Drafting(model=tiny(DENSE), least_probability=1)
+    assert compare(DENSE, unsure, [(PROMPT, 60, {"logit_bias": FEW_WORDS})]).accepted_tokens > 0
+
+
+def test_a_least_length_beyond_the_longest_asks_for_whole_drafts():
+    whole = Drafting(least_tokens=48, most_tokens=64)
+    drafted = compare(DENSE, whole, [(PROMPT, 90, {"logit_bias": FEW_WORDS})]).drafted_tokens
+    assert drafted > 0 and drafted % MOST_TOKENS == 0
+
+
 def test_replies_go_on_without_a_drafter_that_fails(monkeypatch, caplog):
     def fail(*_):
         raise DeviceError("it broke")
@@ -230,6 +262,9 @@ def test_what_cannot_draft_is_named(caplog):
         model.with_drafter(Drafting(model=hollow(DENSE, 2).file.paths[0]))
     with pytest.raises(UsageError, match="-md"):
         orlop.plan(tiny(DENSE), spec_type="draft-simple")
+    with pytest.raises(UsageError, match="give a string"):
+        orlop.plan(tiny(DENSE), spec_type=["ngram"])
+    assert Drafting.named(None, tiny(DENSE), most_tokens=0) == replace(OFF, most_tokens=0)
     assert orlop.plan(tiny(DENSE), spec_type="draft-mtp,draft-eagle3").to_dict()["drafter"] is None
     assert "has no nextn block" in caplog.text
     assert "draft-eagle3 is skipped" in caplog.text

@@ -65,8 +65,9 @@ def _speculator(
     if placed is not None and model.nextn is not None:
         drafter = BlockDrafter(runtime.drafter(), placed.settings, least, model.nextn, runtime)
     elif placed is not None and model.drafter is not None:
-        token_ids = min(model.dry_run.program.vocabulary, model.drafter.program.vocabulary)
-        drafter = Drafter(runtime.drafter(), placed.settings, token_ids, least)
+        small = model.drafter.program
+        known = min(model.dry_run.program.vocabulary, small.vocabulary)
+        drafter = Drafter(runtime.drafter(), placed.settings, small.trained_context, known, least)
     rows = runtime.attempt_rows()
     if drafter is not None and not rows:
         log.warning("The drafter is idle, because a step has no room for its tokens; raise -ub.")

@@ -31,12 +31,22 @@ class Track:
 
 class Drafter:
     def __init__(
-        self, runtime: _core.Runtime, settings: Settings, token_ids: int, least_probability: float
+        self,
+        runtime: _core.Runtime,
+        settings: Settings,
+        trained_context: int,
+        token_ids: int,
+        least_probability: float,
     ) -> None:
         """Both models know the tokens below `token_ids`."""
         self.step_s = math.inf
         """A recent time for one drafted token."""
+        self.read_s = math.inf
+        """And for one token of a backlog."""
+        self.behind = False
+        """Whether the last call of `draft` left part of a backlog unread."""
         self._runtime, self._settings, self._token_ids = runtime, settings, token_ids
+        self._trained_context = trained_context
         self._slots = settings.sequences // 2
         self._tracks = [Track() for _ in range(self._slots)]
         self._least_logprob = math.log(least_probability) if least_probability else None
@@ -47,18 +57,26 @@ class Drafter:
     def observe(self, rows: Mapping[Task, int], kept: Sequence[int]) -> None:
         """The model has just run so many `rows` of each task, which has not yet counted them."""
 
+    def backlog(self, task: Task) -> int:
+        """About how many tokens it must read before it can draft for the task."""
+        track = self._tracks[_slot(task)]
+        common = common_length(track.tokens, task.tokens[track.start :])
+        unread = len(task.tokens) - max(common and track.start + common, self._first_known(task))
+        return unread if unread < self._room(1) else self._room(1) // 3
+
     def draft(
         self, depths: Mapping[Task, int], clock: Callable[[], float]
     ) -> dict[Task, list[int]]:
-        """Up to so many tokens for each task."""
-        room = self._settings.context // len(depths)
-        drafts: dict[Task, list[int]] = {task: [] for task in depths}
+        """Up to so many tokens for each task that it has caught up with, or none if unsure."""
+        room, self.behind = self._room(len(depths)), False
+        drafts: dict[Task, list[int]] = {}
         if room < LEAST_CONTEXT:
             return drafts
         self._make_room(depths, room)
         tips: dict[Task, Rows | None] = {}
         for task in depths:
-            if self._catch_up(task):
+            if self._catch_up(task, clock):
+                drafts[task] = []
                 tips |= self._extend([task], drafts, depths)
         copies = {task: self._slots + _slot(task) for task in tips}
         for task, copy in copies.items():
@@ -69,8 +87,7 @@ class Drafter:
             hidden = [tip for tip in tips.values() if tip is not None]
             self._runtime.step(spans, np.concatenate(hidden) if hidden else None)
             tips = self._extend(list(tips), drafts, depths)
-            # It follows a fall at once and a rise slowly, since noise only ever adds time.
-            self.step_s = min(clock() - began, 1.1 * self.step_s)
+            self.step_s = _follow(self.step_s, clock() - began)
         for copy in copies.values():
             self._runtime.truncate(copy, 0)
         return drafts
@@ -89,6 +106,9 @@ class Drafter:
                 if len(drafts[task]) < depths[task] and token not in task.end_ids:
                     tips[task] = None if hidden is None else hidden[output : output + 1]
         return tips
+
+    def _room(self, tasks: int) -> int:
+        return min(self._settings.context // tasks, self._trained_context)
 
     def _make_room(self, tasks: Mapping[Task, int], room: int) -> None:
         """Cut each task's track to what it can go on from, and drop others' until the pool fits."""
@@ -116,17 +136,23 @@ class Drafter:
         self._runtime.truncate(slot, 0)
         self._tracks[slot] = Track(start)
 
-    def _catch_up(self, task: Task) -> bool:
-        """Run the tokens that its track lacks. False if there is none to draft from."""
-        track, end = self._tracks[_slot(task)], len(task.tokens)
-        starts = range(track.start + len(track.tokens), end, self._settings.chunk)
-        for start in starts:
-            piece = task.tokens[start : start + self._settings.chunk]
-            known = [token if token < self._token_ids else 0 for token in piece]
-            span = (_slot(task), known, int(start + len(piece) == end))
-            self._runtime.step([span], self._hidden(task, start, len(piece)))
-            track.tokens.extend(piece)
-        return bool(starts)
+    def _catch_up(self, task: Task, clock: Callable[[], float]) -> bool:
+        """Run one chunk of what its track lacks, so that no reply stalls. True if that was all."""
+        track = self._tracks[_slot(task)]
+        start = track.start + len(track.tokens)
+        piece = task.tokens[start : start + self._settings.chunk]
+        if not piece:
+            return False
+        known = [token if token < self._token_ids else 0 for token in piece]
+        began, done = clock(), start + len(piece) == len(task.tokens)
+        self._runtime.step([(_slot(task), known, int(done))], self._hidden(task, start, len(piece)))
+        if len(piece) > LEAST_CONTEXT:
+            self.read_s = _follow(self.read_s, (clock() - began) / len(piece))
+        elif len(piece) == 1:
+            self.step_s = _follow(self.step_s, clock() - began)
+        track.tokens.extend(piece)
+        self.behind |= not done
+        return done
 
     def _first_known(self, task: Task) -> int:
         return 0
@@ -166,7 +192,10 @@ class BlockDrafter(Drafter):
         nextn: Nextn,
         model: _core.Runtime,
     ) -> None:
-        super().__init__(runtime, settings, nextn.program.vocabulary, least_probability)
+        program = nextn.program
+        super().__init__(
+            runtime, settings, program.trained_context, program.vocabulary, least_probability
+        )
         self._nextn, self._model = nextn, model
         self._recent = [Recent(nextn.hidden_width) for _ in self._tracks]
 
@@ -193,6 +222,11 @@ class BlockDrafter(Drafter):
 
     def _own_hidden(self, count: int) -> Rows:
         return self._nextn.from_block(self._runtime.residuals(count))
+
+
+def _follow(recent_s: float, seconds: float) -> float:
+    """It follows a fall at once and a rise slowly, since noise only ever adds time."""
+    return min(seconds, 1.1 * recent_s)
 
 
 def _slot(task: Task) -> int:

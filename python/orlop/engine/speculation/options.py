@@ -50,9 +50,13 @@ class Drafting:
     @classmethod
     def named(cls, types: str | None, model: str | os.PathLike[str] | None, **limits: Any) -> Self:
         """`types` is a list of llama.cpp's names. Without one, lookup and any draft model work."""
+        if not isinstance(types, str | None):
+            raise UsageError(f"spec_type is {types!r}; give a string, such as '{LOOKUP},{NEXTN}'")
+        if limits.get("most_tokens") == 0:
+            return cls(lookup=False, **limits)
         if types is None:
             return cls(model=model, **limits)
-        names = {name.strip() for name in str(types).split(",")}
+        names = {name.strip() for name in types.split(",")}
         lookups = {name for name in names if name.partition("-")[0] == LOOKUP}
         for name in sorted(names - lookups - {NONE, MODEL, NEXTN}):
             log.warning(

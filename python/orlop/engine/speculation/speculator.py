@@ -15,8 +15,12 @@ from .prices import Prices
 log = logging.getLogger("orlop")
 
 DRAFTER_PRIOR, DRAFTER_MEMORY = 0.7, 24
-HOPEFUL_DRAFTER_STEP = 0.1
-"""Of a plain step, until one has been timed."""
+HOPEFUL_DRAFTER_STEP, HOPEFUL_READ = 0.1, 0.004
+"""What a drafted token and a token of backlog cost, in plain steps, until one has been timed."""
+HOPED_SAVING = 0.25
+"""A backlog is read if it costs less than this part of the rest of the reply."""
+USUAL_REPLY = 256
+"""A reply is taken to go on for so many tokens, or for as many as it has, if those are more."""
 TRIAL_SHARE = 0.008
 """The part of the time that may be lost in trying a drafter that has not been paying."""
 
@@ -46,14 +50,15 @@ class Speculator:
         chances = self._looked_up(limits) if self._options.lookup else {task: [] for task in tasks}
         if self._drafter is not None:
             self._from_drafter = self._ask_drafter(self._drafter, limits, chances, room, clock)
-            chances |= {task: self._run(len(draft)) for task, draft in self._from_drafter.items()}
+            chances |= {t: self._run(len(d)) for t, d in self._from_drafter.items() if d}
 
         ranked = _ranked(chances, room)
         count, _ = self._prices.best([chance for chance, _ in ranked])
         lengths = dict.fromkeys(tasks, 0)
         for _, task in ranked[:count]:
             lengths[task] += 1
-        drafts = {task: self._draft(task, length) for task, length in lengths.items()}
+        least = max(min(self._options.least_tokens, most), 1)
+        drafts = {t: self._draft(t, n) if n >= least else [] for t, n in lengths.items()}
         return drafts if any(drafts.values()) else {}
 
     def observe(self, rows: Mapping[Task, int], kept: Sequence[int]) -> None:
@@ -65,6 +70,8 @@ class Speculator:
         """After a step of replies alone, in which each task gained `kept` tokens."""
         self._prices.count(len(kept), drafted, seconds)
         for task, draft in self._from_drafter.items():
+            if not draft:
+                self._drafter_odds.count(False)
             # A draft that was not worth checking still shows whether its first token was right.
             for guess, token in zip(
                 draft, task.tokens[task.computed - kept[task] + 1 :], strict=False
@@ -72,11 +79,11 @@ class Speculator:
                 self._drafter_odds.count(guess == token)
                 if guess != token:
                     break
-        if self._from_drafter:
+        if self._drafting_s:
             worth_s = sum(kept.values()) / len(kept) * self._prices.plain_s
             self._trial_credit_s += worth_s - seconds - self._drafting_s
         self._trial_credit_s = min(self._trial_credit_s + TRIAL_SHARE * seconds, 0.0)
-        self._from_drafter = {}
+        self._from_drafter, self._drafting_s = {}, 0.0
 
     def interrupt(self) -> None:
         """A prompt has run."""
@@ -108,6 +115,7 @@ class Speculator:
         """For the tasks where it promises more than lookup, as deep as that pays."""
         prices = self._prices
         tasks = [t for t in limits if sum(self._run(limits[t])) > sum(looked_up[t])]
+        tasks = [task for task in tasks if self._repays_reading(drafter, task)]
         if not tasks:
             return {}
         timed = math.isfinite(drafter.step_s)
@@ -120,7 +128,7 @@ class Speculator:
             return prices.best([chance for chance, _ in _ranked(chances, room)], overhead)[1]
 
         depth = max(range(max(limits.values()) + 1), key=gain)
-        if not depth and self._trial_credit_s < 0:
+        if not depth and self._trial_credit_s < 0 and not drafter.behind:
             return {}
         # Only a second token shows what one costs.
         depth = max(depth, 1 if timed and depth else 2, self._options.least_tokens)
@@ -133,10 +141,14 @@ class Speculator:
         self._drafting_s = clock() - began
         return drafts
 
+    def _repays_reading(self, drafter: Drafter, task: Task) -> bool:
+        timed = math.isfinite(drafter.read_s)
+        price = drafter.read_s / self._prices.plain_s if timed else HOPEFUL_READ
+        rest = min(task.limit - task.generated, max(task.generated, USUAL_REPLY))
+        return price * drafter.backlog(task) < HOPED_SAVING * rest
+
     def _draft(self, task: Task, length: int) -> list[int]:
-        if length < max(self._options.least_tokens, 1):
-            return []
-        if task in self._from_drafter:
+        if self._from_drafter.get(task):
             return self._from_drafter[task][:length]
         return self._lookups[task].draft(length)
 
