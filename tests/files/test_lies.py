@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import orlop
+from files.builders import write_gguf
 from lying_headers import TOKENS, Size, lies, sound_header
 from orlop.files import header, open_model
 from orlop.files.metadata import Unbuilt
@@ -49,3 +50,8 @@ def test_a_name_cannot_write_to_the_terminal(tmp_path):
     path = write_hollow(tmp_path / "m.gguf", RawHeader({}, {"\x1b[2J": ("F32", (8,))}).encode())
     with pytest.raises(orlop.Error, match=r"'\\x1b\[2J' has control characters"):
         open_model(path)
+
+
+def test_the_models_name_is_one_short_line(tmp_path):
+    write_gguf(path := tmp_path / "m.gguf", keys={"general.name": "é\n\x1b[2J" * 100})
+    assert open_model(path).name == ("é  [2J" * 100)[:200]

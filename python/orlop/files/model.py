@@ -16,6 +16,7 @@ from orlop.files.metadata import Metadata
 from orlop.paths import user_path
 
 MAX_PARTS = 1 << 11
+MAX_SHOWN_NAME = 200
 MAX_TOKENS_WITHOUT_ROWS = 1 << 10
 """Some conversions list a few added tokens that the model has no embedding for."""
 
@@ -111,9 +112,13 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
         metadata=metadata,
         tensors=tensors,
         architecture=metadata["general.architecture"],
-        name=name if isinstance(name, str) and name else paths[0].stem,
+        name=_one_line(name if isinstance(name, str) and name else paths[0].stem),
         size_bytes=sum(header.size_bytes for header in headers),
     )
+
+
+def _one_line(name: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in name[:MAX_SHOWN_NAME])
 
 
 def _read_parts(path: Path) -> tuple[list[Path], list[Header]]:
