@@ -238,6 +238,7 @@ def test_a_saved_plan_is_checked():
         ({"format": 2}, EXPERTS, machine, "format"),
         ({"chunk": "big"}, EXPERTS, machine, "no valid 'chunk'"),
         ({"chunk": 0}, EXPERTS, machine, "contradicts"),
+        ({"chunk": 1 << 16, "context": 1 << 20}, EXPERTS, machine, "chunk is above"),
         ({"layers": saved["layers"] * 2}, EXPERTS, machine, "contradicts"),
         ({"output_device": None}, EXPERTS, machine, "cannot run"),
     ]:

@@ -20,6 +20,8 @@ from .wishes import Constraints, Workload
 T = TypeVar("T")
 
 AGAIN = "make a new one with `orlop plan --json`"
+LARGEST_CHUNK = 1 << 15
+"""The runtime's limit."""
 SLACK = 0.03
 """Free VRAM drifts, so a cache may give up this share of the card before a plan is refused."""
 
@@ -46,6 +48,8 @@ def restore_plan(
     contradiction = PlanError(f"the saved plan contradicts itself or the model; {AGAIN}")
     if len(layers) + 1 != len(fitter.costs) or not workload.sequences <= chunk <= workload.context:
         raise contradiction
+    if chunk > LARGEST_CHUNK:
+        raise PlanError(f"the saved plan's chunk is above {LARGEST_CHUNK} tokens; {AGAIN}")
     route = _route(saved, machine, fitter.cuts())
     if workload.exact and route[0][0] is None and len(route) > 1:
         raise contradiction
