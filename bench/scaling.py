@@ -59,7 +59,9 @@ def peak_mib(server: Server) -> float:
 def measure(model: Path, load: Load) -> tuple[float, float, float]:
     """Seconds for the first turn and for a later one, and the process's peak memory."""
     trained = f"qwen35.context_length=int:{CONTEXT}"
-    flags = ("-dev", "none", "-c", CONTEXT, "-np", load.slots, "--override-kv", trained)
+    flags = ["-dev", "none", "-c", CONTEXT, "-np", load.slots, "--override-kv", trained]
+    # Drafts from synthetic text would only add noise.
+    flags += ["--spec-type", "none"]
     with Server(model, *flags, timeout_s=1200) as server, ThreadPoolExecutor(load.slots) as clients:
         rng, times_s = random.Random(0), []
         bodies = [conversation(server, load, rng) for _ in range(load.slots)]
