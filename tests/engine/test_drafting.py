@@ -80,3 +80,14 @@ def test_a_long_prompt_is_read_only_for_a_reply_that_can_repay_it(count, is_read
     end = bench.end(bench.run(text(0, 3000), count))
     assert (bench.drafter.seconds > 0) == (end.drafted_tokens > 0) == is_read
     assert end.decode_s < (0.5 if is_read else 1) * count
+
+
+def test_a_bad_opening_does_not_waste_the_prompt_that_was_read():
+    bench = Bench(pool=4096, drafts=0.0, row_s=0.1, draft_s=0.05)
+    bench.drafter.read_s = 0.01
+    task = bench.submit(text(0, 2500), TOKENS)
+    while task.generated < 100:
+        bench.tick()
+    bench.drafter.right = 0.95
+    bench.drain()
+    assert bench.end(task).decode_s < 0.8 * TOKENS

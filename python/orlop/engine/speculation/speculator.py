@@ -9,7 +9,7 @@ from ..task import Task
 from .drafter import Drafter
 from .lookup import Lookup, MatchOdds
 from .odds import Odds, in_a_row
-from .options import Drafting
+from .options import LEAST_CONTEXT, Drafting
 from .prices import Prices
 
 log = logging.getLogger("orlop")
@@ -130,6 +130,8 @@ class Speculator:
         depth = max(range(max(limits.values()) + 1), key=gain)
         if not depth and self._trial_credit_s < 0 and not drafter.behind:
             return {}
+        # Charging a hopeful drafter for its backlog would put off its trials for the whole reply.
+        is_free = depth > 0 and any(drafter.backlog(task) > LEAST_CONTEXT for task in tasks)
         # Only a second token shows what one costs.
         depth = max(depth, 1 if timed and depth else 2, self._options.least_tokens)
         began = clock()
@@ -138,7 +140,7 @@ class Speculator:
         except Error as error:
             log.warning(f"Going on without the drafter, which failed: {error}")
             self._drafter, drafts = None, {}
-        self._drafting_s = clock() - began
+        self._drafting_s = 0.0 if is_free else clock() - began
         return drafts
 
     def _repays_reading(self, drafter: Drafter, task: Task) -> bool:
