@@ -59,9 +59,11 @@ def holdings(backend):
     return same, near
 
 
-def test_loading_and_closing_fifty_times_leaks_nothing(backend, card, tmp_path):
+def test_loading_and_closing_fifty_times_leaks_nothing(backend, card, tmp_path, monkeypatch):
     """Rounds take turns: an engine is closed or just dropped, with a stream left half read."""
     placement = Placement(EXPERTS, CACHED | HOST_KV)
+    # pathlib interns short-lived names, which now and then doubles Python's table of them: 1.9 MB.
+    monkeypatch.setattr(sys, "intern", str)
 
     def use(number):
         before = set(threading.enumerate())
