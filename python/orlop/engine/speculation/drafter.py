@@ -61,8 +61,9 @@ class Drafter:
         """About how many tokens it must read before it can draft for the task."""
         track = self._tracks[_slot(task)]
         common = common_length(track.tokens, task.tokens[track.start :])
-        unread = len(task.tokens) - max(common and track.start + common, self._first_known(task))
-        return unread if unread < self._room(1) else self._room(1) // 3
+        read = track.start + common if common else 0
+        unread, room = len(task.tokens) - max(read, self._first_known(task)), self._room(1)
+        return unread if unread < room else room // 3
 
     def draft(
         self, depths: Mapping[Task, int], clock: Callable[[], float]

@@ -115,7 +115,8 @@ class Speculator:
         """For the tasks where it promises more than lookup, as deep as that pays."""
         prices = self._prices
         tasks = [t for t in limits if sum(self._run(limits[t])) > sum(looked_up[t])]
-        tasks = [task for task in tasks if self._repays_reading(drafter, task)]
+        backlogs = {task: drafter.backlog(task) for task in tasks}
+        tasks = [task for task in tasks if self._repays_reading(drafter, task, backlogs[task])]
         if not tasks:
             return {}
         timed = math.isfinite(drafter.step_s)
@@ -131,7 +132,7 @@ class Speculator:
         if not depth and self._trial_credit_s < 0 and not drafter.behind:
             return {}
         # Charging a hopeful drafter for its backlog would put off its trials for the whole reply.
-        is_free = depth > 0 and any(drafter.backlog(task) > LEAST_CONTEXT for task in tasks)
+        is_free = depth > 0 and any(backlogs[task] > LEAST_CONTEXT for task in tasks)
         # Only a second token shows what one costs.
         depth = max(depth, 1 if timed and depth else 2, self._options.least_tokens)
         began = clock()
@@ -143,11 +144,11 @@ class Speculator:
         self._drafting_s = 0.0 if is_free else clock() - began
         return drafts
 
-    def _repays_reading(self, drafter: Drafter, task: Task) -> bool:
+    def _repays_reading(self, drafter: Drafter, task: Task, backlog: int) -> bool:
         timed = math.isfinite(drafter.read_s)
         price = drafter.read_s / self._prices.plain_s if timed else HOPEFUL_READ
         rest = min(task.limit - task.generated, max(task.generated, USUAL_REPLY))
-        return price * drafter.backlog(task) < HOPED_SAVING * rest
+        return price * backlog < HOPED_SAVING * rest
 
     def _draft(self, task: Task, length: int) -> list[int]:
         if self._from_drafter.get(task):
