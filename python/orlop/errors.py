@@ -1,6 +1,11 @@
 """Every expected failure. A message is one line: the cause, then the way out."""
 
 
+def printable(text: str) -> str:
+    """One line with no control codes: names come from files that anyone may have written."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 class Error(Exception):
     """Base of all errors that orlop raises on purpose."""
 

@@ -8,11 +8,11 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ..errors import Error
+from ..errors import Error, printable
 from ..interrupts import INTERRUPTED
 from . import bench, doctor, plan, probe, run, serve
 from .options import with_groups
-from .terminal import printable, show_notices
+from .terminal import show_notices
 
 PIPE_CLOSED = 141
 

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ..errors import printable
 from .options import Json, Planning, Source, option
-from .terminal import Meter, printable
+from .terminal import Meter
 
 
 def bench(

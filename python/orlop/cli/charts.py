@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from .terminal import printable
+from ..errors import printable
 
 COLOURS = ("#2a78d6", "#d9662b", "#1b9e77", "#9467bd", "#c2417f")
 WIDTH, HEIGHT = 640, 320

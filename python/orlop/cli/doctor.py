@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict
 
+from ..errors import printable
 from .options import Json
-from .terminal import printable
 
 
 def doctor(as_json: Json = False) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
+from ..errors import printable
 from ..planner import Plan, explain
 from ..planner.advice import Change
 from ..planner.cost import CostModel
 from ..planner.uses import memory_bars
-from .terminal import printable
 
 BAR_WIDTH = 60
 # Each use has its own character, so that a bar reads without colour.

@@ -7,17 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ..errors import printable
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 QUIET_S = 0.2
 """Work that ends sooner is not worth a bar."""
 LOG_INTERVAL_S = 10
-
-
-def printable(text: str) -> str:
-    """One line with no control codes: names come from files that anyone may have written."""
-    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def notice(text: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from orlop.errors import FileError, UnsupportedError
+from orlop.errors import FileError, UnsupportedError, printable
 from orlop.files import ollama
 from orlop.files.foreign import describe_companion
 from orlop.files.header import Allowance, Header, TensorInfo, read_header
@@ -107,18 +107,15 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
             f"{table.shape[0]} rows; download or convert the model again"
         )
     name = metadata.get("general.name")
+    name = name if isinstance(name, str) and name else paths[0].stem
     return ModelFile(
         paths=paths,
         metadata=metadata,
         tensors=tensors,
         architecture=metadata["general.architecture"],
-        name=_one_line(name if isinstance(name, str) and name else paths[0].stem),
+        name=printable(name[:MAX_SHOWN_NAME]),
         size_bytes=sum(header.size_bytes for header in headers),
     )
-
-
-def _one_line(name: str) -> str:
-    return "".join(char if char.isprintable() else " " for char in name[:MAX_SHOWN_NAME])
 
 
 def _read_parts(path: Path) -> tuple[list[Path], list[Header]]:
