@@ -7,7 +7,6 @@ judged, because attention over a new prompt is quadratic in any engine.
 
 import argparse
 import random
-import re
 import statistics
 import sys
 import tempfile
@@ -51,11 +50,6 @@ def conversation(server: Server, load: Load, rng: random.Random) -> Json:
     return {"messages": messages, "tools": tools, "max_tokens": 16, "seed": 0}
 
 
-def peak_mib(server: Server) -> float:
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
-
-
 def measure(model: Path, load: Load) -> tuple[float, float, float]:
     """Seconds for the first turn and for a later one, and the process's peak memory."""
     trained = f"qwen35.context_length=int:{CONTEXT}"
@@ -73,7 +67,7 @@ def measure(model: Path, load: Load) -> tuple[float, float, float]:
             times_s.append(time.perf_counter() - began)
             for body in bodies:
                 body["messages"].append({"role": "assistant", "content": "Done."})
-        return times_s[0], statistics.median(times_s[1:]), peak_mib(server)
+        return times_s[0], statistics.median(times_s[1:]), server.memory_bytes("VmHWM") / (1 << 20)
 
 
 def main() -> int:

@@ -161,6 +161,11 @@ class Server(Client):
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
+    def memory_bytes(self, field: str) -> int:
+        """`VmRSS` is what is resident now, and `VmHWM` its peak."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition(f"{field}:")[2].split()[0]) << 10
+
     def stop(self) -> int:
         """Send SIGTERM, and return the exit status. The log ends when the whole group has gone."""
         for number in (signal.SIGTERM, signal.SIGKILL):

@@ -45,10 +45,10 @@ class Soak:
         end = time.monotonic() + seconds
         with ThreadPoolExecutor(clients) as pool:
             work = [pool.submit(self._client, number, end, requests) for number in range(clients)]
-            resident = [self._resident_bytes()]
+            resident = [self.server.memory_bytes("VmRSS")]
             while not all(future.done() for future in work):
                 time.sleep(min(seconds / 200, 0.5))
-                resident.append(self._resident_bytes())
+                resident.append(self.server.memory_bytes("VmRSS"))
         outcomes = sum((future.result() for future in work), Counter[str]())
         half = (len(resident) + 1) // 2
         engine = self._emptied()
@@ -101,10 +101,6 @@ class Soak:
         earlier = self.replies.setdefault(prompt, tokens)
         if earlier[: len(tokens)] != tokens[: len(earlier)]:
             raise RuntimeError(f"a reply changed from {earlier} to {tokens}")
-
-    def _resident_bytes(self) -> int:
-        status = Path(f"/proc/{self.server.process.pid}/status").read_text()
-        return int(status.partition("VmRSS:")[2].split()[0]) << 10
 
     def _emptied(self) -> Json:
         for slot in self.server.call("/slots"):
