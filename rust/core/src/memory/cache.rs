@@ -13,6 +13,10 @@ const QUICK_DECAY: f32 = 0.93;
 const SLOW_DECAY: f32 = 0.998;
 const SLOW_WEIGHT: f32 = 0.15;
 
+/// An expert whose layer runs next is worth this share more than one whose layer has just run,
+/// which cannot be missed for a whole token.
+const NEXT_LAYER_BONUS: f32 = 0.25;
+
 /// A copy in the background must be worth this much more than what it replaces.
 const ADMISSION_MARGIN: f32 = 1.3;
 
@@ -21,6 +25,7 @@ pub type Key = usize;
 
 #[derive(Clone, Copy, Default)]
 struct Entry {
+    layer: u32,
     quick: f32,
     slow: f32,
     /// Its slot, once it can be read there.
@@ -84,7 +89,8 @@ impl ExpertCache {
             });
             cache.classes[class].experts += experts;
             let keys = cache.entries.len()..cache.entries.len() + experts;
-            cache.entries.resize(keys.end, Entry::default());
+            let layer = cache.layers.len() as u32;
+            cache.entries.resize(keys.end, Entry { layer, ..Entry::default() });
             cache.layers.push(Layer { keys, class });
         }
         cache
@@ -176,14 +182,19 @@ impl ExpertCache {
     /// Up to `count` slots that could take an expert of `layer`, the least valuable last. This is
     /// the slow part of an eviction, and can be done before the request arrives.
     pub fn victims(&self, layer: usize, count: usize) -> Victims {
-        self.coldest(self.layers[layer].class, count)
+        let (now, layers) = (layer as u32, self.layers.len() as u32);
+        let bonus = NEXT_LAYER_BONUS / layers as f32;
+        self.coldest(self.layers[layer].class, count, |entry| {
+            let layers_ago = if entry.layer <= now { now } else { now + layers } - entry.layer;
+            entry.worth() * (1.0 + bonus * layers_ago as f32)
+        })
     }
 
-    fn coldest(&self, class: usize, count: usize) -> Victims {
+    fn coldest(&self, class: usize, count: usize, worth: impl Fn(&Entry) -> f32) -> Victims {
         let price = |(index, slot): (usize, &Slot)| match slot.holder.map(|key| &self.entries[key])
         {
             None => Some((-1.0, index)),
-            Some(entry) => (!entry.arriving).then(|| (entry.worth(), index)),
+            Some(entry) => (!entry.arriving).then(|| (worth(entry), index)),
         };
         let mut slots: Vec<_> =
             self.classes[class].slots.iter().enumerate().filter_map(price).collect();
@@ -227,7 +238,7 @@ impl ExpertCache {
             let Class { slot_bytes, experts, .. } = self.classes[class];
             let share = budget_bytes as f64 * experts as f64 / self.entries.len() as f64;
             let count = ((share / slot_bytes as f64).round() as usize).min(experts);
-            let mut victims = self.coldest(class, count);
+            let mut victims = self.coldest(class, count, Entry::worth);
             self.spare_chosen(&mut victims);
             let Some(&(floor, _)) = victims.slots.last() else { continue };
 
@@ -272,4 +283,25 @@ impl ExpertCache {
 pub struct Victims {
     class: usize,
     slots: Vec<(f32, usize)>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ExpertCache;
+
+    #[test]
+    fn of_equally_used_experts_the_one_whose_layer_ran_last_leaves() {
+        for now in 0..3 {
+            let mut cache = ExpertCache::new([(2, 1); 3]);
+            cache.grow(1..4);
+            let mut choose = |layer, expert: u32| {
+                let mut victims = cache.victims(layer, 1);
+                cache.request(layer, &[expert], 1);
+                cache.fetch(&mut victims, layer, expert as usize);
+            };
+            (0..3).for_each(|layer| choose(layer, 0));
+            choose(now, 1);
+            assert!((0..3).all(|layer| cache.home(layer, 0).is_none() == (layer == now)));
+        }
+    }
 }
