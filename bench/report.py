@@ -83,7 +83,8 @@ def speed_table(results: dict[str, Result], plans: dict[str, Result]) -> str:
 
     def line(name: str) -> list[object]:
         row, limit = ROWS[name], results[name].get("limit", {}).get("decode_tps")
-        model = row.preset + (f", `{' '.join(row.flags)}`" if row.flags else "")
+        model = row.preset + (f", {row.layers} layers" if row.layers else "")
+        model += f", `{' '.join(row.flags)}`" if row.flags else ""
         return [
             *(name, model, f"{row.free_gib:g} GiB" if row.free_gib else "all", row.prompt),
             *(*cells(name, "decode_tps"), figure(limit) if limit else ""),

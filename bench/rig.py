@@ -26,9 +26,11 @@ from orlop.cli.charts import line_chart
 from orlop.engine import Job, Model, load_engine, make_job_plan
 from orlop.engine.benchmark import Size, benchmark, context_sweep
 from orlop.errors import Error, PlanError
-from orlop.machine import rig_tables
+from orlop.machine import Machine, probe, rig_tables
 from orlop.planner import Constraints, Plan, Workload, explain
+from orlop.planner.wishes import RANDOM_SKEW
 from orlop.progress import silent
+from orlop.runtime import Cuda
 from peer import DEFAULT_FLAGS, last_words, peer_speeds
 
 Row = dict[str, Any]
@@ -48,14 +50,30 @@ FILLER = (
 )
 
 
+def as_played(rig: Machine, player: Machine) -> Machine:
+    """An emulation imitates capacities and links. All other rates are those of its player."""
+    card = max(player.gpus, key=lambda gpu: gpu.free_bytes)
+    gpus = (replace(gpu, bandwidth_gbs=card.bandwidth_gbs, tflops=card.tflops) for gpu in rig.gpus)
+    host = replace(
+        player.host, free_bytes=rig.host.free_bytes, pin_limit_bytes=rig.host.pin_limit_bytes
+    )
+    return replace(rig, host=host, gpus=tuple(gpus))
+
+
 class Rig:
+    """The planner is told of the very machine and request that are measured."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         self.model = Model.open(args.model)
         self.size = Size(args.prompt, args.gen).within(self.model.dry_run.program.trained_context)
         context = args.context or self.size.prompt + self.size.generated
         limits = Constraints(threads=args.threads, cpu_share=not args.no_cpu_share)
-        self.job = Job.from_files(Workload(context), limits, emulate=args.emulate)
+        workload = Workload(context, prompt_tokens=self.size.prompt, skew=RANDOM_SKEW)
+        self.job = Job.from_files(workload, limits, emulate=args.emulate)
+        if (rig := self.job.rig) and any(type(it.device) is Cuda for it in self.job.machine().gpus):
+            player = probe.probe(args.threads or rig.host.cores)
+            self.job = replace(self.job, rig=as_played(rig, player))
         self.pick = self.plan()
         self.machine = self.pick.layout.machine
         self.shares = args.shares or (1.0,) * len(self.machine.gpus)

@@ -36,6 +36,8 @@ class Row:
     generated: int = GENERATED
     rig: Path | None = None
     """To emulate, in place of this machine."""
+    layers: int | None = None
+    """Fewer than the published model's, where the host cannot hold its file and its experts."""
 
     def tiny(self) -> "Row":
         """Brief, and on an emulated card, so that it runs anywhere."""
@@ -72,7 +74,7 @@ ROWS = {
     "R4": Row("qwen3-8b", 32000),
     "gemma4": Row("gemma4-26b-a4b", 4096, free_gib=8),
     "nemotron": Row("nemotron3-30b-a3b", 4096, free_gib=8),
-    "flash-next": Row("qwen3.8-flash-next", 4096, free_gib=11),
+    "flash-next": Row("qwen3.8-flash-next", 4096, free_gib=11, layers=24),
     "E1-sm75": replace(E1, sm75=True),
     "R1-sm75": replace(R1, sm75=True),
     "E1-link13": replace(E1, link_gbs=13),
@@ -84,6 +86,8 @@ ROWS = {
 
 def model_for(row: Row, folder: Path, *flags: str) -> Path:
     """`flags` are those of synth_gguf that make another file, such as --tiny."""
+    if row.layers and "--tiny" not in flags:
+        flags = (f"--layers={row.layers}", *flags)
     path = folder / f"{''.join((row.preset, *flags))}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)

@@ -272,3 +272,12 @@ def test_the_rig_benchmark_writes_figures_a_table_and_plots(monkeypatch, tmp_pat
     assert "slowest link first" in (tmp_path / "results.md").read_text()
     for name in ("split", "kv", "context"):
         assert ElementTree.parse(tmp_path / f"{name}.svg").find("{*}polyline") is not None
+
+
+def test_an_emulated_rig_is_planned_with_its_own_links_and_room_and_its_players_rates():
+    rig = read_rig(RIGS / "4070-3060.toml")
+    player = read_rig(RIGS.parent.parent / "bench" / "results" / "h200.toml")
+    played = rig_benchmark.as_played(rig, player)
+    assert [(gpu.link_gbs, gpu.tflops) for gpu in played.gpus] == [(24.5, 1070), (3.3, 1070)]
+    assert [gpu.free_bytes for gpu in played.gpus] == [gpu.free_bytes for gpu in rig.gpus]
+    assert (played.host.free_bytes, played.host.bandwidth_gbs) == (rig.host.free_bytes, 79.5)
