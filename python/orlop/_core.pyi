@@ -169,7 +169,10 @@ class Runtime:
     def advance(
         self, spans: Sequence[tuple[int, Sequence[int], int]], samplers: Sequence[Sampler | None]
     ) -> list[int | None]:
-        """`step`, then a token for each output that has a sampler. None where `sample` raises."""
+        """`step`, then `sample_all`."""
+
+    def sample_all(self, samplers: Sequence[Sampler | None]) -> list[int | None]:
+        """A token for each output that has a sampler. None where `sample` raises."""
 
     def logits(self) -> NDArray[np.float32]:
         """The last step's, as [outputs, vocabulary]."""

@@ -150,7 +150,10 @@ class _Bench:
         self.sequences = range(settings.sequences)
         self.vocabulary = model.dry_run.program.vocabulary
         self.random = np.random.default_rng(0)
-        self.sampler = make_sampler({"seed": 0}, model.file.metadata, settings.context)
+        self.samplers = [
+            make_sampler({"seed": seed}, model.file.metadata, settings.context)
+            for seed in self.sequences
+        ]
         devices = (part.stage.device for part in plan.layout.parts)
         self.ordinals = [device.ordinal for device in devices if isinstance(device, Cuda)]
         self.free_vram_bytes: list[int] = []
@@ -164,7 +167,7 @@ class _Bench:
         began = time.perf_counter()
         for sequence, prompt in enumerate(prompts):
             self._prefill(sequence, prompt)
-            self.runtime.sample(0, self.sampler)
+            self.runtime.sample(0, self.samplers[sequence])
             self.first_token_s = self.first_token_s or _process_age_s()
         prefill_s = time.perf_counter() - began
         self._note_vram()
@@ -199,9 +202,14 @@ class _Bench:
         began = time.perf_counter()
         for spans in steps:
             self.runtime.step(spans)
-            for output in self.sequences:
-                self.runtime.sample(output, self.sampler)
+            self._sample()
         return time.perf_counter() - began
+
+    def _sample(self) -> None:
+        """All outputs at once, as the scheduler does. One that failed says why when alone."""
+        for output, token in enumerate(self.runtime.sample_all(self.samplers)):
+            if token is None:
+                self.runtime.sample(output, self.samplers[output])
 
     def profile(self, decode_tps: float) -> dict[str, Any]:
         """One more run, with kernels timed in the last chunk and in some decode steps."""
@@ -224,8 +232,7 @@ class _Bench:
             else:
                 self.runtime.step(spans)
             began = time.perf_counter()
-            for output in self.sequences:
-                self.runtime.sample(output, self.sampler)
+            self._sample()
             sampling_s += (time.perf_counter() - began) / steps
 
         layout, step_s = self.layout, len(self.sequences) / decode_tps

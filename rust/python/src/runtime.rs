@@ -114,6 +114,12 @@ impl Sampler {
     }
 }
 
+type Samplers<'py> = Vec<Option<PyRefMut<'py, Sampler>>>;
+
+fn borrowed<'a>(samplers: &'a mut Samplers<'_>) -> Vec<Option<&'a mut sampler::Sampler>> {
+    samplers.iter_mut().map(|s| s.as_mut().map(|s| &mut s.0)).collect()
+}
+
 #[pyclass(frozen)]
 pub struct Runtime {
     model: Arc<Mutex<Option<runtime::Runtime>>>,
@@ -222,11 +228,15 @@ impl Runtime {
         &self,
         py: Python<'_>,
         spans: Spans,
-        mut samplers: Vec<Option<PyRefMut<'_, Sampler>>>,
+        mut samplers: Samplers<'_>,
     ) -> PyResult<Vec<Option<u32>>> {
-        let appends = appends(spans)?;
-        let samplers = samplers.iter_mut().map(|s| s.as_mut().map(|s| &mut s.0)).collect();
+        let (appends, samplers) = (appends(spans)?, borrowed(&mut samplers));
         self.with(py, |runtime| runtime.step(&appends).map(|()| runtime.sample_all(samplers)))
+    }
+
+    fn sample_all(&self, py: Python<'_>, mut samplers: Samplers<'_>) -> PyResult<Vec<Option<u32>>> {
+        let samplers = borrowed(&mut samplers);
+        self.with(py, |runtime| Ok(runtime.sample_all(samplers)))
     }
 
     fn profile<'py>(&self, py: Python<'py>, spans: Spans) -> PyResult<Bound<'py, PyAny>> {
