@@ -4,13 +4,13 @@
 // TOKENS inputs. The weights are mma's first operand, so each is decoded once per tile, by the one
 // lane that needs it. A lane's weight rows are neighbours, which makes its results one wide store.
 //
-// With STAGES, the warps of a block have different weight rows and share the inputs through that
-// many buffers of shared memory. With none, inputs come straight from the cache, and `split` warps
-// can share the columns of the same weight rows: a few tokens then still fill the chip.
+// The warps of a block share the inputs through STAGES buffers of shared memory. SPLIT neighbouring
+// warps have the same weight rows, and each takes one step of a *round*: a few tokens then still
+// fill the chip.
 //
 // Macros: TYPES (just one), GATE (a type, if there is a gate), HIDDEN (write halves, after
-// ACTIVATION), EXPERTS, RAGGED (outputs are no multiple of 4), COLUMNS, TOKENS, STAGES, THREADS,
-// PREFETCH_STEPS.
+// ACTIVATION), EXPERTS, RAGGED (outputs are no multiple of 4), COLUMNS, TOKENS, STAGES, SPLIT,
+// THREADS, BLOCKS (on one multiprocessor).
 // Grid: the blocks of all parts, by tiles.
 #include "matmul_tiles.cuh"
 #include "matmul_weights.cuh"
@@ -21,7 +21,6 @@ struct Matmul {
     const uint4 *halves;
     const u32 *order;
     const Tile *tiles;
-    u32 split, padding;
 };
 
 using Up = TYPES;
@@ -35,8 +34,17 @@ constexpr bool GATED = false;
 
 constexpr u32 CHUNKS = COLUMNS / 8, STEPS = (COLUMNS + STEP_COLUMNS - 1) / STEP_COLUMNS;
 constexpr u32 WARPS = THREADS / 32, LANE_OUTPUTS = GATED ? 2 : 4;
-// Eight lanes copy one token.
+constexpr u32 ROUNDS = (STEPS + SPLIT - 1) / SPLIT, ROUND_CHUNKS = SPLIT * STEP_CHUNKS;
+// Eight lanes copy one line.
 constexpr u32 COPIED_AT_ONCE = THREADS / 8;
+
+DEVICE u32 first_step() { return threadIdx.x / 32 % SPLIT; }
+
+// Past the last step, a warp repeats it with inputs of zero.
+DEVICE u32 step_in(u32 round) {
+    const u32 step = round * SPLIT + first_step();
+    return STEPS % SPLIT ? min(step, STEPS - 1) : step;
+}
 
 // Hidden rows are in sorted order; the first input and the last output are in the step's order.
 DEVICE u32 input_row(const Matmul &p, const Tile &tile, u32 token) {
@@ -49,31 +57,37 @@ DEVICE u32 output_row(const Matmul &p, const Tile &tile, u32 token) {
     return EXPERTS && !HIDDEN ? p.order[at] : at;
 }
 
-// A tile's inputs, passing through shared memory a step at a time.
+// A tile's inputs, passing through shared memory a round at a time. A *line* is what one token
+// has for one step.
 template <int GROUPS> struct StagedInputs {
-    static constexpr u32 PASSES = 8 * GROUPS / COPIED_AT_ONCE, STAGE = 8 * GROUPS * STEP_CHUNKS;
+    static constexpr u32 LINES = SPLIT * 8 * GROUPS, STAGE = LINES * STEP_CHUNKS;
+    static constexpr u32 PASSES = (LINES + COPIED_AT_ONCE - 1) / COPIED_AT_ONCE;
     // Where this lane copies from, and where it reads for `up` and for `gate`.
     u32 starts[PASSES], origins[2];
     const uint4 *current;
 
     // With any gap between runs, eight neighbouring lanes then read different banks.
-    static DEVICE u32 place(u32 token, u32 chunk) {
-        return token * STEP_CHUNKS + (chunk ^ (chunk & 8 ? 6 : 0) ^ token % 2);
+    static DEVICE u32 place(u32 line, u32 chunk) {
+        return line * STEP_CHUNKS + (chunk ^ (chunk & 8 ? 6 : 0) ^ line % 2);
     }
-    static DEVICE uint4 *stage(u32 step) {
-        return (uint4 *)dynamic_shared() + step % (STAGES ? STAGES : 1) * STAGE;
+    static DEVICE uint4 *stage(u32 round) {
+        return (uint4 *)dynamic_shared() + round % STAGES * STAGE;
+    }
+    static DEVICE u32 line_copied(int pass) { return threadIdx.x / 8 + pass * COPIED_AT_ONCE; }
+    static DEVICE u32 first_copied(int pass) {
+        return line_copied(pass) / (8 * GROUPS) % SPLIT * STEP_CHUNKS + threadIdx.x % 8;
     }
 
-    DEVICE void copy(const Matmul &p, u32 step) {
-        if (step < STEPS) {
+    DEVICE void copy(const Matmul &p, u32 round) {
+        if (round < ROUNDS && (LINES >= COPIED_AT_ONCE || line_copied(0) < LINES)) {
 #pragma unroll
             for (int i = 0; i < 2 * PASSES; i++) {
-                const u32 chunk = threadIdx.x % 8 + i % 2 * 8, at = step * STEP_CHUNKS + chunk;
-                const bool valid = CHUNKS % STEP_CHUNKS == 0 || at < CHUNKS;
-                copy_async(stage(step) + place(threadIdx.x / 8, chunk) +
+                const u32 chunk = threadIdx.x % 8 + i % 2 * 8, first = round * ROUND_CHUNKS;
+                const bool valid =
+                    CHUNKS % ROUND_CHUNKS == 0 || first + first_copied(i / 2) + i % 2 * 8 < CHUNKS;
+                copy_async(stage(round) + place(threadIdx.x / 8, chunk) +
                                i / 2 * COPIED_AT_ONCE * STEP_CHUNKS,
-                           valid ? p.halves + (starts[i / 2] + step * STEP_CHUNKS) + i % 2 * 8
-                                 : p.halves,
+                           valid ? p.halves + (starts[i / 2] + first) + i % 2 * 8 : p.halves,
                            valid);
             }
         }
@@ -82,49 +96,30 @@ template <int GROUPS> struct StagedInputs {
 
     DEVICE StagedInputs(const Matmul &p, const Tile &tile) {
 #pragma unroll
-        for (int i = 0; i < PASSES; i++)
-            starts[i] =
-                input_row(p, tile, threadIdx.x / 8 + i * COPIED_AT_ONCE) * CHUNKS + threadIdx.x % 8;
+        for (int i = 0; i < PASSES; i++) {
+            const u32 token = SPLIT > 1 ? line_copied(i) % (8 * GROUPS) : line_copied(i);
+            starts[i] = input_row(p, tile, token) * CHUNKS + first_copied(i);
+        }
         // Shuffling a value to its own lane hides its bits from the compiler, which would otherwise
         // compute each read's address apart instead of using constant offsets.
-        const u32 lane = threadIdx.x % 32;
-        origins[0] = __shfl_sync(ALL_LANES, place(lane / 4, first_chunk<Up>()), lane);
-        origins[1] = place(lane / 4, first_chunk<Gate>());
+        const u32 lane = threadIdx.x % 32, line = first_step() * 8 * GROUPS + lane / 4;
+        origins[0] = __shfl_sync(ALL_LANES, place(line, first_chunk<Up>()), lane);
+        origins[1] = place(line, first_chunk<Gate>());
 #pragma unroll 1
-        for (int step = 0; step < STAGES - 1; step++) copy(p, step);
+        for (int round = 0; round < STAGES - 1; round++) copy(p, round);
     }
 
     // The barrier also tells that all warps have left the buffer that is filled next.
-    DEVICE void advance(const Matmul &p, u32 step) {
-        await_copies<(STAGES > 2 ? STAGES - 2 : 0)>();
+    DEVICE void advance(const Matmul &p, u32 round) {
+        await_copies<STAGES - 2>();
         __syncthreads();
-        copy(p, step + STAGES - 1);
-        current = stage(step);
+        copy(p, round + STAGES - 1);
+        current = stage(round);
     }
 
     template <class Q> DEVICE uint4 get(int group, int i) const {
         const u32 at = origins[Q::GAP != Up::GAP] ^ place(0, later_chunk<Q>(i));
         return (current + at)[8 * group * int(STEP_CHUNKS)];
-    }
-};
-
-template <int GROUPS> struct DirectInputs {
-    const uint4 *rows[GROUPS];
-    u32 first;
-
-    DEVICE DirectInputs(const Matmul &p, const Tile &tile) {
-#pragma unroll
-        for (int group = 0; group < GROUPS; group++)
-            rows[group] =
-                p.halves + u64(input_row(p, tile, 8 * group + threadIdx.x % 32 / 4)) * CHUNKS;
-    }
-
-    DEVICE void advance(const Matmul &, u32 step) { first = step * STEP_CHUNKS; }
-
-    template <class Q> DEVICE uint4 get(int group, int i) const {
-        const u32 chunk = first + first_chunk<Q>();
-        const bool valid = CHUNKS % STEP_CHUNKS == 0 || chunk + later_chunk<Q>(i) < CHUNKS;
-        return valid ? (rows[group] + chunk)[later_chunk<Q>(i)] : make_uint4(0, 0, 0, 0);
     }
 };
 
@@ -137,15 +132,16 @@ template <int GROUPS> struct Sums {
         return of[group][row / 2][row % 2 * 2 + token];
     }
 
-    // Leaves the total with the first of each `split` warps.
-    DEVICE void gather(u32 split) {
+    // Leaves the total with the first of each SPLIT warps. The sums take the place of the inputs.
+    DEVICE void gather() {
         float *mine = (float *)dynamic_shared() + threadIdx.x, *flat = &of[0][0][0];
+        __syncthreads();
 #pragma unroll
         for (int i = 0; i < 8 * GROUPS; i++) mine[i * THREADS] = flat[i];
         __syncthreads();
-        if (threadIdx.x / 32 % split) return;
+        if (first_step()) return;
 #pragma unroll 1
-        for (u32 other = 1; other < split; other++) {
+        for (u32 other = 1; other < SPLIT; other++) {
 #pragma unroll
             for (int i = 0; i < 8 * GROUPS; i++) flat[i] += mine[i * THREADS + 32 * other];
         }
@@ -219,7 +215,7 @@ DEVICE void multiply(float (&sums)[4], uint4 first_row, uint4 second_row, uint4 
 
 template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
     // An expert's last tile is seldom full.
-    if constexpr (EXPERTS && 4 * GROUPS >= (STAGES ? COPIED_AT_ONCE : 8))
+    if constexpr (EXPERTS && 16 * GROUPS >= TOKENS && GROUPS > 1)
         if (tile.count <= 4 * GROUPS) return run<GROUPS / 2>(p, tile);
 
     const Part &part = EXPERTS || HIDDEN ? p.product.parts[0] : p.product.part_of(blockIdx.x);
@@ -227,16 +223,14 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
     const Weights first = locate(part.matrix, tile.expert, base);
     const Weights second = GATED ? locate(p.product.gate, tile.expert, base) : first;
 
-    const u32 split = STAGES ? 1 : p.split,
-              warp = (blockIdx.x - part.first_block) * WARPS + threadIdx.x / 32;
-    const u32 output = (warp / split * 8 + threadIdx.x % 32 / 4) * LANE_OUTPUTS;
+    const u32 warp = (blockIdx.x - part.first_block) * WARPS + threadIdx.x / 32;
+    const u32 output = (warp / SPLIT * 8 + threadIdx.x % 32 / 4) * LANE_OUTPUTS;
     // Lanes past the last weight row repeat it. Whole groups keep their rows a fixed distance
     // apart.
     const auto weight_row = [&](int i) -> u64 {
         return RAGGED ? min(output + i % LANE_OUTPUTS, part.outputs - 1)
                       : u64(min(output, part.outputs - LANE_OUTPUTS)) + i % LANE_OUTPUTS;
     };
-    const u32 begin = warp % split * STEPS / split, end = (warp % split + 1) * STEPS / split;
 
     Fragments<Up> a[2];
     Fragments<Gate> b[2];
@@ -244,31 +238,17 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
     for (int i = 0; i < 2; i++) {
         a[i].row = first.data + weight_row(i) * ROW_BYTES<Up>;
         b[i].row = second.data + weight_row(2 + i) * ROW_BYTES<Gate>;
-        a[i].load(begin);
-        b[i].load(begin);
+        a[i].load(step_in(0));
+        b[i].load(step_in(0));
     }
-    // The four lanes that share four weight rows prefetch one each.
-    const bool odd = threadIdx.x % 2, of_b = threadIdx.x & 2;
-    const u8 *ahead = of_b ? (odd ? b[1].row : b[0].row) : (odd ? a[1].row : a[0].row);
-    const auto prefetch = [&](u32 step) {
-        if (ROW_BYTES<Up> == ROW_BYTES<Gate> || !of_b) prefetch_step<Up>(ahead, step);
-        else prefetch_step<Gate>(ahead, step);
-    };
-#pragma unroll
-    for (int step = 1; step < PREFETCH_STEPS; step++) prefetch(begin + step);
     if (!EXPERTS) await_previous_kernel();
 
-#if STAGES
     StagedInputs<GROUPS> inputs(p, tile);
-#else
-    DirectInputs<GROUPS> inputs(p, tile);
-#endif
     Sums<GROUPS> sums;
 #pragma unroll 1
-    for (u32 step = begin; step < end; step++) {
-        const u32 next = min(step + 1, end - 1);
-        prefetch(step + PREFETCH_STEPS);
-        inputs.advance(p, step);
+    for (u32 round = 0; round < ROUNDS; round++) {
+        const u32 step = step_in(round), next = step_in(min(round + 1, ROUNDS - 1));
+        inputs.advance(p, round);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const uint4 w[4] = {a[0].take(i, step, next), a[1].take(i, step, next),
@@ -282,8 +262,8 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
             }
         }
     }
-    if (split > 1) sums.gather(split);
-    if (warp % split || output >= part.outputs) return;
+    if (SPLIT > 1) sums.gather();
+    if (first_step() || output >= part.outputs) return;
 
     const float bias[4] = {first.bias_of(weight_row(0)), first.bias_of(weight_row(1)),
                            second.bias_of(weight_row(2)), second.bias_of(weight_row(3))};
@@ -291,7 +271,7 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
     else store_floats(p, part, tile, output, sums, bias);
 }
 
-KERNEL(THREADS, 1) matmul(PARAMS(Matmul) p) {
+KERNEL(THREADS, BLOCKS) matmul(PARAMS(Matmul) p) {
     const u32 first = blockIdx.y * TOKENS;
     Tile tile = {0, first, min(p.product.rows - first, u32(TOKENS)), 0};
     if (EXPERTS) {

@@ -11,14 +11,14 @@ const WARPS: usize = 8;
 const MOST_STAGES: usize = 3;
 /// One token's halves for one step of 128 columns.
 const STEP_BYTES: usize = 256;
-/// Tokens in the largest tile whose inputs skip shared memory.
-const DIRECT_TOKENS: usize = 32;
+/// Tokens in the largest tile whose warps can share weight rows.
+const NARROW_TOKENS: usize = 32;
 /// A tile size is used only if its grid covers this share of the multiprocessors.
 const FILL_PERCENT: usize = 45;
 /// Experts take large tiles when they have more rows each than this, on average.
 const FEW_EXPERT_ROWS: usize = 8;
-/// How far ahead of their use weights are sent for.
-const PREFETCH_STEPS: usize = 4;
+/// Their tiles are uneven, so smaller blocks load the multiprocessors more evenly.
+const EXPERT_SPLIT: usize = 2;
 const PREPARE: &str = "matmul_prepare.cu";
 
 #[repr(C)]
@@ -53,7 +53,7 @@ pub struct Groups {
 
 impl Groups {
     pub fn scratch_bytes(pairs: usize, experts: usize) -> usize {
-        Self::order_bytes(pairs) + 16 * Self::max_tiles(pairs, experts, DIRECT_TOKENS)
+        Self::order_bytes(pairs) + 16 * Self::max_tiles(pairs, experts, NARROW_TOKENS)
     }
 
     fn order_bytes(pairs: usize) -> usize {
@@ -67,7 +67,7 @@ impl Groups {
     pub fn new(rows: usize, routing: Routing, matrices: &[Matrix], scratch: Addr) -> Self {
         let Routing { experts, used, choices, table } = routing;
         let few = rows.next_power_of_two() * used <= FEW_EXPERT_ROWS * experts;
-        let tile_rows = if few { DIRECT_TOKENS } else { most_tokens(matrices.iter().copied()) };
+        let tile_rows = if few { NARROW_TOKENS } else { most_tokens(matrices.iter().copied()) };
         Self {
             choices,
             table,
@@ -93,8 +93,6 @@ struct Params {
     halves: Addr,
     order: Addr,
     tiles: Addr,
-    split: u32,
-    padding: u32,
 }
 
 /// A tile's sums and the weights in flight must fit in the registers together.
@@ -114,35 +112,40 @@ pub fn launch(product: Product, halves: Addr, groups: Option<Groups>, gpu: &Gpu)
         100 * layout(1).1 * (rounded / tokens) >= FILL_PERCENT * gpu.multiprocessors
     };
     let tokens = groups.map(|groups| groups.tile_rows as usize).unwrap_or_else(|| {
-        let staged = [most_tokens(product.matrices()), 64].into_iter().find(|&n| fills(n));
-        staged.unwrap_or(rounded.clamp(DIRECT_TOKENS / 2, DIRECT_TOKENS))
+        let wide = [most_tokens(product.matrices()), 64].into_iter().find(|&n| fills(n));
+        wide.unwrap_or(rounded.clamp(NARROW_TOKENS / 2, NARROW_TOKENS))
     });
     let tiles = groups.map_or(product.rows.div_ceil(tokens), |groups| groups.max_tiles as usize);
 
-    let (mut stages, mut split) = (0, 1);
-    if tokens > DIRECT_TOKENS {
-        stages = (gpu.shared_bytes / (tokens * STEP_BYTES)).min(MOST_STAGES);
-    } else {
-        let most = WARPS.min(product.columns() / 256);
-        while 2 * split <= most && 4 * tiles * layout(split).1 < 3 * gpu.multiprocessors {
-            split *= 2;
-        }
+    let narrow = tokens <= NARROW_TOKENS;
+    let fitting = gpu.shared_bytes / (tokens * STEP_BYTES);
+    let stages = if narrow { 2 } else { fitting.min(MOST_STAGES) };
+    let wants_more = |split| match groups {
+        Some(_) => split < EXPERT_SPLIT,
+        None => rounded.div_ceil(tokens) * layout(split).1 < gpu.multiprocessors,
+    };
+    let most = WARPS.min(product.columns() / 256).min(fitting / stages);
+    let mut split = 1;
+    while narrow && 2 * split <= most && wants_more(split) {
+        split *= 2;
     }
+    // Pieces of floats need more than half of a multiprocessor's registers.
+    let resident = 1 + u8::from(narrow && !product.matrices().any(|it| it.quant.is_float()));
     let partial_sums_bytes = usize::from(split > 1) * 32 * WARPS * tokens * 4;
 
     let (params, blocks) = layout(split);
     let Groups { order, tiles: list, .. } = groups.unwrap_or_default();
-    let params =
-        Params { product: params, halves, order, tiles: list, split: split as u32, padding: 0 };
+    let params = Params { product: params, halves, order, tiles: list };
     let ragged = product.parts.iter().any(|(matrix, _)| matrix.rows % 4 != 0);
     product
         .unit("matmul.cu")
         .define("HIDDEN", u8::from(product.activation.is_some()))
         .define("RAGGED", u8::from(ragged))
         .define("TOKENS", tokens)
-        .define("PREFETCH_STEPS", PREFETCH_STEPS)
         .define("STAGES", stages)
+        .define("SPLIT", split)
+        .define("BLOCKS", resident)
         .define("THREADS", 32 * WARPS)
         .launch("matmul", [blocks, tiles, 1], 32 * WARPS, &params)
-        .with_shared(stages * tokens * STEP_BYTES + partial_sums_bytes)
+        .with_shared(partial_sums_bytes.max(stages * split * tokens * STEP_BYTES))
 }
