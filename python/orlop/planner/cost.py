@@ -257,6 +257,8 @@ class CostModel:
             shares = (efficiency.matmul, efficiency.expert_matmul, efficiency.attention)
         ramp_rows = 0 if gpu is None else efficiency.ramp_rows
         tokens = np.full(len(self.layout.costs), float(sequences or rows + ramp_rows))
+        dot_rows = 0 if gpu is None else min(sequences, efficiency.dot_rows)
+        dots_s = dot_rows * 2 * cost["dense_parameters"] / efficiency.dot_flops
         sequences = sequences or 1
         tokens[-1] = sequences
         seen = np.where(cost["window"], np.minimum(cost["window"], depth), depth)
@@ -277,8 +279,10 @@ class CostModel:
         )
         times = np.zeros((3, len(tokens)))
         times[2] = cost["launches"] * launch_s
-        for (read_bytes, row_flops), share in zip(kernels, shares, strict=True):
-            read_s, work_s = read_bytes / read_rate, tokens * row_flops / (peak * share)
+        least = (dots_s, 0.0, 0.0)
+        for (read_bytes, row_flops), share, least_s in zip(kernels, shares, least, strict=True):
+            read_s = read_bytes / read_rate
+            work_s = np.maximum(tokens * row_flops / (peak * share), least_s)
             times[:2] += read_s * (read_s >= work_s), work_s * (read_s < work_s)
         times[:, -1] *= head_share
         return running([*times, expert_bytes, kv_bytes, sequences * kv_flops])

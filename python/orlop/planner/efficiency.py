@@ -3,6 +3,7 @@
 Those marked as measured are in docs/performance.md. The rest are estimates.
 """
 
+import math
 from dataclasses import dataclass
 
 
@@ -55,6 +56,10 @@ class Efficiency:
     ramp_rows: float = 128
     """Small chunks fill a GPU's tiles badly: each costs as if it had this many more tokens."""
     cpu_at_bandwidth: bool = False
+    dot_flops: float = 21e12
+    """The most that a GPU does in decode's dense products. Measured on a card that it limits."""
+    dot_rows: int = 4
+    """More sequences go to tensor cores, which take about as long as for this many."""
 
 
 EXPECTED = Efficiency()
@@ -83,5 +88,6 @@ IDEAL = Efficiency(
     step_s=0,
     ramp_rows=0,
     cpu_at_bandwidth=True,
+    dot_flops=math.inf,
 )
 """The hardware's limit."""
