@@ -40,6 +40,9 @@ def compare_perplexity(args: argparse.Namespace) -> None:
             chosen = logits[np.arange(len(logits)), window[WINDOW // 2 + 1 :]]
             losses.append(np.log(np.exp(logits).sum(axis=1)) - chosen)
     ours = float(np.exp(np.mean(losses)))
+    if args.peer is None:
+        print(f"perplexity: orlop {ours:.3f}")
+        return
 
     options = ["-m", args.model, "-f", args.text, "-c", WINDOW, "--chunks", args.windows]
     report = peer(args.peer, "llama-perplexity", *options, "--no-escape")
@@ -67,12 +70,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=checks)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--peer", type=Path, required=True, help="llama.cpp's folder of programs")
+    parser.add_argument("--peer", type=Path, help="llama.cpp's folder of programs")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "LICENSE")
     parser.add_argument("--windows", type=int, default=4, help=f"of {WINDOW} tokens each")
     parser.add_argument("--emulate", type=Path, help="a rig for orlop to emulate")
     parser.add_argument("--threads", type=int, default=8)
     args = parser.parse_args()
+    if args.peer is None and args.check != "perplexity":
+        parser.error(f"the check {args.check} needs --peer")
     checks[args.check](args)
 
 
