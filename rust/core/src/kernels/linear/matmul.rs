@@ -129,9 +129,11 @@ pub fn launch(product: Product, halves: Addr, groups: Option<Groups>, gpu: &Gpu)
     while narrow && 2 * split <= most && wants_more(split) {
         split *= 2;
     }
-    // Pieces of floats need more than half of a multiprocessor's registers.
-    let resident = 1 + u8::from(narrow && !product.matrices().any(|it| it.quant.is_float()));
     let partial_sums_bytes = usize::from(split > 1) * 32 * WARPS * tokens * 4;
+    let shared_bytes = partial_sums_bytes.max(stages * split * tokens * STEP_BYTES);
+    // Pieces of floats need more than half of a multiprocessor's registers.
+    let floats = product.matrices().any(|matrix| matrix.quant.is_float());
+    let resident = 1 + u8::from(narrow && !floats && 2 * shared_bytes <= gpu.shared_bytes);
 
     let (params, blocks) = layout(split);
     let Groups { order, tiles: list, .. } = groups.unwrap_or_default();
@@ -147,5 +149,5 @@ pub fn launch(product: Product, halves: Addr, groups: Option<Groups>, gpu: &Gpu)
         .define("BLOCKS", resident)
         .define("THREADS", 32 * WARPS)
         .launch("matmul", [blocks, tiles, 1], 32 * WARPS, &params)
-        .with_shared(partial_sums_bytes.max(stages * split * tokens * STEP_BYTES))
+        .with_shared(shared_bytes)
 }
