@@ -43,6 +43,9 @@ class Row:
         """Brief, and on an emulated card, so that it runs anywhere."""
         return replace(self, prompt=128, generated=4, free_gib=None, rig=TINY_RIG)
 
+    def suits_peer(self) -> bool:
+        return self == Row(self.preset, self.prompt, self.free_gib, layers=self.layers)
+
     def shrunk(self, *command: object) -> list[str]:
         """The command, on a card with this row's free VRAM."""
         ballast = (sys.executable, HERE / "ballast.py", self.free_gib) if self.free_gib else ()
@@ -164,8 +167,7 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="measure the llama-bench of this folder instead")
     parser.add_argument("--tiny", action="store_true", help="try the commands on tiny models")
     args = parser.parse_args(sys.argv[1:split])
-    chosen = (ROWS[name] for name in args.rows)
-    if args.peer and any(row != Row(row.preset, row.prompt, row.free_gib) for row in chosen):
+    if args.peer and not all(ROWS[name].suits_peer() for name in args.rows):
         parser.error("--peer takes only rows that are a model, a prompt and free VRAM")
     failed = []
     for name in args.rows:
