@@ -16,7 +16,8 @@ from orlop.errors import DeviceError
 from planner.samples import DENSE, EXPERTS, HYBRID
 
 TRANSFERS = ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2")
-ALLOCATIONS = ("cuMemAlloc_v2", "cuMemHostRegister_v2")
+STACKS = "cuCtxSetLimit"
+ALLOCATIONS = ("cuMemAlloc_v2", "cuMemHostRegister_v2", STACKS)
 LAUNCH = "cuLaunchKernelEx"
 ROUNDING = 0.1
 """A lost prefix is computed again in other chunks, which moves log-probabilities by up to 0.04."""
@@ -85,6 +86,15 @@ def test_a_load_plans_again_or_says_why_it_failed(placement, caplog, subtests):
                     check(placement, ask(engine, SESSION[1]), expected)
                 assert "Planning again" in caplog.text or "MemHost" in calls[number]
             assert simulator.held() == before
+
+
+def test_the_kernels_stacks_are_taken_before_the_pool_and_never_by_a_launch(placement):
+    simulator.fail()
+    with placement.load() as engine:
+        ask(engine, SESSION[1])
+        calls = simulator.calls()
+    assert STACKS in calls
+    assert calls.index(STACKS) < calls.index("cuMemAlloc_v2")
 
 
 def test_a_session_loses_one_request_at_most_and_never_answers_wrongly(placement, subtests):

@@ -35,6 +35,17 @@ def test_an_expert_model_fills_a_small_card():
     assert result["host"]["pinned_bytes"] > 15 * GIB
 
 
+@pytest.mark.parametrize("vram_gib", [[11], [11, 8]])
+def test_every_card_keeps_room_to_map_all_that_is_pinned(vram_gib):
+    """Page tables take 8 bytes for each page, and the kernels up to 45 MiB."""
+    machine = desktop(*map(card, vram_gib), host_gib=128)
+    layout = plan("qwen3.8-flash-next", machine, 4352, shares=tuple(vram_gib)).layout
+    assert len(layout.parts) == len(vram_gib) and layout.pinned_bytes > 60 * GIB
+    for part, gpu in zip(layout.parts, machine.gpus, strict=True):
+        left_bytes = gpu.free_bytes - gpu.overhead_bytes - part.pool_bytes
+        assert left_bytes >= 45 * MIB + layout.pinned_bytes // 4096 * 8
+
+
 def test_a_model_that_fits_takes_only_what_it_needs():
     result = plan(EXPERTS, desktop(card(80)), 8192)
     (part,) = result.layout.parts
@@ -224,6 +235,18 @@ def test_a_saved_plan_comes_back_the_same(preset, vram_gib, limits):
     machine = desktop(*map(card, vram_gib))
     saved = plan(preset, machine, 4096, **limits).to_dict()
     assert restore(saved, preset, machine).to_dict() == {**saved, "notes": []}
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_a_plan_that_was_saved_with_the_least_reserve_opens(monkeypatch, resident):
+    preset, machine = "nemotron3-30b-a3b", desktop(card(80 if resident else 8))
+    with monkeypatch.context() as patch:
+        patch.setattr("orlop.planner.layout.KERNELS_BYTES", 0)
+        saved = plan(preset, machine, 4096).to_dict()
+    tight = replace(machine.gpus[0], free_bytes=saved["devices"][0]["peak_bytes"])
+    restored = restore(saved, preset, desktop(tight))
+    assert restored.to_dict()["layers"] == saved["layers"]
+    assert resident or restored.layout.gpu_peak_bytes(0) <= tight.free_bytes
 
 
 def test_a_saved_plan_is_checked():

@@ -62,8 +62,11 @@ using simulator::DEFAULT_SHARED_BYTES;
 using Clock = std::chrono::steady_clock;
 using Graph = std::vector<std::function<Result()>>;
 
+// What every kernel is said to need. As on a card, a launch grows a stack that is too small.
+constexpr int STACK_BYTES = 112;
+
 struct Context {
-    size_t used_bytes;
+    size_t used_bytes, stack_bytes;
 };
 
 struct Region {
@@ -195,6 +198,7 @@ void simulator_configure(int new_arch, int new_shared_bytes, int devices, size_t
     shared_bytes = new_shared_bytes;
     device_count = std::min(devices, MAX_DEVICES);
     capacity_bytes = memory_bytes;
+    for (Context &context : contexts) context.stack_bytes = 0;
     sticky = SUCCESS;
     failing_call = SIZE_MAX;
 }
@@ -267,7 +271,18 @@ Result cuDevicePrimaryCtxRetain(Context **context, int device) {
 
 Result cuDevicePrimaryCtxRelease_v2(int device) { return known(device); }
 Result cuCtxSetCurrent(Context *context) { return give(&current, context); }
-Result cuCtxSetLimit(int, size_t) { return ready(); }
+
+Result cuCtxGetLimit(size_t *bytes, int) {
+    TRY(ready());
+    return give(bytes, current->stack_bytes);
+}
+
+Result cuCtxSetLimit(int, size_t bytes) {
+    TRY(ready());
+    if (bytes > current->stack_bytes) MAY_FAIL(OUT_OF_MEMORY);
+    return give(&current->stack_bytes, bytes);
+}
+
 Result cuCtxSynchronize() { return ready(); }
 
 Result cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
@@ -411,6 +426,11 @@ Result cuModuleGetFunction(Function **function, Module *module, const char *name
     return give(function, &module->functions.insert({name, {kernel, module->owner}}).first->second);
 }
 
+Result cuFuncGetAttribute(int *value, int attribute, Function *) {
+    enum { LOCAL_BYTES = 3 };
+    return attribute == LOCAL_BYTES ? give(value, STACK_BYTES) : INVALID_VALUE;
+}
+
 Result cuFuncSetAttribute(Function *function, int attribute, int value) {
     enum { MAX_DYNAMIC_SHARED = 8, SHARED_CARVEOUT = 9 };
     if (attribute == SHARED_CARVEOUT) return SUCCESS;
@@ -425,6 +445,7 @@ Result cuLaunchKernelEx(const LaunchConfig *config, Function *function, void **s
     MAY_FAIL(UNKNOWN);
     TRY(ready());
     if (function->owner != current) return refuse(INVALID_HANDLE, "a kernel of another context");
+    if (current->stack_bytes < STACK_BYTES) TRY(cuCtxSetLimit(0, STACK_BYTES));
     if (config->block.y != 1 || config->block.z != 1)
         return refuse(INVALID_VALUE, "the simulator's blocks have one dimension");
     simulator::Launch launch = {function->kernel,

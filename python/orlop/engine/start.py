@@ -79,7 +79,8 @@ def _smaller(layout: Layout, share: float, host_refused: bool) -> Machine:
         free_bytes = layout.host_needed_bytes - round(share * allocated_bytes)
         return replace(machine, host=replace(machine.host, free_bytes=free_bytes))
     for index, pool_bytes in on_gpus.items():
-        gpus[index] = with_pool_room(gpus[index], round((1 - share) * pool_bytes))
+        room_bytes = round((1 - share) * pool_bytes)
+        gpus[index] = with_pool_room(gpus[index], room_bytes, layout.mappable_bytes)
     return replace(machine, gpus=tuple(gpus))
 
 

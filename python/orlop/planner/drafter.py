@@ -7,7 +7,7 @@ from ..errors import PlanError
 from ..machine import Machine
 from ..runtime import Cpu, DryRun, Settings, Stage
 from .explain import card_name, size
-from .layout import DrafterPart, Layout, Part, pool_room_bytes
+from .layout import DrafterPart, Layout, Part
 from .plan import Plan
 from .process import Process
 
@@ -69,7 +69,7 @@ def _place(wish: DrafterWish, alone: Layout, lent: set[str]) -> DrafterPart:
     drafter = DrafterPart(
         settings, part, hidden_bytes or Process.running(model.program).tables_bytes
     )
-    room_bytes = machine.host.free_bytes if gpu is None else pool_room_bytes(machine.gpus[gpu])
+    room_bytes = machine.host.free_bytes if gpu is None else alone.room_bytes(gpu)
     if part.pool_bytes > room_bytes or drafter.host_bytes >= machine.host.free_bytes:
         other = "" if gpu is None else ", or run it on the CPU with -ngld 0"
         raise PlanError(

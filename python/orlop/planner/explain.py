@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..machine import GIB, MIB, Machine
 from ..runtime import DryRun
 from .cost import CostModel
-from .layout import Layout, Part, pool_room_bytes
+from .layout import Layout, Part
 from .search import Search
 from .wishes import Constraints, Workload
 
@@ -101,7 +101,7 @@ def unused_gpus(search: Search, chosen: Layout) -> list[str]:
     for index, gpu in enumerate(search.machine.gpus):
         if chosen.part_on(index):
             continue
-        room = size(max(pool_room_bytes(gpu), 0))
+        room = size(max(chosen.room_bytes(index), 0))
         if index not in search.gpus or search.rules.shares:
             typed = search.constraints.each()
             names = ("gpus", "gpu_layers", "one_gpu", "shares")

@@ -13,7 +13,7 @@ from ..machine import MIB, Machine
 from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
 from .cost import CostModel, Request, Times
 from .estimate import Estimator
-from .layout import Layout, Part, pool_room_bytes
+from .layout import Layout, Part
 from .memory import Figure, Memory, ratio
 from .process import Process
 from .rules import Rules, Span
@@ -74,7 +74,11 @@ class Fitter:
         self.model = model
         self.costs = tuple(model.layer_costs(settings))
         process = Process.running(model.program)
-        self.base = Layout(machine, settings, (), self.costs, 4 * model.program.values[0], process)
+        all_bytes = sum(c.dense_bytes + c.experts * c.expert_bytes + c.kv_bytes for c in self.costs)
+        self.base = Layout(
+            *(machine, settings, (), self.costs, 4 * model.program.values[0], process),
+            mappable_bytes=min(all_bytes, host.pin_limit_bytes or all_bytes),
+        )
         self.rules = Rules(model.program, self.costs, machine, limits)
         self.host_room_bytes = host.free_bytes - process.reserve_bytes(machine, on_gpu=True)
         """For the stages of a layout that uses a GPU."""
@@ -117,7 +121,7 @@ class Fitter:
 
     def room_bytes(self, gpu: int) -> int:
         spare_bytes = (self.rules.limits.spare_vram_mib or 0) * MIB
-        return pool_room_bytes(self.base.machine.gpus[gpu]) - spare_bytes
+        return self.base.room_bytes(gpu) - spare_bytes
 
     def layout(self, parts: tuple[Part, ...], chunk: int) -> Layout:
         return replace(self._at(chunk), parts=parts)

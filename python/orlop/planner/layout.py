@@ -11,21 +11,30 @@ from .memory import Figure, Memory, ratio
 from .process import Process
 
 GPU_RESERVE_BYTES = 96 * MIB
-"""Loaded kernels and graphs, which the driver allocates outside the pool."""
+"""The least that is left to the driver, which allocates outside the pool."""
+KERNELS_BYTES = 64 * MIB
+"""Its part for kernels, their stacks and graphs."""
+PINNED_PER_TABLE_BYTE = 512
+"""The rest is for a card's page tables, which take 8 bytes for each page of pinned memory."""
 
 
-def gpu_reserve_bytes(gpu: Gpu) -> int:
+def _wanted_reserve_bytes(mappable_bytes: int) -> int:
+    return max(GPU_RESERVE_BYTES, KERNELS_BYTES + mappable_bytes // PINNED_PER_TABLE_BYTE)
+
+
+def gpu_reserve_bytes(gpu: Gpu, mappable_bytes: int = 0) -> int:
     # The cap keeps the few megabytes of an emulated card usable.
-    return min(GPU_RESERVE_BYTES, max(gpu.free_bytes - gpu.overhead_bytes, 0) // 8)
+    cap_bytes = max(gpu.free_bytes - gpu.overhead_bytes, 0) // 8
+    return min(_wanted_reserve_bytes(mappable_bytes), cap_bytes)
 
 
-def pool_room_bytes(gpu: Gpu) -> int:
-    return gpu.free_bytes - gpu.overhead_bytes - gpu_reserve_bytes(gpu)
+def pool_room_bytes(gpu: Gpu, mappable_bytes: int = 0) -> int:
+    return gpu.free_bytes - gpu.overhead_bytes - gpu_reserve_bytes(gpu, mappable_bytes)
 
 
-def with_pool_room(gpu: Gpu, room_bytes: int) -> Gpu:
+def with_pool_room(gpu: Gpu, room_bytes: int, mappable_bytes: int = 0) -> Gpu:
     """The same card with just enough free memory for a pool of this size."""
-    reserve_bytes = min(GPU_RESERVE_BYTES, room_bytes // 7)
+    reserve_bytes = min(_wanted_reserve_bytes(mappable_bytes), room_bytes // 7)
     return replace(gpu, free_bytes=gpu.overhead_bytes + reserve_bytes + room_bytes)
 
 
@@ -166,6 +175,8 @@ class Layout:
     """Set aside for idle sequences and checkpoints. The machine's free memory is without it."""
     drafter: DrafterPart | None = None
     """The machine has been charged for it."""
+    mappable_bytes: int = 0
+    """The most weights and KV that any placement could pin. Every card maps all that is pinned."""
 
     @cached_property
     def columns(self) -> dict[str, Figure]:
@@ -182,11 +193,15 @@ class Layout:
         part = self.part_on(None)
         return part.span[1] if part else 0
 
+    def room_bytes(self, gpu: int) -> int:
+        """For a card's pool."""
+        return pool_room_bytes(self.machine.gpus[gpu], self.mappable_bytes)
+
     def gpu_peak_bytes(self, index: int) -> int:
         part, gpu = self.part_on(index), self.machine.gpus[index]
         if part is None and not self.drafter_bytes(index):
             return 0
-        return (part.pool_bytes if part else 0) + gpu.overhead_bytes + gpu_reserve_bytes(gpu)
+        return (part.pool_bytes if part else 0) + gpu.free_bytes - self.room_bytes(index)
 
     def drafter_bytes(self, gpu: int | None) -> int:
         """On a card, or for None on the host."""

@@ -64,8 +64,11 @@ def restore_plan(
         if not all(fitter.costs[n].experts for n in cached):
             raise contradiction
         build = partial(fitter.part, span, chunk, Weights(cached, dense), banned)
-        device = None if gpu is None else _field(saved, "devices", list)[gpu]
-        parts.append(build(None) if gpu is None else _as_saved(build, machine.gpus[gpu], device))
+        if gpu is None:
+            parts.append(build(None))
+        else:
+            device = _field(saved, "devices", list)[gpu]
+            parts.append(_as_saved(build, machine.gpus[gpu], fitter.room_bytes(gpu), device))
     layout = fitter.layout(tuple(parts), chunk)
     if layout.host_shortfall_bytes:
         short = size(layout.host_shortfall_bytes)
@@ -124,17 +127,19 @@ def _route(saved: Any, machine: Machine, cuts: list[int]) -> Route:
     return route
 
 
-def _as_saved(build: Callable[[int | None], Part], gpu: Gpu, device: object) -> Part:
+def _as_saved(
+    build: Callable[[int | None], Part], gpu: Gpu, room_bytes: int, device: object
+) -> Part:
     """`build` gives the largest useful pool for a limit on KV. Bring it down to the saved one."""
     peak_bytes, kv_bytes = (_field(device, name, int) for name in ("peak_bytes", "kv_limit_bytes"))
-    part, room_bytes = build(None), pool_room_bytes(gpu)
-    slack_bytes = SLACK * gpu.free_bytes
+    part, slack_bytes = build(None), SLACK * gpu.free_bytes
     if kv_bytes < part.memory.kv_limit_bytes:
         part = build(kv_bytes // build(0).sizes.slab_bytes)
         if 0 < (over_bytes := part.pool_bytes - room_bytes) <= slack_bytes:
             part = build(max(kv_bytes - over_bytes, 0) // part.sizes.slab_bytes)
     sizes, beside_bytes = part.sizes, gpu.free_bytes - room_bytes
-    if part.pool_bytes > room_bytes or peak_bytes - gpu.free_bytes > slack_bytes:
+    # A plan that was saved with the least reserve may keep it, if its pool cannot shrink.
+    if part.pool_bytes > pool_room_bytes(gpu) or peak_bytes - gpu.free_bytes > slack_bytes:
         raise PlanError(
             f"the saved plan needs {size(peak_bytes)} of VRAM, which is more than is free; {AGAIN}"
         )

@@ -98,6 +98,7 @@ impl Cuda {
         for name in module.kernels {
             let (mut function, text) = (ptr::null_mut(), CString::new(name).unwrap_or_default());
             call!(cuModuleGetFunction(&mut function, handle, text.as_ptr()))?;
+            self.card.reserve_stack(function)?;
             functions.insert(name, Function { handle: function, shared_bytes: 0 });
         }
         Ok(())

@@ -91,8 +91,8 @@ impl Card {
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         let card = Self { device, context: context as usize };
         card.bind()?;
-        // The driver sets aside a stack for every thread that the card can hold, and grows it for
-        // a kernel that needs more. Ours need none, and the memory is better spent on experts.
+        // The driver sets aside a stack for every thread that the card can hold. Ours need little
+        // of it, and the memory is better spent on experts.
         let _ = call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0));
         cards.insert(ordinal, card);
         Ok(card)
@@ -101,6 +101,23 @@ impl Card {
     /// Directs this thread's driver calls to the card.
     pub fn bind(&self) -> Result<()> {
         call!(cuCtxSetCurrent(self.context as sys::CUcontext))
+    }
+
+    /// Grows the threads' stacks to what a kernel needs. The driver would do so at its first
+    /// launch, where a lack of memory fails a step and not a load, which can plan again.
+    pub fn reserve_stack(&self, kernel: sys::CUfunction) -> Result<()> {
+        let (mut needed_bytes, mut bytes) = (0, 0);
+        let local = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES;
+        call!(cuFuncGetAttribute(&mut needed_bytes, local, kernel))?;
+        call!(cuCtxGetLimit(&mut bytes, sys::CUlimit::CU_LIMIT_STACK_SIZE))?;
+        if needed_bytes as usize <= bytes {
+            return Ok(());
+        }
+        match call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, needed_bytes as usize)) {
+            Err(error @ Error::OutOfMemory(_)) => Err(error),
+            // A driver that takes no such limit still grows the stacks by itself.
+            _ => Ok(()),
+        }
     }
 
     fn attribute(&self, attribute: Attribute) -> Result<usize> {
