@@ -77,3 +77,17 @@ def test_broken_logits_are_an_error(value):
     logits[-1] = value
     with pytest.raises(DeviceError, match="not numbers"):
         sampler(temperature=0).sample(logits)
+
+
+@pytest.mark.parametrize("top_k", [0, 5])
+@pytest.mark.parametrize("repeat_penalty", [1.0, 1.5])
+def test_a_few_biases_draw_what_they_do_under_a_mask_that_allows_all(top_k, repeat_penalty):
+    best, second, *_, worst = np.argsort(-LOGITS).tolist()
+    draws = []
+    for mask in (None, np.full(10, 0xFFFFFFFF, np.uint32)):
+        each = sampler(top_k=top_k, repeat_penalty=repeat_penalty)
+        each.set_bias([(best, -np.inf), (second, -1.0), (worst, 14.0), (999, 50.0)])
+        each.allow(mask)
+        draws.append([each.sample(LOGITS) for _ in range(500)])
+    assert draws[0] == draws[1]
+    assert best not in draws[0] and {second, worst} <= set(draws[0])

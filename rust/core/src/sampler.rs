@@ -1,7 +1,6 @@
 //! Draws a token from logits: bias and mask, penalties, top-k, top-p, min-p, then temperature.
 
-use std::borrow::Cow;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use crate::Result;
 use crate::error::ensure;
@@ -22,6 +21,10 @@ pub struct Sampling {
 }
 
 type Candidate = (f32, u32);
+type Bias = BTreeMap<u32, f32>;
+
+/// So few biased tokens are looked up as they are met, which is faster than copying the logits.
+const FEW_BIASES: usize = 16;
 
 fn likelier(a: &Candidate, b: &Candidate) -> std::cmp::Ordering {
     b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
@@ -92,7 +95,7 @@ pub struct Sampler {
     history: VecDeque<u32>,
     counts: HashMap<u32, u32>,
     /// Added to the logits of these tokens.
-    pub bias: Vec<(u32, f32)>,
+    pub bias: Bias,
     /// A bit for each token that may be drawn. Tokens past its end may not.
     pub mask: Option<Vec<u32>>,
     /// How many of the likeliest tokens to report with each draw.
@@ -109,7 +112,7 @@ impl Sampler {
             random,
             history: VecDeque::new(),
             counts: HashMap::new(),
-            bias: Vec::new(),
+            bias: Bias::new(),
             mask: None,
             reported: None,
             logprobs: Logprobs::default(),
@@ -138,21 +141,22 @@ impl Sampler {
         (logit - presence_penalty - frequency_penalty * count as f32, token)
     }
 
-    /// The `count` likeliest after penalties, in no order.
-    fn candidates(&self, logits: &[f32], count: usize) -> Result<Vec<Candidate>> {
-        let penalised = self.counts.keys().filter_map(|&t| Some((*logits.get(t as usize)?, t)));
-        let allowed = penalised.filter(|candidate| candidate.0 != f32::NEG_INFINITY);
-        let best = allowed.map(|candidate| self.penalise(candidate));
+    /// The `count` likeliest after `bias` and penalties, in no order.
+    fn candidates(&self, logits: &[f32], bias: &Bias, count: usize) -> Result<Vec<Candidate>> {
+        let unbiased = self.counts.keys().filter(|token| !bias.contains_key(token));
+        let changed = bias.iter().chain(unbiased.map(|token| (token, &0.0)));
+        let best = changed
+            .filter_map(|(&token, bias)| Some((logits.get(token as usize)? + bias, token)))
+            .filter(|candidate| candidate.0 != f32::NEG_INFINITY)
+            .map(|candidate| self.penalise(candidate));
         likeliest(logits, count, best.collect(), |token| {
-            self.counts.is_empty() || !self.counts.contains_key(&token)
+            !bias.contains_key(&token)
+                && (self.counts.is_empty() || !self.counts.contains_key(&token))
         })
     }
 
     /// A ban gives way where the mask would leave nothing else.
-    fn adjusted<'a>(&self, logits: &'a [f32]) -> Result<Cow<'a, [f32]>> {
-        if self.bias.is_empty() && self.mask.is_none() {
-            return Ok(logits.into());
-        }
+    fn adjusted(&self, logits: &[f32]) -> Result<Vec<f32>> {
         let mut adjusted = logits.to_vec();
         if let Some(mask) = &self.mask {
             let words = mask.iter().chain(std::iter::repeat(&0));
@@ -162,9 +166,9 @@ impl Sampler {
                 }
             }
         }
-        let known = self.bias.iter().filter(|&&(token, _)| (token as usize) < logits.len());
+        let known = self.bias.iter().filter(|&(&token, _)| (token as usize) < logits.len());
         let before: Vec<_> =
-            known.map(|&(t, bias)| (t as usize, adjusted[t as usize], bias)).collect();
+            known.map(|(&t, &bias)| (t as usize, adjusted[t as usize], bias)).collect();
         before.iter().for_each(|&(token, logit, bias)| adjusted[token] = logit + bias);
         let is_empty = |logits: &[f32]| logits.iter().all(|&logit| logit == f32::NEG_INFINITY);
         if self.mask.is_some() && is_empty(&adjusted) {
@@ -175,12 +179,18 @@ impl Sampler {
             Usage,
             "every token is banned; loosen the bias or the grammar"
         );
-        Ok(adjusted.into())
+        Ok(adjusted)
     }
 
     /// Draws a token, and accepts it.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        let token = self.draw(&self.adjusted(logits)?)?;
+        let count = self.candidate_count(logits.len());
+        let candidates = if self.mask.is_none() && self.bias.len() < FEW_BIASES.min(logits.len()) {
+            self.candidates(logits, &self.bias, count)?
+        } else {
+            self.candidates(&self.adjusted(logits)?, &Bias::new(), count)?
+        };
+        let token = self.draw(candidates);
         if let Some(count) = self.reported {
             self.logprobs = Logprobs::new(logits, token, count)?;
         }
@@ -188,14 +198,16 @@ impl Sampler {
         Ok(token)
     }
 
-    fn draw(&mut self, logits: &[f32]) -> Result<u32> {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.options;
-        let count = match top_k {
-            _ if temperature <= 0.0 => 1,
-            0 => logits.len(),
-            _ => top_k.min(logits.len()),
-        };
-        let mut candidates = self.candidates(logits, count)?;
+    fn candidate_count(&self, vocabulary: usize) -> usize {
+        match self.options.top_k {
+            _ if self.options.temperature <= 0.0 => 1,
+            0 => vocabulary,
+            top_k => top_k.min(vocabulary),
+        }
+    }
+
+    fn draw(&mut self, mut candidates: Vec<Candidate>) -> u32 {
+        let Sampling { temperature, top_p, min_p, .. } = self.options;
         let top = candidates.iter().fold(f32::NEG_INFINITY, |top, candidate| top.max(candidate.0));
         let mass = |candidate: &Candidate| f64::from((candidate.0 - top).exp());
         let total: f64 = candidates.iter().map(mass).sum();
@@ -222,6 +234,6 @@ impl Sampler {
             point -= weight(candidate);
             point < 0.0
         };
-        Ok(candidates.iter().find(reached).unwrap_or(&candidates[0]).1)
+        candidates.iter().find(reached).unwrap_or(&candidates[0]).1
     }
 }

@@ -94,7 +94,7 @@ impl Sampler {
     }
 
     fn set_bias(&mut self, bias: Vec<(u32, f32)>) {
-        self.0.bias = bias;
+        self.0.bias = bias.into_iter().collect();
     }
 
     fn allow(&mut self, mask: Option<PyReadonlyArray1<'_, u32>>) {
