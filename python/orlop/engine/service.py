@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from .. import _core
 from ..errors import DeviceError, Error, UsageError
-from .request import Failed, Finished, QueueFullError
+from .request import Failed, Finished, QueueFullError, Token
 from .scheduler import Chore, Limits, Mail, Scheduler
 from .speculation import Speculator
 from .status import Metrics, SlotView
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("orlop")
 
 STATS_PERIOD_S = 0.25
+LINGER_S = 0.005
+"""Waking a thread holds up the next step, so tokens that come faster than this go out together."""
 HUNG_S, HUNG_S_PER_ROW = 120.0, 1.0
 SPARE_CHECKPOINTS = 3
 CLOSED = "the model is closed; load it again"
@@ -50,6 +52,7 @@ class Service:
         self._error: Error | None = None
         self._inbox: SimpleQueue[Task | Chore | None] = SimpleQueue()
         self._outbox: SimpleQueue[Mail | None] = SimpleQueue()
+        self._urgent = threading.Event()
         self._stats_at = 0.0
         self._process = os.getpid()
         self._threads = [
@@ -149,6 +152,7 @@ class Service:
         self._read_inbox()
         scheduler.abandon(self._error)
         self._outbox.put(None)
+        self._urgent.set()
         for slot in scheduler.slots.all:
             slot.history.checkpoints.clear()
         scheduler.cache.parked.clear()
@@ -189,12 +193,17 @@ class Service:
             self._read_stats()
             self._tasks.difference_update(ended)
         self._outbox.put(mail)
+        if not all(isinstance(event, Token) and task.generated > 1 for task, event in mail):
+            self._urgent.set()
 
     def _call_listeners(self) -> None:
         while (mail := self._outbox.get()) is not None:
             _hand_out(mail)
             # A listener may refer to the engine, which has to be free to go.
             del mail
+            if self._outbox.empty():
+                self._urgent.wait(LINGER_S)
+                self._urgent.clear()
 
 
 def _hand_out(mail: Mail) -> None:
