@@ -35,6 +35,8 @@ constexpr bool GATED = false;
 constexpr u32 CHUNKS = COLUMNS / 8, STEPS = (COLUMNS + STEP_COLUMNS - 1) / STEP_COLUMNS;
 constexpr u32 WARPS = THREADS / 32, LANE_OUTPUTS = GATED ? 2 : 4;
 constexpr u32 ROUNDS = (STEPS + SPLIT - 1) / SPLIT, ROUND_CHUNKS = SPLIT * STEP_CHUNKS;
+// How far ahead of their use weights are sent for. Narrow tiles lose more by asking than they gain.
+constexpr u32 PREFETCH_STEPS = TOKENS > 32 ? 4 : 0;
 // Eight lanes copy one line.
 constexpr u32 COPIED_AT_ONCE = THREADS / 8;
 
@@ -241,6 +243,15 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
         a[i].load(step_in(0));
         b[i].load(step_in(0));
     }
+    // The four lanes that share four weight rows prefetch one each.
+    const bool odd = threadIdx.x % 2, of_b = threadIdx.x & 2;
+    const u8 *ahead = of_b ? (odd ? b[1].row : b[0].row) : (odd ? a[1].row : a[0].row);
+    const auto prefetch = [&](u32 step) {
+        if (ROW_BYTES<Up> == ROW_BYTES<Gate> || !of_b) prefetch_step<Up>(ahead, step);
+        else prefetch_step<Gate>(ahead, step);
+    };
+#pragma unroll
+    for (int step = 1; step < int(PREFETCH_STEPS); step++) prefetch(step);
     if (!EXPERTS) await_previous_kernel();
 
     StagedInputs<GROUPS> inputs(p, tile);
@@ -248,6 +259,7 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
 #pragma unroll 1
     for (u32 round = 0; round < ROUNDS; round++) {
         const u32 step = step_in(round), next = step_in(min(round + 1, ROUNDS - 1));
+        if (PREFETCH_STEPS) prefetch(step + PREFETCH_STEPS);
         inputs.advance(p, round);
 #pragma unroll
         for (int i = 0; i < 4; i++) {

@@ -12,6 +12,14 @@ constexpr u32 STEP_COLUMNS = 128, STEP_CHUNKS = 16;
 template <class Q> DEVICE u32 first_chunk() { return 2 * first_run<Q>(threadIdx.x % 4); }
 template <class Q> DEVICE u32 later_chunk(int i) { return i / 2 * 2 * Q::GAP + i % 2; }
 
+// Asks the L2 cache for a step of a row. There are no registers to load this far ahead.
+template <class Q> DEVICE void prefetch_step(const u8 *row, u32 step) {
+    constexpr u32 BYTES = STEP_COLUMNS * Q::BYTES / Q::WEIGHTS;
+#pragma unroll
+    for (u32 at = 0; at < BYTES; at += 64)
+        if (step * BYTES + at < ROW_BYTES<Q>) prefetch_l2(row + step * BYTES + at);
+}
+
 // Past the end of a row these repeat its last weights, which then meet inputs of zero.
 template <class Q, bool FLOAT = Q::FLOAT> struct Fragments {
     const u8 *row;
