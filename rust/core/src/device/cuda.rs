@@ -17,6 +17,11 @@ use crate::{Error, Result};
 const PARAMS_POINTER: usize = 1;
 const PARAMS_SIZE: usize = 2;
 
+/// Page tables take 8 bytes of VRAM for each page of pinned memory.
+const PINNED_PER_TABLE_BYTE: usize = 512;
+/// Left for whatever else the driver allocates while steps run.
+const DRIVER_SPARE_BYTES: usize = 8 << 20;
+
 /// A compiled unit, and the kernels of it that will be launched.
 pub struct Module {
     pub unit: Unit,
@@ -205,6 +210,12 @@ impl Device for Cuda {
         for host in self.pinned.extract_if(.., |pinned| *pinned == host) {
             let _ = self.card.bind().and(call!(cuMemHostUnregister(host as *mut c_void)));
         }
+    }
+
+    fn can_map(&self, bytes: usize) -> bool {
+        let needed_bytes = bytes / PINNED_PER_TABLE_BYTE + DRIVER_SPARE_BYTES;
+        let memory = self.card.bind().and_then(|()| self.card.memory());
+        memory.is_ok_and(|(free_bytes, _)| free_bytes >= needed_bytes)
     }
 
     fn upload(&mut self, lane: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()> {

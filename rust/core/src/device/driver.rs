@@ -105,7 +105,7 @@ impl Card {
 
     /// Grows the threads' stacks to what a kernel needs. The driver would do so at its first
     /// launch, where a lack of memory fails a step and not a load, which can plan again.
-    pub fn reserve_stack(&self, kernel: sys::CUfunction) -> Result<()> {
+    pub(super) fn reserve_stack(&self, kernel: sys::CUfunction) -> Result<()> {
         let (mut needed_bytes, mut bytes) = (0, 0);
         let local = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES;
         call!(cuFuncGetAttribute(&mut needed_bytes, local, kernel))?;
@@ -139,13 +139,20 @@ impl Card {
         Ok(Gpu { arch, multiprocessors, shared_bytes: self.attribute(shared)? })
     }
 
+    /// The free and the total bytes. The card must be bound.
+    pub(super) fn memory(&self) -> Result<(usize, usize)> {
+        let (mut free_bytes, mut total_bytes) = (0, 0);
+        call!(cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes))?;
+        Ok((free_bytes, total_bytes))
+    }
+
     pub fn facts(&self) -> Result<Facts> {
         let (mut name, mut bus) = ([0 as c_char; 256], [0 as c_char; 32]);
-        let (mut uuid, mut free_bytes, mut total_bytes) = (sys::CUuuid { bytes: [0; 16] }, 0, 0);
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
         call!(cuDeviceGetName(name.as_mut_ptr(), 255, self.device))?;
         call!(cuDeviceGetPCIBusId(bus.as_mut_ptr(), 31, self.device))?;
         call!(cuDeviceGetUuid_v2(&mut uuid, self.device))?;
-        call!(cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes))?;
+        let (free_bytes, total_bytes) = self.memory()?;
         let text = |bytes: &[c_char]| {
             let text = CStr::from_bytes_until_nul(bytemuck::cast_slice(bytes)).unwrap_or_default();
             text.to_string_lossy().into_owned()

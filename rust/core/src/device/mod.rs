@@ -56,6 +56,11 @@ pub trait Device: Send {
 
     fn unpin(&mut self, _host: Addr) {}
 
+    /// Whether its own memory can spare the page tables for so much more pinned memory.
+    fn can_map(&self, _bytes: usize) -> bool {
+        true
+    }
+
     /// The host's end of a copy lies in one pinned range, or in none. Then the call may block.
     fn upload(&mut self, lane: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()>;
 

@@ -130,9 +130,11 @@ impl Runtime {
     fn with_store<T>(&mut self, work: impl FnOnce(&mut Store, &mut Pool, Pin) -> T) -> T {
         // KV on the host is read at every step, so it has the first claim on what can be pinned.
         let reserved_bytes = self.stages.iter().map(|s| s.layout.sizes.host_kv_bytes).sum();
-        let mut stage = self.pinner().map(|index| &mut self.stages[index]);
+        let pinner = self.pinner();
         work(&mut self.store, &mut lock(&self.threads), &mut |host, bytes| {
-            stage.as_mut()?.pin((host, bytes), &self.pin_budget, reserved_bytes)
+            let mappable = self.stages.iter().all(|stage| stage.can_map(reserved_bytes + bytes));
+            let stage = &mut self.stages[pinner.filter(|_| mappable)?];
+            stage.pin((host, bytes), &self.pin_budget, reserved_bytes)
         })
     }
 

@@ -181,6 +181,10 @@ impl Stage {
         self.pages.earliest(sequence)
     }
 
+    pub fn can_map(&self, bytes: usize) -> bool {
+        self.device.can_map(bytes)
+    }
+
     /// Pins a piece of the store, unless that would be at the cost of `reserved_bytes`.
     pub fn pin(
         &mut self,
