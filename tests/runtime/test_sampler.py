@@ -91,3 +91,11 @@ def test_a_few_biases_draw_what_they_do_under_a_mask_that_allows_all(top_k, repe
         draws.append([each.sample(LOGITS) for _ in range(500)])
     assert draws[0] == draws[1]
     assert best not in draws[0] and {second, worst} <= set(draws[0])
+
+
+def test_a_tie_goes_to_the_first_token_whether_or_not_the_other_is_biased():
+    logits = np.zeros(3000, np.float32)
+    logits[[100, 2000]] = 5
+    greedy = sampler(temperature=0.0)
+    greedy.set_bias([(2000, 0.0)])
+    assert greedy.sample(logits) == 100

@@ -50,14 +50,14 @@ impl Logprobs {
     }
 }
 
-/// The `count` likeliest of `best` and the tokens that are `wanted`, in no order.
+/// The `count` likeliest of `others` and the tokens that are `wanted`, in no order.
 fn likeliest(
     logits: &[f32],
     count: usize,
-    mut best: Vec<Candidate>,
+    others: Vec<Candidate>,
     wanted: impl Fn(u32) -> bool,
 ) -> Result<Vec<Candidate>> {
-    let (mut floor, mut broken) = (f32::NEG_INFINITY, false);
+    let (mut best, mut floor, mut broken) = (Vec::new(), f32::NEG_INFINITY, false);
     let keep = |best: &mut Vec<Candidate>| {
         let last = best.select_nth_unstable_by(count - 1, likelier).1.0;
         best.truncate(count);
@@ -78,6 +78,8 @@ fn likeliest(
             floor = keep(&mut best);
         }
     }
+    // Only now, so that no later token raises the floor over an earlier one that it ties with.
+    best.extend(others);
     ensure!(
         !broken && !best.is_empty(),
         Device,
