@@ -247,6 +247,15 @@ def test_a_plan_that_was_saved_with_the_least_reserve_opens(monkeypatch, residen
     restored = restore(saved, preset, desktop(tight))
     assert restored.to_dict()["layers"] == saved["layers"]
     assert resident or restored.layout.gpu_peak_bytes(0) <= tight.free_bytes
+    assert not restored.notices
+
+
+def test_a_saved_plan_that_leaves_too_little_to_map_its_experts_says_so(monkeypatch):
+    preset, machine = "qwen3.8-flash-next", desktop(card(6), host_gib=128)
+    with monkeypatch.context() as patch:
+        patch.setattr("orlop.planner.layout.PINNED_PER_TABLE_BYTE", 1 << 40)
+        saved = plan(preset, machine, 4096).to_dict()
+    assert any("to map what it pins" in note for note in restore(saved, preset, machine).notices)
 
 
 def test_a_saved_plan_is_checked():

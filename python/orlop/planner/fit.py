@@ -77,7 +77,7 @@ class Fitter:
         all_bytes = sum(c.dense_bytes + c.experts * c.expert_bytes + c.kv_bytes for c in self.costs)
         self.base = Layout(
             *(machine, settings, (), self.costs, 4 * model.program.values[0], process),
-            mappable_bytes=min(all_bytes, host.pin_limit_bytes or all_bytes),
+            mappable_bytes=all_bytes,
         )
         self.rules = Rules(model.program, self.costs, machine, limits)
         self.host_room_bytes = host.free_bytes - process.reserve_bytes(machine, on_gpu=True)

@@ -20,6 +20,7 @@ from .wishes import Constraints, Workload
 T = TypeVar("T")
 
 AGAIN = "make a new one with `orlop plan --json`"
+CRAMPED = f"The saved plan may leave too little VRAM to map what it pins; {AGAIN}."
 LARGEST_CHUNK = 1 << 15
 """The runtime's limit."""
 SLACK = 0.03
@@ -73,7 +74,12 @@ def restore_plan(
     if layout.host_shortfall_bytes:
         short = size(layout.host_shortfall_bytes)
         raise PlanError(f"the saved plan needs {short} more host memory than is free; {AGAIN}")
-    return finish(model, layout, workload, file_bytes, [])
+    cramped = any(
+        part.pool_bytes > pool_room_bytes(machine.gpus[part.gpu], layout.pinned_bytes)
+        for part in layout.parts
+        if part.gpu is not None
+    )
+    return finish(model, layout, workload, file_bytes, [CRAMPED] * cramped)
 
 
 def _field(table: Any, name: str, kind: type[T]) -> T:
@@ -138,7 +144,7 @@ def _as_saved(
         if 0 < (over_bytes := part.pool_bytes - room_bytes) <= slack_bytes:
             part = build(max(kv_bytes - over_bytes, 0) // part.sizes.slab_bytes)
     sizes, beside_bytes = part.sizes, gpu.free_bytes - room_bytes
-    # A plan that was saved with the least reserve may keep it, if its pool cannot shrink.
+    # A pool that cannot shrink may take all but the least reserve, as older plans do.
     if part.pool_bytes > pool_room_bytes(gpu) or peak_bytes - gpu.free_bytes > slack_bytes:
         raise PlanError(
             f"the saved plan needs {size(peak_bytes)} of VRAM, which is more than is free; {AGAIN}"
