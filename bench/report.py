@@ -159,7 +159,7 @@ def main() -> None:
     blocks = {
         "speeds": speed_table(results, plans),
         "memory": memory_table(results, plans),
-        "missing": f"Rows that have not been run: {', '.join(missing) or 'none'}.",
+        "missing": f"Rows with no result: {', '.join(missing) or 'none'}.",
     }
     for name, text in blocks.items():
         page = with_block(page, name, text)

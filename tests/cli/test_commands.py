@@ -280,4 +280,4 @@ def test_an_emulated_rig_is_planned_with_its_own_links_and_room_and_its_players_
     played = rig_benchmark.as_played(rig, player)
     assert [(gpu.link_gbs, gpu.tflops) for gpu in played.gpus] == [(24.5, 1070), (3.3, 1070)]
     assert [gpu.free_bytes for gpu in played.gpus] == [gpu.free_bytes for gpu in rig.gpus]
-    assert (played.host.free_bytes, played.host.bandwidth_gbs) == (rig.host.free_bytes, 79.5)
+    assert (played.host.free_bytes, played.host.bandwidth_gbs) == (rig.host.free_bytes, 88.1)

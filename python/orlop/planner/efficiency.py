@@ -58,8 +58,8 @@ class Efficiency:
     cpu_at_bandwidth: bool = False
     dot_flops: float = 21e12
     """The most that a GPU does in decode's dense products. Measured on a card that it limits."""
-    dot_rows: int = 4
-    """More sequences go to tensor cores, which take about as long as for this many."""
+    dot_rows: int = 5
+    """More sequences go to tensor cores, which take as long as for this many. Measured."""
 
 
 EXPECTED = Efficiency()
