@@ -5,6 +5,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+import simulator
 from engine.loading import DENSE, HYBRID, KINDS, words
 from harness import Backend, error, feed
 from orlop import _core
@@ -95,6 +96,20 @@ def test_saved_bytes_survive_every_road(backend, preset, pin_limit_bytes):
             saved = runtime.save_pages(1, loose=loose), runtime.save_state(1, loose=loose)
             assert list(map(contents, saved)) == data
         assert (runtime.stats()["pinned_bytes"] > pinned_bytes) == (pin_limit_bytes is None)
+
+
+@pytest.mark.parametrize("free_mib", [1, 16])
+def test_the_store_is_pinned_only_if_the_card_has_room_to_map_it(backend, free_mib):
+    if not backend.simulated:
+        pytest.skip("only a simulated card can be shrunk")
+    with backend.start(program(DENSE), Settings(256, chunk=64)) as runtime:
+        held = simulator.held()
+        simulator.install(memory_bytes=held["device_bytes"] + (free_mib << 20))
+        runtime.open_store(16 << 20)
+        data = [np.random.default_rng(0).bytes(size) for size in runtime.saved_bytes(100)]
+        runtime.restore(0, TOKENS[:100], *(runtime.adopt(loosened(part)) for part in data))
+        assert contents(runtime.save_pages(0)) == data[0]
+        assert (simulator.held()["pinned_bytes"] > held["pinned_bytes"]) == (free_mib > 8)
 
 
 def test_the_store_shares_earlier_copies_and_keeps_to_its_budget():

@@ -97,21 +97,6 @@ def test_the_kernels_stacks_are_taken_before_the_pool_and_never_by_a_launch(plac
     assert calls.index(STACKS) < calls.index("cuMemAlloc_v2")
 
 
-def test_a_full_card_maps_no_host_cache_and_parks_without_it(simulated_cards):
-    placement, answers, pinned = Placement(DENSE), [], []
-    for is_full in (False, True):
-        simulator.install(devices=2)
-        with placement.load() as engine:
-            if is_full:
-                simulator.install(devices=2, memory_bytes=simulator.held()["device_bytes"])
-            before_bytes = simulator.held()["pinned_bytes"]
-            answers.append([ask(engine, prompt) for prompt in SESSION])
-            pinned.append(simulator.held()["pinned_bytes"] > before_bytes)
-            assert engine.metrics().cached_tokens == 2 * 65
-    assert pinned == [True, False]
-    check(placement, *answers)
-
-
 def test_a_session_loses_one_request_at_most_and_never_answers_wrongly(placement, subtests):
     before = simulator.held()
     with placement.load() as engine:
