@@ -249,8 +249,9 @@ class CostModel:
         """Each kernel is bound by bytes or by arithmetic. A prompt chunk has no `sequences`."""
         efficiency, cost = self.efficiency, self.layout.columns
         if gpu is None:
-            launch_s, read_rate, peak = efficiency.cpu_launch_s, self.cpu_gbs * 1e9, self.cpu_flops
-            shares = (1.0, 1.0, efficiency.cpu_attention)
+            launch_s, peak = efficiency.cpu_launch_s, self.cpu_flops
+            read_rate = self.cpu_gbs * 1e9 * efficiency.cpu_read
+            shares = (efficiency.cpu_matmul, efficiency.cpu_expert_matmul, efficiency.cpu_attention)
         else:
             card, launch_s = self.layout.machine.gpus[gpu], efficiency.launch_s
             read_rate, peak = card.bandwidth_gbs * 1e9 * efficiency.vram, card.tflops * 1e12

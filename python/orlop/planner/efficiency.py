@@ -60,6 +60,10 @@ class Efficiency:
     """The most that a GPU does in decode's dense products. Measured on a card that it limits."""
     dot_rows: int = 5
     """More sequences go to tensor cores, which take as long as for this many. Measured."""
+    cpu_read: float = 0.70
+    """Of the CPU's rate on weights, in layers that it runs whole. Measured, as are the next two."""
+    cpu_matmul: float = 0.75
+    cpu_expert_matmul: float = 0.60
 
 
 EXPECTED = Efficiency()
@@ -89,5 +93,8 @@ IDEAL = Efficiency(
     ramp_rows=0,
     cpu_at_bandwidth=True,
     dot_flops=math.inf,
+    cpu_read=1,
+    cpu_matmul=1,
+    cpu_expert_matmul=1,
 )
 """The hardware's limit."""
