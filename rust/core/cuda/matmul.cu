@@ -10,7 +10,7 @@
 //
 // Macros: TYPES (just one), GATE (a type, if there is a gate), HIDDEN (write halves, after
 // ACTIVATION), EXPERTS, RAGGED (outputs are no multiple of 4), COLUMNS, TOKENS, STAGES, SPLIT,
-// THREADS, BLOCKS (on one multiprocessor).
+// PREFETCH_STEPS (zero with a SPLIT), THREADS, BLOCKS (on one multiprocessor).
 // Grid: the blocks of all parts, by tiles.
 #include "matmul_tiles.cuh"
 #include "matmul_weights.cuh"
@@ -35,8 +35,6 @@ constexpr bool GATED = false;
 constexpr u32 CHUNKS = COLUMNS / 8, STEPS = (COLUMNS + STEP_COLUMNS - 1) / STEP_COLUMNS;
 constexpr u32 WARPS = THREADS / 32, LANE_OUTPUTS = GATED ? 2 : 4;
 constexpr u32 ROUNDS = (STEPS + SPLIT - 1) / SPLIT, ROUND_CHUNKS = SPLIT * STEP_CHUNKS;
-// How far ahead of their use weights are sent for. Narrow tiles lose more by asking than they gain.
-constexpr u32 PREFETCH_STEPS = TOKENS > 32 ? 4 : 0;
 // Eight lanes copy one line.
 constexpr u32 COPIED_AT_ONCE = THREADS / 8;
 
@@ -251,7 +249,7 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
         else prefetch_step<Gate>(ahead, step);
     };
 #pragma unroll
-    for (int step = 1; step < int(PREFETCH_STEPS); step++) prefetch(step);
+    for (int step = 1; step < PREFETCH_STEPS; step++) prefetch(step);
     if (!EXPERTS) await_previous_kernel();
 
     StagedInputs<GROUPS> inputs(p, tile);
@@ -274,6 +272,7 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
             }
         }
     }
+    static_assert(SPLIT == 1 || THREADS * sizeof(sums) <= STAGES * StagedInputs<GROUPS>::STAGE * 16);
     if (SPLIT > 1) sums.gather();
     if (first_step() || output >= part.outputs) return;
 

@@ -19,6 +19,8 @@ const FILL_PERCENT: usize = 45;
 const FEW_EXPERT_ROWS: usize = 8;
 /// Their tiles are uneven, so smaller blocks load the multiprocessors more evenly.
 const EXPERT_SPLIT: usize = 2;
+/// How far ahead of their use weights are sent for. Narrow tiles lose more by asking than they gain.
+const PREFETCH_STEPS: usize = 4;
 const PREPARE: &str = "matmul_prepare.cu";
 
 #[repr(C)]
@@ -129,8 +131,7 @@ pub fn launch(product: Product, halves: Addr, groups: Option<Groups>, gpu: &Gpu)
     while narrow && 2 * split <= most && wants_more(split) {
         split *= 2;
     }
-    let partial_sums_bytes = usize::from(split > 1) * 32 * WARPS * tokens * 4;
-    let shared_bytes = partial_sums_bytes.max(stages * split * tokens * STEP_BYTES);
+    let shared_bytes = stages * split * tokens * STEP_BYTES;
     // Pieces of floats need more than half of a multiprocessor's registers.
     let floats = product.matrices().any(|matrix| matrix.quant.is_float());
     let resident = 1 + u8::from(narrow && !floats && 2 * shared_bytes <= gpu.shared_bytes);
@@ -144,6 +145,7 @@ pub fn launch(product: Product, halves: Addr, groups: Option<Groups>, gpu: &Gpu)
         .define("HIDDEN", u8::from(product.activation.is_some()))
         .define("RAGGED", u8::from(ragged))
         .define("TOKENS", tokens)
+        .define("PREFETCH_STEPS", if narrow { 0 } else { PREFETCH_STEPS })
         .define("STAGES", stages)
         .define("SPLIT", split)
         .define("BLOCKS", resident)
