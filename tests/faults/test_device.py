@@ -5,6 +5,7 @@ wait fails in turn, and so do the first and the last of each run of launches.
 """
 
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -95,6 +96,7 @@ def test_the_kernels_stacks_are_taken_before_the_pool_and_never_by_a_launch(plac
         calls = simulator.calls()
     assert STACKS in calls
     assert calls.index(STACKS) < calls.index("cuMemAlloc_v2")
+    assert (LAUNCH, STACKS) not in pairwise(calls)
 
 
 def test_a_session_loses_one_request_at_most_and_never_answers_wrongly(placement, subtests):
