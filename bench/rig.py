@@ -53,7 +53,10 @@ FILLER = (
 def as_played(rig: Machine, player: Machine) -> Machine:
     """An emulation imitates capacities and links. All other rates are those of its player."""
     card = max(player.gpus, key=lambda gpu: gpu.free_bytes)
-    gpus = (replace(gpu, bandwidth_gbs=card.bandwidth_gbs, tflops=card.tflops) for gpu in rig.gpus)
+    gpus = (
+        replace(gpu, bandwidth_gbs=card.bandwidth_gbs, tflops=card.tflops, arch=card.arch)
+        for gpu in rig.gpus
+    )
     host = replace(
         player.host, free_bytes=rig.host.free_bytes, pin_limit_bytes=rig.host.pin_limit_bytes
     )

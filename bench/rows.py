@@ -65,6 +65,7 @@ class Row:
 
 E1 = Row("qwen3-30b-a3b", 4096, free_gib=8)
 R1 = Row("qwen3-8b", 4096)
+R2 = Row("qwen3-30b-a3b", 4096)
 ROWS = {
     "E1": E1,
     "E2": Row("qwen3.5-35b-a3b", 4096, free_gib=8),
@@ -72,7 +73,7 @@ ROWS = {
     "K2": Row("qwen3-8b", 32000, free_gib=7.5),
     "D1": Row("qwen3.5-27b", 4096, free_gib=12),
     "R1": R1,
-    "R2": Row("qwen3-30b-a3b", 4096),
+    "R2": R2,
     "R3": Row("qwen3.5-27b", 15216),
     "R4": Row("qwen3-8b", 32000),
     "gemma4": Row("gemma4-26b-a4b", 4096, free_gib=8),
@@ -80,6 +81,7 @@ ROWS = {
     "flash-next": Row("qwen3.8-flash-next", 4096, free_gib=11, layers=24),
     "E1-sm75": replace(E1, sm75=True),
     "R1-sm75": replace(R1, sm75=True),
+    "R2-sm75": replace(R2, sm75=True),
     "E1-link13": replace(E1, link_gbs=13),
     "R1-np4": replace(R1, flags=("-np", "4")),
     "R1-np16": replace(R1, flags=("-np", "16")),

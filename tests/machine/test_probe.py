@@ -15,6 +15,12 @@ def test_free_less_overhead_is_what_can_be_allocated(fake):
     assert gpu.tflops == pytest.approx(30, rel=0.02)
 
 
+def test_the_architecture_is_that_of_the_kernels_in_use(fake, monkeypatch):
+    assert probe.probe().gpus[0].arch == 89
+    monkeypatch.setenv("ORLOP_FORCE_SM75", "1")
+    assert probe.probe().gpus[0].arch == 75
+
+
 def test_without_nvml_the_context_is_assumed(fake, monkeypatch):
     monkeypatch.setattr(cards, "_used_bytes", dict)
     (gpu,) = probe.probe().gpus

@@ -147,6 +147,14 @@ def test_what_overflows_is_little_more_than_it_has_to_be(preset, free_gib, conte
     assert max(np.diff(times)) < 3 * kv_bytes / 64 / 54e9 + 1e-3
 
 
+def test_launches_cost_more_on_cards_that_cannot_start_a_kernel_early():
+    unknown, old, new = (
+        plan(DENSE, desktop(replace(card(12), arch=arch)), 4096).predicted.decode_tps
+        for arch in (None, 89, 120)
+    )
+    assert old < new == unknown
+
+
 def test_unused_cards_say_why():
     slow = card(12, "slow", link_gbs=3, bandwidth_gbs=150, tflops=10)
     result = plan(DENSE, desktop(slow, card(12, "fast"), card(0.51, "tiny")), 4096).to_dict()

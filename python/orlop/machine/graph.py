@@ -48,6 +48,8 @@ class Gpu:
     device: Cuda | Virtual = field(default=Cuda(), compare=False)
     """What the runtime opens for it."""
     switch: Switch | None = None
+    arch: int | None = None
+    """The compute capability whose kernels it runs, such as 89."""
 
 
 @dataclass(frozen=True)

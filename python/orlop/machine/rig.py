@@ -25,11 +25,12 @@ class Key(NamedTuple):
     low: float
     high: float
     required: bool = False
+    whole: bool = False
 
 
 HOST_KEYS = {
     "free_gib": Key(1e-6, 16384, required=True),
-    "cores": Key(1, 2048, required=True),
+    "cores": Key(1, 2048, required=True, whole=True),
     "bandwidth_gbs": Key(0.01, 10000, required=True),
     "pin_limit_gib": Key(0, 16384),
     "shared_gbs": Key(0.01, 20000),
@@ -43,6 +44,7 @@ GPU_KEYS = {
     "link_gbs": Key(0.001, 2000, required=True),
     "pageable_link_gbs": Key(0.001, 2000),
     "overhead_gib": Key(0, 16),
+    "arch": Key(75, 999, whole=True),
 }
 SWITCH_KEYS = {"link_gbs": GPU_KEYS["link_gbs"]}
 MOST_GPUS = 8
@@ -105,8 +107,6 @@ def _host(table: dict[str, Any]) -> Host:
     _check_names("[host]", table, HOST_KEYS)
     values = _numbers("[host]", table, HOST_KEYS)
     cores, bandwidth_gbs = values["cores"], values["bandwidth_gbs"]
-    if not cores.is_integer():
-        raise RigError(f"cores in [host] is {cores}; write a whole number")
     pin_limit_gib = values.get("pin_limit_gib")
     return Host(
         free_bytes=round(values["free_gib"] * GIB),
@@ -136,6 +136,7 @@ def _gpu(where: str, table: dict[str, Any], switches: dict[str, Switch]) -> Gpu:
         link_gbs=values["link_gbs"],
         pageable_link_gbs=values.get("pageable_link_gbs", min(values["link_gbs"], PAGEABLE_GBS)),
         switch=None if switch is None else switches[switch],
+        arch=int(values["arch"]) if "arch" in values else None,
     )
 
 
@@ -168,6 +169,8 @@ def _numbers(where: str, table: dict[str, Any], keys: dict[str, Key]) -> dict[st
                 f"{name} in {where} is {value}; check the unit, and write a number "
                 f"from {key.low:g} to {key.high:g}"
             )
+        elif key.whole and value % 1:
+            raise RigError(f"{name} in {where} is {value}; write a whole number")
         else:
             values[name] = float(value)
     return values
@@ -197,6 +200,7 @@ def rig_tables(machine: Machine) -> dict[str, Any]:
                 "tflops": gpu.tflops,
                 "link_gbs": gpu.link_gbs,
                 "pageable_link_gbs": gpu.pageable_link_gbs,
+                **({"arch": gpu.arch} if gpu.arch else {}),
                 **({"switch": gpu.switch.name} if gpu.switch else {}),
             }
             for gpu in machine.gpus

@@ -31,6 +31,8 @@ CAUSES = (
 
 PROMPT_SAMPLES = 8
 """A long prompt is priced at this many depths, since KV starts to spill on the way."""
+EARLY_LAUNCH_ARCH = 90
+"""The first that starts a kernel while the one ahead is ending."""
 
 
 def hit_rate(cache_share: Figure, skew: float) -> Figure:
@@ -254,6 +256,8 @@ class CostModel:
             shares = (efficiency.cpu_matmul, efficiency.cpu_expert_matmul, efficiency.cpu_attention)
         else:
             card, launch_s = self.layout.machine.gpus[gpu], efficiency.launch_s
+            if card.arch is not None and card.arch < EARLY_LAUNCH_ARCH:
+                launch_s += efficiency.late_launch_s
             read_rate, peak = card.bandwidth_gbs * 1e9 * efficiency.vram, card.tflops * 1e12
             shares = (efficiency.matmul, efficiency.expert_matmul, efficiency.attention)
         ramp_rows = 0 if gpu is None else efficiency.ramp_rows
