@@ -93,6 +93,41 @@ def test_each_protocol_overflows_in_its_own_words(server):
     assert server.call(CHAT, {"messages": messages, **GREEDY})["usage"]["prompt_tokens"] == n
 
 
+HUGE = "1024,377,59,8812,4\n" * 120_000
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"rows": HUGE}}}
+ASK = {"role": "user", "content": "Hi"}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": [{"role": "user", "content": HUGE}]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": HUGE}]}]},
+        {"messages": [ASK, {"role": "assistant", "tool_calls": [CALL]}, ASK]},
+        {
+            "messages": [ASK],
+            "tools": [{"type": "function", "function": {"name": "f", "description": HUGE}}],
+        },
+    ],
+    ids=["content", "parts", "arguments", "tools"],
+)
+def test_a_hopeless_prompt_is_estimated_wherever_its_text_is(server, body):
+    estimate = server.send(CHAT, body).json()["error"]["n_prompt_tokens"]
+    assert estimate == pytest.approx(len(HUGE) / 4, rel=0.1)
+
+
+def test_hopelessly_many_messages_are_not_rendered(server):
+    error = server.send(CHAT, {"messages": [ASK] * 70_000}).json()["error"]
+    assert error["n_prompt_tokens"] == 70_000 + 70_000 * len("Hi") // 4
+
+
+@pytest.mark.parametrize("count", [CONTEXT + 1, 70_000])
+def test_nothing_is_read_after_a_prompt_that_is_too_long(server, count):
+    error = server.send("/v1/completions", {"prompt": [[7] * count, [-1]]}).json()["error"]
+    assert f"({count} tokens)" in error["message"]
+    assert f"({CONTEXT - 256} tokens)" in error["message"]
+
+
 def test_a_limit_beyond_the_context_is_clamped(server):
     body = {"prompt": [7] * (CONTEXT - 256), **GREEDY, "max_tokens": 10**30}
     reply = server.call("/v1/completions", body)

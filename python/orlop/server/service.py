@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ..engine import Engine
@@ -56,7 +56,12 @@ class Service:
         self.raw_request(Fields({}), [0])
         self.turn(Fields({}), Conversation([{"role": "user", "content": "Hello"}]))
 
-    def turn(self, body: Fields, conversation: Conversation) -> Turn:
+    def turn(
+        self,
+        body: Fields,
+        conversation: Conversation,
+        check_length: Callable[[int], None] | None = None,
+    ) -> Turn:
         try:
             template = self.engine.template
         except TemplateError as error:
@@ -78,13 +83,16 @@ class Service:
             schema=schema,
             gbnf=gbnf,
             variables=variables,
+            check_length=check_length,
         )
 
     def turn_request(self, body: Fields, conversation: Conversation) -> tuple[Request, Turn]:
         request = self._request(body)
         texts = (message.get("content") for message in conversation.messages)
-        self._refuse_hopeless(request, sum(len(text) for text in texts if isinstance(text, str)))
-        turn = self.turn(body, conversation)
+        characters = sum(len(text) for text in texts if isinstance(text, str))
+        self._refuse_hopeless(request, characters, len(conversation.messages))
+        # Only the template knows which of the tools, calls and reasoning reach the prompt.
+        turn = self.turn(body, conversation, partial(self._refuse_hopeless, request))
         request = replace(
             request,
             prompt=turn.ids,
@@ -97,12 +105,16 @@ class Service:
     def raw_request(self, body: Fields, prompt: Sequence[Any]) -> Request:
         """`prompt` mixes text and ids. One that starts with text gets the start token."""
         request, tokenizer = self._request(body), self.engine.tokenizer
-        self._refuse_hopeless(request, sum(len(item) for item in prompt if isinstance(item, str)))
+        lengths = [len(item) for item in prompt if isinstance(item, str)]
+        self._refuse_hopeless(request, sum(lengths), len(prompt) - len(lengths))
         ids = list(generation.token_ids(list(prompt), tokenizer))
         if prompt and isinstance(prompt[0], str):
             ids = self.with_start_token(ids)
         if not ids:
             raise UsageError("the prompt is empty; send at least one token")
+        if len(ids) > self.engine.context:
+            # The engine would say so only after a request's other prompts had been counted.
+            raise self._too_long(request, len(ids))
         schema, gbnf = self._constraint(body, generation.schema(body.child("response_format")))
         grammar = None
         if schema is not None:
@@ -132,7 +144,7 @@ class Service:
             ignore_eos=fields.get("ignore_eos", bool, False),
             reuse=fields.get("cache_prompt", bool, True),
             slot=None if slot < 0 else slot,
-            reply_room=REPLY_ROOM_TOKENS if context > REPLY_ROOM_TOKENS else context // 2,
+            reply_room=min(REPLY_ROOM_TOKENS, context // 2),
         )
 
     def _constraint(
@@ -157,14 +169,17 @@ class Service:
             budget = fields.get(fields.first("thinking_budget_tokens", "reasoning_budget"), int)
         return Reasoning(enabled, effort or fields.get("reasoning_effort", str), budget)
 
-    def _refuse_hopeless(self, request: Request, characters: int) -> None:
+    def _refuse_hopeless(self, request: Request, characters: int, tokens: int = 0) -> None:
         """Counting tens of megabytes would take many seconds, so their length is estimated."""
         context = self.engine.context
-        if characters > max(ALWAYS_COUNTED_CHARACTERS, context * HOPELESS_CHARACTERS_PER_TOKEN):
-            limit = context if request.max_tokens is None else request.max_tokens
-            raise PromptTooLongError(
-                "the prompt is far longer than the context; shorten it",
-                characters // TYPICAL_CHARACTERS_PER_TOKEN,
-                context - min(request.reply_room, limit),
-                context,
-            )
+        most = max(ALWAYS_COUNTED_CHARACTERS, context * HOPELESS_CHARACTERS_PER_TOKEN)
+        if characters + tokens * HOPELESS_CHARACTERS_PER_TOKEN > most:
+            raise self._too_long(request, characters // TYPICAL_CHARACTERS_PER_TOKEN + tokens)
+
+    def _too_long(self, request: Request, tokens: int) -> PromptTooLongError:
+        context = self.engine.context
+        limit = context if request.max_tokens is None else request.max_tokens
+        most = context - min(request.reply_room, limit)
+        return PromptTooLongError(
+            "the prompt is longer than the context; shorten it", tokens, most, context
+        )

@@ -72,6 +72,7 @@ def prepare_turn(
     schema: Mapping[str, Any] | None = None,
     gbnf: str | None = None,
     variables: Mapping[str, Any] | None = None,
+    check_length: Callable[[int], None] | None = None,
 ) -> Turn:
     """Take everything in the shapes of OpenAI's chat API, and fit it to the template.
 
@@ -79,6 +80,7 @@ def prepare_turn(
     messages, `reasoning_content`, and arguments as a string (even a cut one) or an object.
     `tool_choice` is "auto", "none", "required" or {"function": {"name": ...}}. `schema={}` asks for
     any JSON. `variables` reach the template. A last message from the assistant is continued.
+    `check_length` gets the prompt's count of characters, and may raise to spare the tokenizer.
     Bad input raises UsageError or TemplateError.
     """
     tokenizer, dialect, reasoning = (
@@ -103,6 +105,8 @@ def prepare_turn(
     answer_prefix = format.answer if format and not begun else ""
     if begun:
         text, state = text + (format.answer if format else "") + begun, "closed"
+    if check_length:
+        check_length(len(text))
     ids = template.encode_masked(text, mask)
 
     budget = reasoning.budget if (reasoning.budget or 0) > 0 else None
