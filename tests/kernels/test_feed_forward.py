@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from harness import Sketch, rms_norm
+from orlop import _core
 from orlop.models.layer import onto
 from orlop.models.program import Output
 
@@ -120,6 +121,19 @@ def test_dense(backend, tmp_path, activation, types, hidden):
 def test_experts(backend, tmp_path, activation, types, hidden):
     steps = [1, 3, 7, 40, 200]
     sketch, expected = routed(tmp_path, sum(steps), 36, 3, 256, hidden, types, activation)
+    assert_close(sketch.run(backend, steps), expected)
+
+
+@pytest.mark.parametrize("type_name", _core.weight_types())
+@pytest.mark.parametrize("experts", [0, 8])
+def test_every_type(backend, tmp_path, experts, type_name):
+    if backend.simulated:
+        pytest.skip("too slow to build for the simulator")
+    steps, shape = [1, 3, 7, 40, 200], (256, 256, (type_name,) * 3)
+    if experts:
+        sketch, expected = routed(tmp_path, sum(steps), experts, 2, *shape)
+    else:
+        sketch, expected = dense(tmp_path, sum(steps), *shape)
     assert_close(sketch.run(backend, steps), expected)
 
 
