@@ -77,6 +77,7 @@ def test_the_readmes_commands_run(arguments, folder, capsys, monkeypatch):
 
 def test_the_readme_has_the_latest_figures():
     assert readme.speeds() in README.read_text(), "run bench/readme.py"
+    assert readme.plan() in README.read_text(), "run bench/readme.py"
 
 
 def test_the_readme_lists_every_page():
