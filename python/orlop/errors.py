@@ -6,6 +6,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else " " for char in text)
 
 
+def joined(problems: list[str]) -> str:
+    """Several messages as one."""
+    return ". ".join(problems).replace("?. ", "? ")
+
+
 class Error(Exception):
     """Base of all errors that orlop raises on purpose."""
 

@@ -79,6 +79,10 @@ def test_variables_work_and_the_command_line_wins(start):
     assert "LLAMA_ARG_JINJA is refused" in start(LLAMA_ARG_JINJA="0").log
 
 
+def test_a_suggestion_ends_its_own_sentence(start):
+    assert "--ctx-size? --lora" in start("--ctx-sise", "4", "--lora", "x").log
+
+
 def test_refusals_are_listed_together(start):
     line = "--context-shift --lora-scaled a:1 --mirostat 2 --host 0.0.0.0 --chat-template chatml"
     seen = start(*line.split(), "-ctk", "q5_1")

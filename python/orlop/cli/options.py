@@ -107,7 +107,12 @@ class Planning:
     context: Annotated[
         int | None, option("-c", "--ctx-size", help="Tokens of context, for all sequences.")
     ] = None
-    sequences: Annotated[int, option("-np", "--parallel", help="Sequences at once.")] = 1
+    sequences: Annotated[
+        int,
+        option(
+            "-np", "--parallel", help="Sequences at once: 1, or 4 to serve.", show_default=False
+        ),
+    ] = 1
     threads: Annotated[int | None, option("-t", "--threads", help="CPU threads.")] = None
     k_type: Annotated[
         str, option("-ctk", "--cache-type-k", metavar="TYPE", help="Keys: f16, q8_0 or q4_0.")

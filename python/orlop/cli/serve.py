@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 from typer.core import TyperCommand
 
-from ..errors import TemplateError, UsageError
+from ..errors import TemplateError, UsageError, joined
 from ..progress import Progress
 from ..server.settings import Settings
 from .options import Planning, Source, with_groups
@@ -118,7 +118,7 @@ def _all_or_refuse(refusals: list[str], *steps: Callable[[], Any]) -> list[Any]:
         except UsageError as error:
             problems.append(str(error))
     if problems:
-        raise UsageError(". ".join(problems))
+        raise UsageError(joined(problems))
     return results
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from ..errors import UsageError
+from ..errors import UsageError, joined
 from . import serve_flags as tables
 
 TRUE, FALSE = ("1", "on", "true", "enabled", "yes"), ("0", "off", "false", "disabled", "no")
@@ -105,7 +105,7 @@ def translate(
         else:
             result.notices.append(f"{label} has no effect: {flag.reason}")
     if problems:
-        raise UsageError(". ".join(problems + result.refusals))
+        raise UsageError(joined(problems + result.refusals))
     result.arguments += positional
     return result
 

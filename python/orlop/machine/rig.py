@@ -26,6 +26,7 @@ class Key(NamedTuple):
     high: float
     required: bool = False
     whole: bool = False
+    advice: str = "check the unit"
 
 
 HOST_KEYS = {
@@ -44,7 +45,7 @@ GPU_KEYS = {
     "link_gbs": Key(0.001, 2000, required=True),
     "pageable_link_gbs": Key(0.001, 2000),
     "overhead_gib": Key(0, 16),
-    "arch": Key(75, 999, whole=True),
+    "arch": Key(75, 299, whole=True, advice="spell compute capability 8.9 as 89"),
 }
 SWITCH_KEYS = {"link_gbs": GPU_KEYS["link_gbs"]}
 MOST_GPUS = 8
@@ -166,7 +167,7 @@ def _numbers(where: str, table: dict[str, Any], keys: dict[str, Key]) -> dict[st
             raise RigError(f"{name} in {where} is {value!r}; write a number, without quotes")
         elif not key.low <= value <= key.high:
             raise RigError(
-                f"{name} in {where} is {value}; check the unit, and write a number "
+                f"{name} in {where} is {value}; {key.advice}, and write a number "
                 f"from {key.low:g} to {key.high:g}"
             )
         elif key.whole and value % 1:

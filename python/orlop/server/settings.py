@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
+from ..errors import UsageError, joined
 
 MOST_QUEUED = 64
 REASONING_FORMATS = ("auto", "deepseek", "deepseek-legacy", "none")
@@ -37,7 +37,7 @@ class Access:
                 "or list the origins"
             )
         if problems:
-            raise UsageError(". ".join(problems))
+            raise UsageError(joined(problems))
 
 
 @dataclass(frozen=True)
