@@ -118,7 +118,7 @@ def test_a_hopeless_prompt_is_estimated_wherever_its_text_is(server, body):
 
 def test_hopelessly_many_messages_are_not_rendered(server):
     error = server.send(CHAT, {"messages": [ASK] * 70_000}).json()["error"]
-    assert error["n_prompt_tokens"] == 70_000 + 70_000 * len("Hi") // 4
+    assert error["n_prompt_tokens"] == 70_000
 
 
 @pytest.mark.parametrize("count", [CONTEXT + 1, 70_000])

@@ -174,7 +174,7 @@ class Service:
         context = self.engine.context
         most = max(ALWAYS_COUNTED_CHARACTERS, context * HOPELESS_CHARACTERS_PER_TOKEN)
         if characters + tokens * HOPELESS_CHARACTERS_PER_TOKEN > most:
-            raise self._too_long(request, characters // TYPICAL_CHARACTERS_PER_TOKEN + tokens)
+            raise self._too_long(request, max(characters // TYPICAL_CHARACTERS_PER_TOKEN, tokens))
 
     def _too_long(self, request: Request, tokens: int) -> PromptTooLongError:
         context = self.engine.context
