@@ -11,10 +11,6 @@ from rows import HERE, ROWS, model_for
 
 DATA = HERE / "results" / "h200.jsonl"
 RUNS = {name: run for name, run in read_results(DATA).items() if "decode_tps" in run}
-MISSED = {
-    "nemotron": "decode is predicted 43% too fast; see docs/performance.md",
-    "R1-sm75": "decode is predicted 16% too fast; see docs/performance.md",
-}
 
 
 @cache
@@ -24,9 +20,7 @@ def planned(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_predicted_decode_is_near(name, request):
-    if name in MISSED:
-        request.applymarker(pytest.mark.xfail(reason=MISSED[name], strict=True))
+def test_predicted_decode_is_near(name):
     assert planned(name)["decode_tps"] == pytest.approx(RUNS[name]["decode_tps"], rel=0.15)
 
 
