@@ -159,7 +159,7 @@ def main() -> None:
     blocks = {
         "speeds": speed_table(results, plans),
         "memory": memory_table(results, plans),
-        "missing": f"Rows with no result: {', '.join(missing) or 'none'}.",
+        "missing": f"No result: {', '.join(missing)}." if missing else "Every row has a result.",
     }
     for name, text in blocks.items():
         page = with_block(page, name, text)
