@@ -1,4 +1,4 @@
-"""Make every GPU measurement of docs/performance.md, and keep each one's output under --out.
+"""Run the rows, sweeps and server benchmarks of docs/performance.md, with logs under --out.
 
 A step that fails does not stop the others. --tiny only tries the commands, and needs no GPU.
 """

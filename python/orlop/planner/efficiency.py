@@ -64,7 +64,7 @@ class Efficiency:
     """Of the CPU's rate on weights, in layers that it runs whole. Measured, as are the next two."""
     cpu_matmul: float = 0.75
     cpu_expert_matmul: float = 0.60
-    late_launch_s: float = 1.5e-6
+    late_launch_s: float = 1.1e-6
     """What a launch adds on a card that cannot start it before the last one ends. Measured."""
 
 
