@@ -1,3 +1,4 @@
+import fcntl
 import shutil
 from functools import cache
 
@@ -24,6 +25,19 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backends").split(",")
         metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Free VRAM is the whole card's, so other workers pause for a test that measures it."""
+    alone = item.get_closest_marker("whole_card") and "cuda" in item.name and has_gpu()
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        try:
+            return (yield)
+        finally:
+            # A child that the test forked would otherwise keep the lock.
+            fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 @cache

@@ -59,6 +59,7 @@ def holdings(backend):
     return same, near
 
 
+@pytest.mark.whole_card
 def test_loading_and_closing_fifty_times_leaks_nothing(backend, card, tmp_path, monkeypatch):
     """Rounds take turns: an engine is closed or just dropped, with a stream left half read."""
     placement = Placement(EXPERTS, CACHED | HOST_KV)
