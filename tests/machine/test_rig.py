@@ -71,7 +71,7 @@ def test_any_editor_gives_the_same_machine(read, data):
         ("13.0", '"13"', "link_gbs .* without quotes"),
         ("13.0", "true", "link_gbs .* is True"),
         ("cores = 8", "cores = 2.5", "whole number"),
-        ("tflops", "arch = 8.9\ntflops", "arch .* is 8.9; .* as 89"),
+        ("tflops", "arch = 8.9\ntflops", "arch .* is 8.9; .* as 89, .* from 75"),
         ("tflops", "arch = 890\ntflops", "arch .* is 890; .* as 89"),
         ("tflops", "arch = 89.5\ntflops", "arch .* whole number"),
         ("tflops", 'switch = "plx"\ntflops', r"'plx', which names no switch; add a \[\[switch"),
