@@ -51,7 +51,7 @@ class Intake:
             raise UsageError("the prompt is empty; give at least one token")
         if most is not None and not _is_count(most):
             raise UsageError(f"max_tokens is {most!r}; give a whole number from 0, or None")
-        self._check_length(len(tokens), min(request.reply_room, math.inf if most is None else most))
+        self._check_length(len(tokens), request.longest_prompt(self.context))
         stops = request.stop
         if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
             raise UsageError(f"stop is {stops!r}; give a string or a list of strings")
@@ -75,9 +75,7 @@ class Intake:
             sampling,
         )
 
-    def _check_length(self, count: int, reply_room: float) -> None:
-        # In a context hardly larger than the room asked for, no prompt would fit at all.
-        most = self.context - int(min(reply_room, self.context // 2))
+    def _check_length(self, count: int, most: int) -> None:
         if count > most:
             beside = f" beside a reply of {self.context - most}" if most < self.context else ""
             advice = " or raise the context (-c)" if self.context < self.trained_context else ""

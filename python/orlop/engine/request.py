@@ -51,6 +51,11 @@ class Request:
     reply_room: int = 0
     """The prompt overflows unless it leaves this many tokens, or `max_tokens` if that is fewer."""
 
+    def longest_prompt(self, context: int) -> int:
+        limit = context if self.max_tokens is None else self.max_tokens
+        # In a context hardly larger than the room asked for, no prompt would fit at all.
+        return context - int(min(self.reply_room, limit, context // 2))
+
 
 @dataclass(frozen=True)
 class PromptProgress:

@@ -133,7 +133,7 @@ class Service:
 
     def _request(self, body: Fields) -> Request:
         generation.refuse_unimplemented(body)
-        fields, context = self.with_defaults(body), self.engine.context
+        fields = self.with_defaults(body)
         slot = fields.get("id_slot", int, -1)
         return Request(
             prompt=(),
@@ -144,7 +144,7 @@ class Service:
             ignore_eos=fields.get("ignore_eos", bool, False),
             reuse=fields.get("cache_prompt", bool, True),
             slot=None if slot < 0 else slot,
-            reply_room=min(REPLY_ROOM_TOKENS, context // 2),
+            reply_room=REPLY_ROOM_TOKENS,
         )
 
     def _constraint(
@@ -178,8 +178,7 @@ class Service:
 
     def _too_long(self, request: Request, tokens: int) -> PromptTooLongError:
         context = self.engine.context
-        limit = context if request.max_tokens is None else request.max_tokens
-        most = context - min(request.reply_room, limit)
+        most = request.longest_prompt(context)
         return PromptTooLongError(
             "the prompt is longer than the context; shorten it", tokens, most, context
         )
