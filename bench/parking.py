@@ -20,9 +20,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orlop import _core
-from orlop.engine import Job, Model, make_job_plan
 from orlop.engine.backend import PAGE_TOKENS
-from orlop.engine.start import start
+from orlop.loading import Job, Model, make_job_plan
+from orlop.loading.start import start
 from orlop.planner import Constraints, Workload
 from orlop.progress import silent
 from orlop.runtime import Settings

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from orlop.cli.charts import bar_chart, figure, line_chart
-from orlop.engine import Model
 from orlop.engine.benchmark import Size, speeds
 from orlop.errors import Error
+from orlop.loading import Model
 from orlop.machine import GIB, MIB, read_rig
 from orlop.machine.rig import from_tables
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.planner.cost import CostModel
-from orlop.planner.wishes import RANDOM_SKEW
+from orlop.planner.options import RANDOM_SKEW
 from rows import GENERATED, HERE, ROWS, THREADS, Row, model_for
 
 Result = dict[str, Any]

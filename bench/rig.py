@@ -23,12 +23,13 @@ from typing import Any
 import numpy as np
 
 from orlop.cli.charts import line_chart
-from orlop.engine import Job, Model, load_engine, make_job_plan
+from orlop.engine import load_engine
 from orlop.engine.benchmark import Size, benchmark, context_sweep
 from orlop.errors import Error, PlanError
+from orlop.loading import Job, Model, make_job_plan
 from orlop.machine import Machine, probe, rig_tables
 from orlop.planner import Constraints, Plan, Workload, explain
-from orlop.planner.wishes import RANDOM_SKEW
+from orlop.planner.options import RANDOM_SKEW
 from orlop.progress import silent
 from orlop.runtime import Cuda
 from peer import DEFAULT_FLAGS, last_words, peer_speeds

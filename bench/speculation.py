@@ -17,8 +17,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import orlop
-from orlop.engine import Model
 from orlop.engine.scheduler import Scheduler
+from orlop.loading import Model
 from orlop.machine import read_rig, rig_text
 from served import Json
 
@@ -40,7 +40,7 @@ def works() -> dict[str, Work]:
     code = SOURCE.read_text(encoding="utf-8")
     rewrite = (
         f"```python\n{code}```\n\nRewrite this file, with the class `Lookup` renamed to `Finder` "
-        "and the constant `LONGEST_SEARCH` renamed to `MAX_MATCH`."
+        "and the constant `MAX_MATCH` renamed to `MAX_MATCH`."
     )
     story = "Write a long, surprising story about a lighthouse."
     return {
@@ -105,7 +105,7 @@ def race(work: Work, args: argparse.Namespace, rig: Path, seed: int) -> dict[str
     ):
         engines, turns = {"plain": plain, "drafting": drafted}, Turns()
         for name, engine in engines.items():
-            turns.join(name, engine._service.scheduler)
+            turns.join(name, engine._loop.scheduler)
 
         def reply(name: str) -> Json:
             messages = [{"role": "user", "content": work.prompt}]

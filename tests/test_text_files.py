@@ -11,9 +11,9 @@ from files.builders import write_folder
 from orlop.cli.overrides import TEMPLATE_KEY, Overrides
 from orlop.cli.run import _piped_prompt
 from orlop.cli.serve_options import Network, Replies
-from orlop.engine import Job
 from orlop.errors import Error
 from orlop.files import open_model, resolve
+from orlop.loading import Job
 from orlop.machine import read_rig
 from orlop.planner import Constraints, Workload
 from orlop.text_files import LARGEST_BYTES

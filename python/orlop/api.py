@@ -28,7 +28,7 @@ def plan(
 
     `machine` is a rig file; without it, this machine is probed.
     """
-    from .engine import Drafting, Job, Model, make_job_plan
+    from .loading import Drafting, Job, Model, make_job_plan
     from .planner import Constraints, Workload
 
     workload = Workload(
@@ -62,7 +62,8 @@ def load(
     Up to `sequences` calls from different threads run at once. `spec_type` and `draft_model`
     choose the sources of drafts, as `--spec-type` and `-md` do.
     """
-    from .engine import Drafting, Job, Model, load_engine
+    from .engine import load_engine
+    from .loading import Drafting, Job, Model
     from .planner import Constraints, Workload
 
     workload = Workload(

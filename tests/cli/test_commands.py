@@ -13,7 +13,7 @@ import pytest
 import orlop
 import rig as rig_benchmark
 from orlop.cli import main
-from orlop.engine import Model
+from orlop.loading import Model
 from orlop.machine import Switch, read_rig, rig_text
 from planner.samples import (
     DENSE,

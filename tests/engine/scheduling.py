@@ -6,8 +6,9 @@ from array import array
 from engine import fake
 from orlop.engine.request import Failed, Finished, Request
 from orlop.engine.scheduler import Limits, Scheduler
-from orlop.engine.speculation import Drafting, Speculator
+from orlop.engine.speculation import Speculator
 from orlop.engine.task import Task
+from orlop.loading import Drafting
 
 
 class NoText:

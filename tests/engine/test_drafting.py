@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from engine import fake
 from engine.scheduling import Bench, text
-from orlop.engine.speculation.lookup import LONGEST_SEARCH, Lookup, MatchOdds, longest_match
+from orlop.engine.speculation.lookup import MAX_MATCH, Lookup, MatchOdds, longest_match
 
 TOKENS = 1500
 
@@ -17,7 +17,7 @@ TOKENS = 1500
 def test_the_longest_match_is_found_and_the_latest_of_equals(tokens):
     def length(end):
         pairs = zip(reversed(tokens[:end]), reversed(tokens), strict=False)
-        return min(next((n for n, (a, b) in enumerate(pairs) if a != b), end), LONGEST_SEARCH)
+        return min(next((n for n, (a, b) in enumerate(pairs) if a != b), end), MAX_MATCH)
 
     most, end = max((length(end), end) for end in range(len(tokens)))
     assert longest_match(array("I", tokens), len(tokens)) == ((end, most) if most else (0, 0))

@@ -13,7 +13,7 @@ import pytest
 
 from engine.loading import DENSE, HYBRID, KINDS, PATIENCE_S, WINDOWED, Call, load, words
 from orlop import _core
-from orlop.engine import service
+from orlop.engine import loop
 from orlop.engine.request import Failed, Finished, PromptTooLongError, QueueFullError, Request
 from orlop.errors import DeviceError, StalledError, UsageError
 from orlop.text.grammar import Grammar
@@ -89,7 +89,7 @@ def test_an_overflow_is_refused_at_once_with_its_numbers(llm):
         with pytest.raises(PromptTooLongError) as caught:
             Call(llm, words(0, count), max_tokens, reply_room=256)
         error = caught.value
-        assert (error.prompt_tokens, error.most_tokens, error.context) == (count, most, 512)
+        assert (error.prompt_tokens, error.max_prompt_tokens, error.context) == (count, most, 512)
     end = Call(llm, words(0, 508), 32000).end
     assert (end.reason, end.generated_tokens) == ("context", 5)
 
@@ -137,7 +137,7 @@ def test_status_answers_during_a_step_and_the_queue_is_bounded(monkeypatch):
         assert (slot.state, slot.request, slot.prompt_tokens) == ("prefill", running.ticket.id, 20)
         assert (metrics.running, metrics.waiting, llm.stats()["decode_tokens"]) == (1, 1, 0)
         assert llm.health() is None
-        monkeypatch.setattr(service, "HUNG_S", -100)
+        monkeypatch.setattr(loop, "HUNG_S", -100)
         assert "running for" in llm.health()
         gate.open()
         assert len(queued.reply) == len(Call(llm, words(2, 20)).reply) == 4
@@ -180,7 +180,7 @@ def test_a_client_that_leaves_stops_within_a_chunk_and_can_resume(cold, monkeypa
 
 def test_checkpoints_of_ten_times_the_budget_stay_inside_it(cold):
     with load(HYBRID, 256, cache_ram_mib=4) as llm:
-        state_bytes = llm._service._runtime.saved_bytes(1)[1]
+        state_bytes = llm._loop._runtime.saved_bytes(1)[1]
         for seed in range(math.ceil((40 << 20) / state_bytes / 3)):
             prompt = words(seed, 24)
             assert Call(llm, prompt, 1, checkpoints=[4, 12, 20]).cached == 0
@@ -263,7 +263,7 @@ def test_clients_that_come_and_go_leak_nothing(cold, preset):
             results = list(pool.map(client, range(16)))
         for slot in range(4):
             llm.erase_slot(slot).result()
-        assert llm._service._runtime.stats()["kv_bytes"] == [0]
+        assert llm._loop._runtime.stats()["kv_bytes"] == [0]
     for prompt, reply in results[::3]:
         assert reply == cold(preset, prompt, len(reply)).reply
 
@@ -395,7 +395,7 @@ def test_bad_options_are_refused_before_queueing(llm, options):
 
 
 def test_neither_a_replys_end_nor_closing_waits_for_more_tokens(monkeypatch):
-    monkeypatch.setattr(service, "LINGER_S", 10 * PATIENCE_S)
+    monkeypatch.setattr(loop, "LINGER_S", 10 * PATIENCE_S)
     with load(DENSE, 128) as engine:
         for seed in range(3):
             call = Call(engine, words(seed, 8), 20)

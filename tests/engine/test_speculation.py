@@ -10,12 +10,12 @@ import pytest
 
 import orlop
 from engine.loading import DENSE, HYBRID, KINDS, WINDOWED, Call, load, words
-from orlop.engine import Drafting, Job, Model, make_job_plan
 from orlop.engine.speculation import Speculator
 from orlop.engine.speculation import drafter as drafters
-from orlop.engine.speculation.options import MOST_TOKENS
 from orlop.engine.speculation.prices import Prices
 from orlop.errors import DeviceError, PlanError, UsageError
+from orlop.loading import Drafting, Job, Model, make_job_plan
+from orlop.loading.drafting import MAX_TOKENS
 from orlop.machine import GIB
 from orlop.planner import Constraints, Workload
 from orlop.planner.drafter import CHUNK
@@ -50,7 +50,7 @@ def with_block(preset):
 
 
 def by_model(preset, **options):
-    return Drafting(lookup=False, model=tiny(preset), most_tokens=4, **options)
+    return Drafting(lookup=False, model=tiny(preset), max_tokens=4, **options)
 
 
 def replies(preset, drafting, requests, slots=1, context=512, **how):
@@ -89,7 +89,7 @@ def test_another_family_may_draft_from_a_context_that_it_outgrows():
 @pytest.mark.parametrize("preset", [HYBRID, "qwen3.5-35b-a3b", "qwen3.8-flash-next"])
 def test_the_nextn_block_leaves_the_reply_alone_on_a_small_card(preset):
     path, requests = with_block(preset), [(PROMPT, 18, {}), (words(2, 40), 16, {})]
-    drafting = replace(NEXTN, most_tokens=2)
+    drafting = replace(NEXTN, max_tokens=2)
     with load(preset, 512, 2, rig=rig_file(GIB), path=path, drafting=drafting) as engine:
         pool_bytes = engine.plan.layout.drafter_bytes(0) + engine.plan.layout.parts[0].pool_bytes
     # The driver's reserve comes out of this, so the model has to do with less.
@@ -111,7 +111,7 @@ def test_the_block_drafts_from_the_right_hidden_states(monkeypatch, remembered):
 
     monkeypatch.setattr(drafters.Drafter, "draft", watched)
     path, requests = with_block(HYBRID), [(words(3, 150), 18, {}), (words(4, 20), 18, {})]
-    replies(HYBRID, replace(NEXTN, most_tokens=3), requests, slots=2, path=path)
+    replies(HYBRID, replace(NEXTN, max_tokens=3), requests, slots=2, path=path)
     assert {first > 0 for _, first, _ in seen} == {False, remembered < 150}
 
     model = Model.open(path).with_drafter(NEXTN)
@@ -199,14 +199,14 @@ def test_a_drafter_reads_a_chunk_between_two_steps_and_stays_in_its_trained_cont
 
 def test_lookup_drafts_where_the_drafter_is_unsure(monkeypatch):
     monkeypatch.setattr(Speculator, "_run", lambda _, count: [1.0] * count)
-    unsure = Drafting(model=tiny(DENSE), least_probability=1)
+    unsure = Drafting(model=tiny(DENSE), min_probability=1)
     assert compare(DENSE, unsure, [(PROMPT, 60, {"logit_bias": FEW_WORDS})]).accepted_tokens > 0
 
 
 def test_a_least_length_beyond_the_longest_asks_for_whole_drafts():
-    whole = Drafting(least_tokens=48, most_tokens=64)
+    whole = Drafting(min_tokens=48, max_tokens=64)
     drafted = compare(DENSE, whole, [(PROMPT, 90, {"logit_bias": FEW_WORDS})]).drafted_tokens
-    assert drafted > 0 and drafted % MOST_TOKENS == 0
+    assert drafted > 0 and drafted % MAX_TOKENS == 0
 
 
 def test_replies_go_on_without_a_drafter_that_fails(monkeypatch, caplog):
@@ -264,7 +264,7 @@ def test_what_cannot_draft_is_named(caplog):
         orlop.plan(tiny(DENSE), spec_type="draft-simple")
     with pytest.raises(UsageError, match="give a string"):
         orlop.plan(tiny(DENSE), spec_type=["ngram"])
-    assert Drafting.named(None, tiny(DENSE), most_tokens=0) == replace(OFF, most_tokens=0)
+    assert Drafting.named(None, tiny(DENSE), max_tokens=0) == replace(OFF, max_tokens=0)
     assert orlop.plan(tiny(DENSE), spec_type="draft-mtp,draft-eagle3").to_dict()["drafter"] is None
     assert "has no nextn block" in caplog.text
     assert "draft-eagle3 is skipped" in caplog.text

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from orlop.engine import Job, Model
 from orlop.engine.benchmark import Size, benchmark
 from orlop.engine.time_split import time_split
+from orlop.loading import Job, Model
 from orlop.machine import compile as compiler
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.progress import silent

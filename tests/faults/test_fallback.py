@@ -3,8 +3,9 @@
 import pytest
 
 from orlop import _core, runtime
-from orlop.engine import Job, Model, load_engine, make_job_plan
+from orlop.engine import load_engine
 from orlop.errors import DeviceError, OutOfMemoryError
+from orlop.loading import Job, Model, make_job_plan
 from orlop.machine import cards, probe
 from orlop.planner import Constraints, Workload
 from planner.samples import DENSE, rig_file, tiny

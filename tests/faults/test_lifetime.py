@@ -17,9 +17,10 @@ import simulator
 from engine.loading import PATIENCE_S, Call, load, words
 from faults.loading import CACHED, EVERY, HOST_KV, Placement
 from orlop import _core
-from orlop.engine import Job, Model, load_engine
+from orlop.engine import load_engine
 from orlop.engine.request import Request
 from orlop.errors import UsageError
+from orlop.loading import Job, Model
 from orlop.planner import Constraints, Workload
 from planner.samples import DENSE, EXPERTS, rig_file, tiny
 from server.scripted import wait_until

@@ -4,7 +4,8 @@ import json
 
 from engine.loading import Call
 from formats.frozen import CHECKPOINT, MODELS, PROMPT, SAVED, engine, model
-from orlop.engine import Job, Model, make_job_plan, slot_file
+from orlop.engine import slot_file
+from orlop.loading import Job, Model, make_job_plan
 from orlop.planner import Constraints, Workload, plan
 
 WISHES = Constraints(

@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import cache
 
 from fuzz.common import near, odd, refusing, tiny_file
-from orlop.engine import Job, Model, load_engine, make_job_plan
+from orlop.engine import load_engine
 from orlop.engine.status import Serving
 from orlop.errors import PlanError, UnsupportedError
+from orlop.loading import Job, Model, make_job_plan
 from orlop.planner import Constraints, Workload, explain
 from orlop.runtime import Virtual
 from planner.samples import card, desktop, folder

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from orlop.engine import Model
+from orlop.loading import Model
 from orlop.machine import GIB, Gpu, Host, Machine
 from orlop.runtime import Settings, Stage, Virtual
 from synth_gguf.models import PRESETS, shrink

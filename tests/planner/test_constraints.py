@@ -116,7 +116,7 @@ def test_the_chosen_context_stops_at_the_least_one_asked_for():
     small = desktop(host_gib=2.2)
     assert plan(machine=small, context=None).layout.settings.context < 20000
     with pytest.raises(PlanError, match="a context of 20000"):
-        plan(machine=small, context=None, least_context=20000)
+        plan(machine=small, context=None, min_context=20000)
 
 
 def test_chunks_flow_through_two_cards_at_once_unless_a_shared_link_holds_them_up():

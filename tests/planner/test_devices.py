@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness import feed
-from orlop.engine import Model
+from orlop.loading import Model
 from orlop.planner import Constraints, Workload, make_plan
 from planner.samples import DENSE, EXPERTS, HYBRID, WINDOWED, card, desktop, folder
 from synth_gguf.models import PRESETS, shrink

@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from engine.conftest import own_machine
-from orlop.engine import Job, Model, load_engine
-from orlop.engine.host_budget import plan_around_cache, with_cache
+from orlop.engine import load_engine
 from orlop.engine.status import Serving
+from orlop.loading import Job, Model
+from orlop.loading.host_budget import plan_around_cache, with_cache
 from orlop.machine import GIB, MIB
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.planner.process import Process

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
-from orlop.engine import Model
 from orlop.errors import PlanError
+from orlop.loading import Model
 from orlop.machine import GIB, MIB, Gpu, Host, Machine, Switch
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.planner.cost import CostModel
@@ -162,7 +162,7 @@ def test_better_hardware_never_hurts_and_the_order_of_cards_decides_nothing(case
 
 
 def exhaustive_s(model, machine, workload):
-    """Every order, split and chunk, and on each card every rung with nine limits on KV."""
+    """Every order, split and chunk, and on each card every level with nine limits on KV."""
     fitter = Fitter(model, machine, workload, Constraints(), workload.context)
     end, cards = len(fitter.costs), range(len(machine.gpus))
     stages = {}
@@ -173,7 +173,7 @@ def exhaustive_s(model, machine, workload):
         if gpu is None:
             return [fitter.part(span, chunk)]
         parts = []
-        for weights in fitter.ladder(start, stop):
+        for weights in fitter.offload_levels(start, stop):
             whole = fitter.part(span, chunk, weights)
             limits = {whole.sizes.all_kv_slabs * n // 8 for n in range(8)}
             parts += [whole, *(fitter.part(span, chunk, weights, (), n) for n in limits)]
@@ -219,7 +219,7 @@ def test_the_plan_is_near_exhaustive_search_and_a_refusal_means_that_none_exists
 
 
 def least_host_bytes(fitter, cards):
-    """Over every order and split, and on each card every rung with nine limits on KV."""
+    """Over every order and split, and on each card every level with nine limits on KV."""
 
     @cache
     def stage_bytes(span):
@@ -227,7 +227,7 @@ def least_host_bytes(fitter, cards):
         if gpu is None:
             return fitter.part(span, 1).host_bytes
         parts = []
-        for weights in fitter.ladder(start, stop):
+        for weights in fitter.offload_levels(start, stop):
             whole = fitter.part(span, 1, weights)
             limits = {whole.sizes.all_kv_slabs * n // 8 for n in range(8)}
             parts += [whole, *(fitter.part(span, 1, weights, (), n) for n in limits)]

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from orlop.engine import Model
+from orlop.loading import Model
 from planner.samples import folder
 from report import expected, read_results
 from rows import HERE, ROWS, model_for

@@ -1,6 +1,7 @@
 import pytest
 
-from orlop.engine import Job, Model, load_engine
+from orlop.engine import load_engine
+from orlop.loading import Job, Model
 from orlop.planner import Constraints, Workload
 from planner.samples import DENSE, rig_file, tiny
 from server.scripted import CONTEXT, hosted

@@ -7,7 +7,7 @@ import pytest
 
 from orlop import cli
 from orlop.cli import serve_line
-from orlop.engine import Job, Model
+from orlop.loading import Job, Model
 from orlop.server import run
 from planner.samples import DENSE, rig_file, tiny
 from served import CHAT

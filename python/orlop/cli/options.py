@@ -14,7 +14,7 @@ from ..progress import Progress
 from .terminal import notice
 
 if TYPE_CHECKING:
-    from ..engine import Drafting, Job, Model
+    from ..loading import Drafting, Job, Model
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -77,7 +77,7 @@ class Source:
     def open(
         self, progress: Progress, default: str | None = None, header_only: bool = False
     ) -> "Model":
-        from ..engine import Model
+        from ..loading import Model
 
         repo = None if self.hf_repo is None else hub_name(self.hf_repo)
         names = [name for name in (self.model, self.model_option, repo) if name is not None]
@@ -174,7 +174,7 @@ class Planning:
     spare_vram_mib: Annotated[
         int | None, option("-fitt", "--fit-target", metavar="MIB", help="VRAM to leave free.")
     ] = None
-    least_context: Annotated[
+    min_context: Annotated[
         int | None,
         option("-fitc", "--fit-ctx", help="The least context that the planner may pick."),
     ] = None
@@ -196,9 +196,9 @@ class Planning:
     ] = None
 
     def job(self, machine: str | None = None, drafting: "Drafting | None" = None) -> "Job":
-        from ..engine import Job
+        from ..loading import Job
         from ..planner import Constraints, Workload
-        from ..planner.wishes import LARGEST_COUNT
+        from ..planner.options import MAX_COUNT
 
         # llama.cpp's users write -c 0 and -t -1 to leave the choice to the program.
         workload = Workload(
@@ -219,9 +219,9 @@ class Planning:
             overrides=tuple(map(_override, ",".join(self.overrides).split(",")))
             if self.overrides
             else None,
-            host_expert_layers=LARGEST_COUNT if self.host_experts else self.host_expert_layers,
+            host_expert_layers=MAX_COUNT if self.host_experts else self.host_expert_layers,
             host_dense_layers=self.host_dense_layers,
-            least_context=self.least_context,
+            min_context=self.min_context,
         )
         return Job.from_files(
             workload,

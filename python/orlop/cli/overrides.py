@@ -9,7 +9,7 @@ from .options import option
 from .serve_options import items, one_of, read_text
 
 if TYPE_CHECKING:
-    from ..engine import Model
+    from ..loading import Model
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 TYPES: dict[str, Any] = {
@@ -62,7 +62,7 @@ class Overrides:
 
     def apply(self, model: "Model", changes: dict[str, Any]) -> "Model":
         from .. import models
-        from ..engine import Model
+        from ..loading import Model
         from ..runtime import DryRun
 
         changes = self._rope(model) | changes

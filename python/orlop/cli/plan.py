@@ -33,7 +33,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show what goes where, why, and the predicted speed, without loading the model."""
-    from ..engine.host_budget import plan_around_cache, with_cache
+    from ..loading.host_budget import plan_around_cache, with_cache
     from ..planner.advice import best_changes
 
     job = planning.job(machine, speculation.drafting())

@@ -7,7 +7,7 @@ from ..errors import UsageError
 from .options import hub_name, layer_ceiling, option
 
 if TYPE_CHECKING:
-    from ..engine import Drafting
+    from ..loading import Drafting
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,16 @@ class Speculation:
     ] = 0.0
 
     def drafting(self) -> "Drafting":
-        from ..engine import Drafting
+        from ..loading import Drafting
 
         if self.draft_model is not None and self.draft_repo is not None:
             raise UsageError("the draft model is named twice; give one of -md and -hfd")
         return Drafting.named(
             self.spec_types,
             self.draft_model if self.draft_repo is None else hub_name(self.draft_repo),
-            most_tokens=self.most_drafted,
-            least_tokens=self.least_drafted,
-            least_probability=self.least_draft_probability,
+            max_tokens=self.most_drafted,
+            min_tokens=self.least_drafted,
+            min_probability=self.least_draft_probability,
             context=self.draft_context or None,
             on_cpu=layer_ceiling(self.draft_gpu_layers or "all", "-ngld") == 0,
         )

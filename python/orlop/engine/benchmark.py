@@ -18,17 +18,17 @@ import numpy as np
 
 from .. import _core
 from ..errors import UsageError
+from ..loading import Job, Model, make_job_plan
+from ..loading.start import start
 from ..machine import rig_tables
 from ..planner import Plan
 from ..planner.cost import CostModel
 from ..planner.efficiency import IDEAL
-from ..planner.wishes import RANDOM_SKEW
+from ..planner.options import RANDOM_SKEW
 from ..progress import Progress, silent
 from ..runtime import Cuda
 from .engine import with_ratios
-from .job import Job, Model, make_job_plan
 from .sampling import make_sampler
-from .start import start
 from .time_split import time_split
 
 log = logging.getLogger("orlop")

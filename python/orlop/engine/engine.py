@@ -12,16 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
+from ..loading import Model
 from ..planner import Plan
 from ..progress import Progress
 from ..text import ChatTemplate, Tokenizer
 from .intake import Intake
-from .job import Model
+from .loop import EngineLoop
 from .reply import Completion, Reply
 from .request import Listener, Request, Ticket
 from .sampling import Sampling
 from .scheduler import Chore, Limits
-from .service import Service
 from .slot_file import SlotFiles
 from .slots import Slot
 from .speculation import Speculator
@@ -82,8 +82,8 @@ class Engine:
         self._files = SlotFiles(model, settings, self.context, runtime.saved_bytes)
         self._file_work = ThreadPoolExecutor(1, "orlop files")
         """One at a time, since each may hold a whole sequence outside the cache's budget."""
-        self._service = Service(runtime, limits, serving.queue, speculator)
-        weakref.finalize(self, self._service.close)
+        self._loop = EngineLoop(runtime, limits, serving.queue, speculator)
+        weakref.finalize(self, self._loop.close)
 
     def __enter__(self) -> Self:
         return self
@@ -93,7 +93,7 @@ class Engine:
 
     def close(self) -> None:
         """Free all memory. A call running in another thread ends with an error."""
-        self._service.close()
+        self._loop.close()
         self._file_work.shutdown(wait=False)
 
     def tokenize(self, text: str) -> list[int]:
@@ -105,7 +105,7 @@ class Engine:
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """An array of [len(ids), vocabulary], computed from an empty context."""
-        self._service.check_open()
+        self._loop.check_open()
         tokens, vocabulary = self._intake.ids(ids), self._intake.vocabulary
         if not tokens:
             return np.empty((0, vocabulary), np.float32)
@@ -149,8 +149,8 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         """Counts of all decode steps since loading, and the memory in use now."""
-        self._service.check_open()
-        return with_ratios(self._service.stats)
+        self._loop.check_open()
+        return with_ratios(self._loop.stats)
 
     def submit(self, request: Request, listener: Listener) -> Ticket:
         """Queue a request without waiting. Events may arrive before this returns.
@@ -158,19 +158,19 @@ class Engine:
         Raises PromptTooLongError, QueueFullError, UsageError, or DeviceError when unhealthy.
         """
         task = self._intake.task(request, listener)
-        self._service.submit(task)
+        self._loop.submit(task)
         return task
 
     def health(self) -> str | None:
         """None, or why no request can be served: the engine is closed, broken or hung."""
-        return self._service.health()
+        return self._loop.health()
 
     def metrics(self) -> Metrics:
         """Like `slots`, `stats` and `health`, it never waits for a step."""
-        return self._service.metrics()
+        return self._loop.metrics()
 
     def slots(self) -> list[SlotView]:
-        return self._service.slots()
+        return self._loop.slots()
 
     def save_slot(self, slot: int, path: Path) -> Future[SlotFile]:
         """Write a slot's sequence atomically, once it is idle.
@@ -178,11 +178,11 @@ class Engine:
         A bad slot number raises UsageError at once. The future may fail with FileError.
         """
         self._intake.check_slot(slot)
-        self._service.check_open()
+        self._loop.check_open()
 
         def save() -> SlotFile:
             began = time.perf_counter()
-            snapshot = self._on_slot(slot, self._service.scheduler.slots.snapshot).result()
+            snapshot = self._on_slot(slot, self._loop.scheduler.slots.snapshot).result()
             size_bytes = self._files.write(path, snapshot)
             return SlotFile(len(snapshot.history.tokens), size_bytes, time.perf_counter() - began)
 
@@ -191,10 +191,10 @@ class Engine:
     def restore_slot(self, slot: int, path: Path) -> Future[SlotFile]:
         """A link, or a missing, damaged or foreign file, gives FileError and changes nothing."""
         self._intake.check_slot(slot)
-        self._service.check_open()
+        self._loop.check_open()
 
         def restore() -> SlotFile:
-            began, slots = time.perf_counter(), self._service.scheduler.slots
+            began, slots = time.perf_counter(), self._loop.scheduler.slots
             snapshot, size_bytes = self._files.read(path)
             count = len(snapshot.history.tokens)
             self._on_slot(slot, lambda idle: slots.install(idle, snapshot), count).result()
@@ -205,7 +205,7 @@ class Engine:
     def erase_slot(self, slot: int) -> Future[int]:
         """Forget a slot's sequence, and count its tokens."""
         self._intake.check_slot(slot)
-        return self._on_slot(slot, self._service.scheduler.slots.erase)
+        return self._on_slot(slot, self._loop.scheduler.slots.erase)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -226,12 +226,12 @@ class Engine:
             return self._file_work.submit(work)
         except RuntimeError:
             # Another thread may have closed the engine just now.
-            self._service.check_open()
+            self._loop.check_open()
             raise
 
     def _on_slot(self, slot: int, work: Callable[[Slot], T], tokens: int = 0) -> Future[T]:
         result: Future[T] = Future()
-        self._service.add_chore(Chore(slot, work, result, tokens))
+        self._loop.add_chore(Chore(slot, work, result, tokens))
         return result
 
     def _reply(
@@ -241,7 +241,7 @@ class Engine:
         stop: Stop,
         sampling: Mapping[str, object],
     ) -> Reply:
-        self._service.check_open()
+        self._loop.check_open()
         stops = [stop] if isinstance(stop, str) else stop or []
         request = Request(prompt, max_tokens, sampling, stops)
         return self._reply_to(self._intake.task(request, _unheard))
@@ -249,10 +249,10 @@ class Engine:
     def _reply_to(self, task: Task) -> Reply:
         def submit(listener: Listener) -> Ticket:
             task.listener = listener
-            self._service.submit(task)
+            self._loop.submit(task)
             return task
 
-        return Reply(submit, self._service.check_open, self._progress)
+        return Reply(submit, self._loop.check_open, self._progress)
 
 
 def _unheard(event: object) -> None:

@@ -8,7 +8,7 @@ from weakref import WeakSet
 from .backend import Backend, Saved
 from .history import Checkpoint, History, Snapshot, common_length
 
-MOST_PARKED = 256
+MAX_PARKED = 256
 """Bounds the search for a prefix."""
 FRESH_CHECKPOINTS = 3
 """Those of a sequence's latest turn, which are worth as much as the sequence itself."""
@@ -23,15 +23,15 @@ class Parked:
 
 
 class HostCache:
-    def __init__(self, runtime: Backend, budget_bytes: int, most_checkpoints: int) -> None:
+    def __init__(self, runtime: Backend, budget_bytes: int, max_checkpoints: int) -> None:
         self.budget_bytes = budget_bytes
         self.parked: list[Parked] = []
         self.has_state = runtime.saved_bytes(1)[1] > 0
         self.takes_checkpoints = (
-            self.has_state and most_checkpoints > 0 and runtime.saved_bytes(1)[1] <= budget_bytes
+            self.has_state and max_checkpoints > 0 and runtime.saved_bytes(1)[1] <= budget_bytes
         )
         self._runtime = runtime
-        self._most_checkpoints = most_checkpoints
+        self._max_checkpoints = max_checkpoints
         self._checkpoints: WeakSet[Checkpoint] = WeakSet()
         self._clock = itertools.count(1)
 
@@ -51,7 +51,7 @@ class HostCache:
         if state is not None and self.takes_checkpoints:
             checkpoint = Checkpoint(length, state, next(self._clock))
             self._checkpoints.add(checkpoint)
-            history.add(checkpoint, self._most_checkpoints)
+            history.add(checkpoint, self._max_checkpoints)
 
     def adopt(self, history: History, checkpoint: Checkpoint) -> None:
         """Bring a checkpoint from a file inside the budget."""
@@ -86,7 +86,7 @@ class HostCache:
         if pages is None:
             return None
         spare = self._spare_entries(keep)
-        if len(self.parked) >= MOST_PARKED and spare:
+        if len(self.parked) >= MAX_PARKED and spare:
             self.parked.remove(min(spare, key=lambda entry: entry.used))
         self.parked.append(Parked(Snapshot(history, pages, state), next(self._clock)))
         self.touch(*history.checkpoints[-FRESH_CHECKPOINTS:])

@@ -11,11 +11,11 @@ from typing import Any
 from .. import _core
 from ..errors import UsageError
 from ..text import ReplyDecoder, Tokenizer
-from .request import MOST_LOGPROBS, Listener, PromptTooLongError, Request
+from .request import MAX_LOGPROBS, Listener, PromptTooLongError, Request
 from .sampling import resolve_sampling
 from .task import Task
 
-LARGEST_BIAS = 1e30
+MAX_BIAS = 1e30
 
 
 @dataclass(frozen=True)
@@ -93,16 +93,16 @@ class Intake:
         sampler.accept(tokens[max(len(tokens) - sampling["repeat_last_n"], 0) :])
         bias = dict(zip(self.ids(request.logit_bias), request.logit_bias.values(), strict=True))
         for token, value in bias.items():
-            if not isinstance(value, numbers.Real) or not value <= LARGEST_BIAS:
+            if not isinstance(value, numbers.Real) or not value <= MAX_BIAS:
                 raise UsageError(f"the bias of token {token} is {value!r}; give a number")
-            bias[token] = value if value >= -LARGEST_BIAS else -math.inf
+            bias[token] = value if value >= -MAX_BIAS else -math.inf
         bias |= dict.fromkeys(self.tokenizer.suppressed_ids, -math.inf)
         if request.ignore_eos:
             bias |= dict.fromkeys(end_ids, -math.inf)
         sampler.set_bias(list(bias.items()))
         count = request.logprobs
-        if count is not None and not (_is_count(count) and count <= MOST_LOGPROBS):
-            raise UsageError(f"logprobs is {count!r}; give a number from 0 to {MOST_LOGPROBS}")
+        if count is not None and not (_is_count(count) and count <= MAX_LOGPROBS):
+            raise UsageError(f"logprobs is {count!r}; give a number from 0 to {MAX_LOGPROBS}")
         sampler.report(count)
         return sampler
 

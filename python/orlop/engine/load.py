@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 from .. import _core
 from ..files import ModelFile
+from ..loading import Drafting, Job, Model
+from ..loading.host_budget import UNCAPPED_BYTES, plan_around_cache, with_cache
+from ..loading.start import start
 from ..planner import Plan
 from ..progress import Progress, silent
 from ..runtime import Settings
 from ..text import ChatTemplate, Tokenizer
 from .engine import Engine
-from .host_budget import UNCAPPED_BYTES, plan_around_cache, with_cache
-from .job import Job, Model
-from .speculation import BlockDrafter, Drafter, Drafting, Speculator
-from .start import start
+from .speculation import BlockDrafter, Drafter, Speculator
 from .status import Serving
 
 log = logging.getLogger("orlop")
@@ -61,7 +61,7 @@ def _speculator(
     model: Model, drafting: Drafting, plan: Plan, runtime: _core.Runtime
 ) -> Speculator | None:
     drafter: Drafter | None = None
-    placed, least = plan.layout.drafter, drafting.least_probability
+    placed, least = plan.layout.drafter, drafting.min_probability
     if placed is not None and model.nextn is not None:
         drafter = BlockDrafter(runtime.drafter(), placed.settings, least, model.nextn, runtime)
     elif placed is not None and model.drafter is not None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import ContextError, Error
 
-MOST_LOGPROBS = 100
+MAX_LOGPROBS = 100
 
 Reason = Literal["end", "stop", "limit", "context", "cancelled"]
 
@@ -129,10 +129,12 @@ class Ticket(Protocol):
 
 
 class PromptTooLongError(ContextError):
-    def __init__(self, message: str, prompt_tokens: int, most_tokens: int, context: int) -> None:
+    def __init__(
+        self, message: str, prompt_tokens: int, max_prompt_tokens: int, context: int
+    ) -> None:
         super().__init__(message)
         self.prompt_tokens = prompt_tokens
-        self.most_tokens = most_tokens
+        self.max_prompt_tokens = max_prompt_tokens
         """The longest prompt that the request could have had."""
         self.context = context
 

@@ -34,14 +34,14 @@ class Setting(NamedTuple):
         return isinstance(value, kind) and self.low <= value <= self.high  # type: ignore[operator]
 
 
-LARGEST_COUNT = (1 << 31) - 1
+MAX_COUNT = (1 << 31) - 1
 SETTINGS = {
     "temperature": Setting(0.8, 0, 1e6, "temp"),
-    "top_k": Setting(40, -1, LARGEST_COUNT, "top_k"),
+    "top_k": Setting(40, -1, MAX_COUNT, "top_k"),
     "top_p": Setting(0.95, 0, 1, "top_p"),
     "min_p": Setting(0.05, 0, 1, "min_p"),
     "repeat_penalty": Setting(1.0, 0.001, 1000, "penalty_repeat"),
-    "repeat_last_n": Setting(64, -1, LARGEST_COUNT, "penalty_last_n"),
+    "repeat_last_n": Setting(64, -1, MAX_COUNT, "penalty_last_n"),
     "presence_penalty": Setting(0.0, -1e6, 1e6),
     "frequency_penalty": Setting(0.0, -1e6, 1e6),
     "seed": Setting(-1, -1, (1 << 64) - 1),

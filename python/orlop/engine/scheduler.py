@@ -27,7 +27,7 @@ TAIL_TOKENS = 8
 CHECKPOINT_SPACING = 4096
 DECODE_SHARE = 0.25
 """Between two chunks of a prompt, replies run alone for this share of a chunk's time."""
-MOST_FAILED_STEPS = 3
+MAX_FAILED_STEPS = 3
 """So many failures in a row mean that the device is lost."""
 RATE_DECAY = 0.95
 
@@ -444,7 +444,7 @@ class Scheduler:
         A stall is no fault of the requests, so their tokens are computed again.
         """
         self._failed_steps += 1
-        if self._failed_steps == MOST_FAILED_STEPS:
+        if self._failed_steps == MAX_FAILED_STEPS:
             raise error
         if isinstance(error, StalledError):
             lost = sum(task.computed for task in tasks)

@@ -18,9 +18,9 @@ from typing import BinaryIO
 from .. import _core
 from ..errors import FileError
 from ..files.atomic import NO_ROOM, replacing
+from ..loading import Model
 from ..runtime import Settings
 from .history import Checkpoint, History, Snapshot
-from .job import Model
 
 MAGIC = b"orlopseq"
 VERSION = 1

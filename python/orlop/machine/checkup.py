@@ -31,7 +31,7 @@ class Checkup:
     problems: list[str] = field(default_factory=list)
 
 
-class Link(NamedTuple):
+class PcieLink(NamedTuple):
     generation: int
     lanes: int
 
@@ -142,7 +142,7 @@ def _card(found: Checkup, name: str, gpu: Gpu, card: cards.Card) -> None:
         found.problems.append(f"ORLOP_FORCE_SM75 gives {name} an older card's kernels; unset it.")
 
 
-def _link(found: Checkup, name: str, gpu: Gpu, links: tuple[Link, Link] | None) -> None:
+def _link(found: Checkup, name: str, gpu: Gpu, links: tuple[PcieLink, PcieLink] | None) -> None:
     """The measured rate decides, because a virtual machine may make up the bus's figures."""
     rate = f"{gpu.link_gbs:.1f} GB/s"
     found.facts[f"{name} link"] = (
@@ -163,7 +163,7 @@ def _link(found: Checkup, name: str, gpu: Gpu, links: tuple[Link, Link] | None) 
         )
 
 
-def _links(bus_id: str, root: Path) -> tuple[Link, Link] | None:
+def _links(bus_id: str, root: Path) -> tuple[PcieLink, PcieLink] | None:
     """What the card has in its slot, and what it could have.
 
     An idle link slows down to save power, so its generation is the best that both ends have.
@@ -176,7 +176,7 @@ def _links(bus_id: str, root: Path) -> tuple[Link, Link] | None:
     lanes, most = (host.number(card / f"{kind}_link_width") for kind in ("current", "max"))
     if not (own and lanes and most and max(lanes, most) <= 32):
         return None
-    return Link(min(own, slot or own), lanes), Link(own, most)
+    return PcieLink(min(own, slot or own), lanes), PcieLink(own, most)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from ..runtime import Virtual
 from . import host, together
 from .cards import NONE_USABLE, OLDEST_ARCH, Card, find_cards
 from .graph import Gpu, Host, Machine, Switch
-from .rig import MOST_GPUS
+from .rig import MAX_GPUS
 
 log = logging.getLogger("orlop")
 
@@ -34,7 +34,7 @@ def probe(threads: int | None = None, *, gpus: bool = True, fresh: bool = False)
     """This machine, with at most `threads` cores. `fresh` ignores earlier measurements."""
     cores = min(threads, host.cores()) if threads else host.cores()
     cards = find_cards() if gpus else []
-    usable = [(card, gpu) for card in cards[:MOST_GPUS] if (gpu := _gpu(card, fresh))]
+    usable = [(card, gpu) for card in cards[:MAX_GPUS] if (gpu := _gpu(card, fresh))]
     found = tuple(gpu for _, gpu in usable)
     if cards and not found:
         log.warning(NONE_USABLE)

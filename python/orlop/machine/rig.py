@@ -48,7 +48,7 @@ GPU_KEYS = {
     "arch": Key(75, 299, whole=True, advice="spell compute capability 8.9 as 89"),
 }
 SWITCH_KEYS = {"link_gbs": GPU_KEYS["link_gbs"]}
-MOST_GPUS = 8
+MAX_GPUS = 8
 
 
 def read_rig(path: str | os.PathLike[str]) -> Machine:
@@ -75,8 +75,8 @@ def from_tables(tables: dict[str, Any], default_name: str) -> Machine:
     if not isinstance(tables.get("host"), dict):
         raise RigError("there must be one [host] table, with free_gib, cores and bandwidth_gbs")
     gpus, switches = _listed(tables, "gpu"), {}
-    if len(gpus) > MOST_GPUS:
-        raise RigError(f"there are {len(gpus)} [[gpu]] tables; keep the best {MOST_GPUS}")
+    if len(gpus) > MAX_GPUS:
+        raise RigError(f"there are {len(gpus)} [[gpu]] tables; keep the best {MAX_GPUS}")
     for where, table in _listed(tables, "switch"):
         _check_names(where, table, ("name", *SWITCH_KEYS))
         switch = Switch(_name(where, table), _numbers(where, table, SWITCH_KEYS)["link_gbs"])

@@ -17,7 +17,7 @@ BATCH_S = 0.005
 CONTEST_S = 0.04
 
 
-class Link:
+class LinkLoad:
     """Copies from pinned memory to one card."""
 
     def __init__(self, ordinal: int, link_gbs: float, cleanup: ExitStack) -> None:
@@ -63,21 +63,21 @@ class Link:
 
 
 @contextmanager
-def open_links(cards: Sequence[tuple[int, float]]) -> Iterator[list[Link]]:
+def open_links(cards: Sequence[tuple[int, float]]) -> Iterator[list[LinkLoad]]:
     """For each (ordinal, rate alone). Every failure of the bindings becomes a DeviceError."""
     try:
         with ExitStack() as cleanup:
-            yield [Link(ordinal, link_gbs, cleanup) for ordinal, link_gbs in cards]
+            yield [LinkLoad(ordinal, link_gbs, cleanup) for ordinal, link_gbs in cards]
     # The bindings' failures to load share no base class.
     except Exception as error:
         raise DeviceError(f"{error}; check that cuda-bindings suits the driver") from error
 
 
-def beside(links: Sequence[Link], work: Callable[[], T]) -> tuple[T, float]:
+def beside(links: Sequence[LinkLoad], work: Callable[[], T]) -> tuple[T, float]:
     """What `work` returns with all links busy, and their total rate when it presses hardest."""
     stop = threading.Event()
 
-    def keep_busy(link: Link) -> float:
+    def keep_busy(link: LinkLoad) -> float:
         rates = [link.batch_gbs()]
         while not stop.is_set():
             rates.append(link.batch_gbs())
@@ -92,5 +92,5 @@ def beside(links: Sequence[Link], work: Callable[[], T]) -> tuple[T, float]:
         return result, sum(future.result() for future in busy)
 
 
-def total_gbs(links: Sequence[Link]) -> float:
+def total_gbs(links: Sequence[LinkLoad]) -> float:
     return beside(links, lambda: time.sleep(CONTEST_S))[1]

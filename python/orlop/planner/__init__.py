@@ -1,8 +1,8 @@
 """Decides what goes where. Pure: it takes sizes and a machine, and does no I/O."""
 
 from .choose import make_plan
+from .options import Constraints, Workload
 from .plan import Plan
 from .saved import restore_plan
-from .wishes import Constraints, Workload
 
 __all__ = ["Constraints", "Plan", "Workload", "make_plan", "restore_plan"]

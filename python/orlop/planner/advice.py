@@ -7,12 +7,12 @@ from ..machine import GIB, Machine
 from ..runtime import DryRun
 from .choose import USEFUL_CONTEXT
 from .cost import CostModel, Prediction
+from .options import Constraints, Workload
 from .plan import Plan
 from .search import Search
-from .wishes import Constraints, Workload
 
-LEAST_GAIN = 1.03
-MOST_CHANGES = 3
+MIN_GAIN = 1.03
+MAX_CHANGES = 3
 FASTEST_SLOT_GBS = 50
 """PCIe 5 x16, beyond which there is no slot to move to."""
 MORE_VRAM_GIB = 4
@@ -42,7 +42,7 @@ def best_changes(model: DryRun, plan: Plan, constraints: Constraints) -> list[Ch
             predicted = CostModel(layout, workload.skew).predict(workload)
             changes.append(Change(what, predicted, plan.predicted.request_s / predicted.request_s))
     changes.sort(key=lambda change: -change.gain)
-    return [change for change in changes if change.gain >= LEAST_GAIN][:MOST_CHANGES]
+    return [change for change in changes if change.gain >= MIN_GAIN][:MAX_CHANGES]
 
 
 def _trials(plan: Plan) -> Iterator[tuple[str, Machine, Workload]]:

@@ -1,4 +1,4 @@
-"""From wishes to a plan: settles the context, or refuses."""
+"""From options to a plan: settles the context, or refuses."""
 
 import math
 from bisect import bisect_left
@@ -12,9 +12,9 @@ from ..runtime import DryRun
 from . import explain
 from .cost import CostModel
 from .layout import Layout
+from .options import FLAGS, Constraints, Workload
 from .plan import Plan, fingerprint
 from .search import Search
-from .wishes import FLAGS, Constraints, Workload
 
 DEFAULT_CONTEXT = 32768
 USEFUL_CONTEXT = 4096
@@ -36,7 +36,7 @@ def make_plan(
     trained = model.program.trained_context
     notices = []
     if workload.context is None:
-        least = max(constraints.least_context or 1, workload.sequences)
+        least = max(constraints.min_context or 1, workload.sequences)
         wanted = max(min(trained * workload.sequences, DEFAULT_CONTEXT), least)
         context = max(_choose_context(search, wanted), least)
         if context < wanted:

@@ -13,7 +13,7 @@ from .efficiency import EXPECTED, Efficiency
 from .layout import Layout
 from .memory import Figure, Memory, ratio, running
 from .misses import wait_s_per_byte
-from .wishes import Workload
+from .options import Workload
 
 VRAM = "reading VRAM"
 GPU_ARITHMETIC = "GPU arithmetic"
@@ -91,7 +91,7 @@ class CostModel:
     def request_s(self, workload: Workload, depth: int) -> float:
         """The typical request, where its prompt brings the sequence to `depth` tokens."""
         layout = self.layout
-        request = Request(self, workload, layout.settings.chunk, depth)
+        request = RequestCost(self, workload, layout.settings.chunk, depth)
         pinned = layout.pinned_share
         return request.total_s(
             [request.times(p.gpu, *p.span, p.memory, pinned) for p in layout.parts]
@@ -333,7 +333,7 @@ class CostModel:
         return np.maximum(best_s, (1 - pinned) * 1e-9 / cpu_gbs)
 
 
-class Request:
+class RequestCost:
     """Prices the typical request stage by stage, so that a search can reuse the pieces."""
 
     def __init__(self, costs: CostModel, workload: Workload, chunk: int, depth: int) -> None:

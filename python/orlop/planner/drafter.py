@@ -20,7 +20,7 @@ HIDDEN_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class DrafterWish:
+class DrafterOptions:
     model: DryRun
     hidden_width: int = 0
     """Above zero, it is the model's own nextn block."""
@@ -29,19 +29,19 @@ class DrafterWish:
 
 
 def plan_with_drafter(
-    plan_on: Callable[[Machine], Plan], model: DryRun, machine: Machine, wish: DrafterWish
+    plan_on: Callable[[Machine], Plan], model: DryRun, machine: Machine, options: DrafterOptions
 ) -> Plan:
     alone = plan_on(machine).layout
     # With less room the output layer may move, and then a block needs its own copy of it.
-    for borrows in (wish.hidden_width > 0 and not wish.on_cpu, False):
-        drafter = _place(wish, alone, _head(model) if borrows else set())
+    for borrows in (options.hidden_width > 0 and not options.on_cpu, False):
+        drafter = _place(options, alone, _head(model) if borrows else set())
         try:
             plan = plan_on(drafter.charge(machine))
         except PlanError as error:
             raise PlanError(f"{_needs(drafter, machine)}, and beside it {error}") from None
         if not borrows or plan.layout.parts[-1].gpu == drafter.part.gpu:
             break
-    settings = replace(plan.layout.settings, keeps_residuals=wish.hidden_width > 0)
+    settings = replace(plan.layout.settings, keeps_residuals=options.hidden_width > 0)
     return replace(plan, layout=replace(plan.layout, settings=settings, drafter=drafter))
 
 
@@ -49,23 +49,23 @@ def _head(model: DryRun) -> set[str]:
     return {model.program.weights[index].name for index in model.program.head_matrices}
 
 
-def _place(wish: DrafterWish, alone: Layout, lent: set[str]) -> DrafterPart:
-    model, machine, last = wish.model, alone.machine, alone.parts[-1]
+def _place(options: DrafterOptions, alone: Layout, lent: set[str]) -> DrafterPart:
+    model, machine, last = options.model, alone.machine, alone.parts[-1]
     slots = alone.settings.sequences
-    context = wish.context or min(alone.settings.context + SPARE_TOKENS * slots, DEFAULT_CONTEXT)
+    context = options.context or min(alone.settings.context + SPARE_TOKENS * slots, DEFAULT_CONTEXT)
     context = max(min(context, model.program.trained_context * slots), 2 * slots)
     settings = replace(
         alone.settings,
         context=context,
         chunk=min(max(CHUNK, 2 * slots), context),
         sequences=2 * slots,
-        keeps_residuals=wish.hidden_width > 0,
+        keeps_residuals=options.hidden_width > 0,
         drop_file_cache=False,
     )
-    gpu = None if wish.on_cpu else last.gpu
+    gpu = None if options.on_cpu else last.gpu
     part = _part(model, settings, gpu, last, tuple(sorted(_head(model) & lent)))
     # A block looks its tokens up in the model's table, and a draft model in its own.
-    hidden_bytes = 4 * HIDDEN_TOKENS * wish.hidden_width * slots
+    hidden_bytes = 4 * HIDDEN_TOKENS * options.hidden_width * slots
     drafter = DrafterPart(
         settings, part, hidden_bytes or Process.running(model.program).tables_bytes
     )

@@ -7,8 +7,8 @@ from ..machine import GIB, MIB, Machine
 from ..runtime import DryRun
 from .cost import CostModel
 from .layout import Layout, Part
+from .options import Constraints, Workload
 from .search import Search
-from .wishes import Constraints, Workload
 
 
 def size(count_bytes: float) -> str:

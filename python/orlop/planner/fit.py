@@ -11,20 +11,20 @@ import numpy as np
 from ..errors import UsageError
 from ..machine import MIB, Machine
 from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
-from .cost import CostModel, Request, Times
+from .cost import CostModel, RequestCost, Times
 from .estimate import Estimator
 from .layout import Layout, Part
 from .memory import Figure, Memory, ratio
+from .options import Constraints, Workload
 from .process import Process
-from .rules import Rules, Span
-from .wishes import Constraints, Workload
+from .rules import LayerRange, Rules
 
 MISFIT_S = 1e12
 """Added to the time of what does not fit, so that one number ranks every candidate."""
 PATIENCE = 2
 """Rounding to slabs makes times wiggle, so a walk ends only after so many steps with no gain."""
-FEW_RUNGS = 10
-"""Rounding matters most in a small stage, so all its rungs are tried before it is given up."""
+FEW_LEVELS = 10
+"""Rounding matters most in a small stage, so all its levels are tried before it is given up."""
 FEW_SLABS = 32
 CALL_EFFORT = 12
 KV_SHARES = (1.0, 0.99, 0.9, 0.6, 0.0)
@@ -86,7 +86,7 @@ class Fitter:
         """The work done so far, in layers put through a dry run."""
 
         prices = CostModel(self.base, workload.skew)
-        self.request = cache(lambda chunk: Request(prices, workload, chunk, context))
+        self.request = cache(lambda chunk: RequestCost(prices, workload, chunk, context))
         self._at = cache(self._empty_layout)
         self.estimator = cache(lambda n: Estimator(self._at(n), self.rules, partial(self.sizes, n)))
         self.sizes = cache(self._sizes)
@@ -128,7 +128,7 @@ class Fitter:
 
     def part(
         self,
-        span: Span,
+        span: LayerRange,
         chunk: int,
         weights: Weights = Weights(),  # noqa: B008
         banned: tuple[int, ...] = (),
@@ -166,7 +166,7 @@ class Fitter:
     def _room_slabs(self, gpu: int, sizes: Sizes) -> int:
         return (self.room_bytes(gpu) - sizes.fixed_bytes) // sizes.slab_bytes
 
-    def ladder(self, start: int, end: int) -> list[Weights]:
+    def offload_levels(self, start: int, end: int) -> list[Weights]:
         """Ever more weights on the host: experts first, then dense matrices.
 
         Dense layers leave in a scattered order, so that the link has resident ones to work behind.
@@ -174,19 +174,19 @@ class Fitter:
         rules, layers = self.rules, range(start, end)
         cached = [n for n in layers if n in rules.host_experts]
         dense = [n for n in layers if n in rules.host_dense]
-        rungs = [Weights(tuple(cached), tuple(dense))]
+        levels = [Weights(tuple(cached), tuple(dense))]
         for n in layers:
             if self.costs[n].experts and n not in rules.host_experts | rules.kept_experts:
                 cached.append(n)
-                rungs.append(Weights(tuple(sorted(cached)), rungs[-1].host_layers))
+                levels.append(Weights(tuple(sorted(cached)), levels[-1].host_layers))
         for n in sorted(
             set(layers) - rules.host_dense - rules.kept_dense, key=lambda n: n * GOLDEN % 1
         ):
             dense.append(n)
-            rungs.append(Weights(rungs[-1].cached_layers, tuple(sorted(dense))))
-        return rungs
+            levels.append(Weights(levels[-1].cached_layers, tuple(sorted(dense))))
+        return levels
 
-    def times(self, span: Span, chunk: int, memory: Memory, host_bytes: Figure) -> Times:
+    def times(self, span: LayerRange, chunk: int, memory: Memory, host_bytes: Figure) -> Times:
         """Under a pin limit, a stage alone counts on its layers' share of it."""
         (gpu, start, end), limit_bytes = span, self.base.settings.pin_limit_bytes
         self.effort += 3 * CALL_EFFORT
@@ -197,14 +197,19 @@ class Fitter:
         return self.request(chunk).times(gpu, start, end, memory, pinned)
 
     def _priced(
-        self, span: Span, chunk: int, weights: Weights, banned: tuple[int, ...], kv: int | None
+        self,
+        span: LayerRange,
+        chunk: int,
+        weights: Weights,
+        banned: tuple[int, ...],
+        kv: int | None,
     ) -> Fit:
         part, gpu = self.part(span, chunk, weights, banned, kv), span[0]
         times = self.times(span, chunk, part.memory, part.pinnable_bytes)
         lacking_bytes = 0 if gpu is None else max(part.pool_bytes - self.room_bytes(gpu), 0)
         return Fit(part, times, float(self.request(chunk).alone_s(times)), lacking_bytes)
 
-    def _best(self, span: Span, chunk: int, banned: tuple[int, ...], host_bytes: int) -> Fit:
+    def _best(self, span: LayerRange, chunk: int, banned: tuple[int, ...], host_bytes: int) -> Fit:
         """The fastest stage within `host_bytes` of host memory, or the nearest to fitting."""
         gpu, start, end = span
         if gpu is None:
@@ -214,36 +219,36 @@ class Fitter:
             over_bytes = fit.part.host_bytes - host_bytes
             return float(fit.alone_s + misfit_s(over_bytes, fit.lacking_bytes))
 
-        rungs = self.ladder(start, end)
-        best = self._fit(span, chunk, rungs[0], banned, None)
-        if not best.lacking_bytes and rungs[0] == Weights():
+        levels = self.offload_levels(start, end)
+        best = self._fit(span, chunk, levels[0], banned, None)
+        if not best.lacking_bytes and levels[0] == Weights():
             return best
 
-        guessed_s = self._guessed_s(span, chunk, rungs, best.part.memory, host_bytes)
+        guessed_s = self._guessed_s(span, chunk, levels, best.part.memory, host_bytes)
 
         @cache
-        def on_rung(rung: int) -> Fit:
-            whole = self._fit(span, chunk, rungs[rung], banned, None)
-            if score(whole) < MISFIT_S and guessed_s[:, rung].argmin() == 0:
+        def on_level(level: int) -> Fit:
+            whole = self._fit(span, chunk, levels[level], banned, None)
+            if score(whole) < MISFIT_S and guessed_s[:, level].argmin() == 0:
                 return whole
             return min([whole, *self._spilled(whole, span, chunk, host_bytes)], key=score)
 
         first = int(guessed_s.min(0).argmin())
         for direction in (1, -1):
-            rung, idle, record = first, 0, score(on_rung(first))
-            best = min(best, on_rung(first), key=score)
-            while idle < PATIENCE and 0 <= (rung := rung + direction) < len(rungs):
-                idle = 0 if score(on_rung(rung)) < record else idle + 1
-                record = min(record, score(on_rung(rung)))
-                best = min(best, on_rung(rung), key=score)
-        if score(best) >= MISFIT_S and len(rungs) <= FEW_RUNGS:
-            return min(map(on_rung, range(len(rungs))), key=score)
+            level, idle, record = first, 0, score(on_level(first))
+            best = min(best, on_level(first), key=score)
+            while idle < PATIENCE and 0 <= (level := level + direction) < len(levels):
+                idle = 0 if score(on_level(level)) < record else idle + 1
+                record = min(record, score(on_level(level)))
+                best = min(best, on_level(level), key=score)
+        if score(best) >= MISFIT_S and len(levels) <= FEW_LEVELS:
+            return min(map(on_level, range(len(levels))), key=score)
         return best
 
     def _guessed_s(
-        self, span: Span, chunk: int, rungs: list[Weights], first: Memory, host_bytes: int
+        self, span: LayerRange, chunk: int, levels: list[Weights], first: Memory, host_bytes: int
     ) -> Figure:
-        """For each of KV_SHARES, and each rung."""
+        """For each of KV_SHARES, and each level."""
         (gpu, start, end), estimator, cost = span, self.estimator(chunk), self.base.columns
         assert gpu is not None
         experts = (cost["experts"] * cost["expert_bytes"]).tolist()
@@ -251,8 +256,8 @@ class Fitter:
         guess = estimator.guess(
             estimator.sums(start, end),
             self.room_bytes(gpu),
-            np.array([sum(experts[n] for n in rung.cached_layers) for rung in rungs]),
-            np.array([sum(dense[n] for n in rung.host_layers) for rung in rungs]),
+            np.array([sum(experts[n] for n in level.cached_layers) for level in levels]),
+            np.array([sum(dense[n] for n in level.host_layers) for level in levels]),
             first.banned_kv_share,
             keep_kv=np.array(KV_SHARES)[:, None],
         )
@@ -260,40 +265,41 @@ class Fitter:
         scores = self.request(chunk).alone_s(times)
         return scores + misfit_s(guess.host_bytes - host_bytes, guess.lacking_bytes)
 
-    def _spilled(self, whole: Fit, span: Span, chunk: int, host_bytes: int) -> Iterator[Fit]:
+    def _spilled(self, whole: Fit, span: LayerRange, chunk: int, host_bytes: int) -> Iterator[Fit]:
         """The same weights, with the best limit on KV."""
         gpu, stage = span[0], whole.part.stage
         weights, banned = Weights(stage.cached_layers, stage.host_layers), stage.host_kv_layers
         assert gpu is not None
-        lean = most = self.part(span, chunk, weights, banned, kv_slabs=0)
-        if lean.sizes.kv_slabs >= lean.sizes.all_kv_slabs:
+        smallest = most = self.part(span, chunk, weights, banned, kv_slabs=0)
+        if smallest.sizes.kv_slabs >= smallest.sizes.all_kv_slabs:
             return
         # The more KV stays, the smaller the ring for the rest, which makes room for yet more.
-        room_slabs, limit = self._room_slabs(gpu, lean.sizes), 0
+        room_slabs, limit = self._room_slabs(gpu, smallest.sizes), 0
         while limit < (
             higher := min(
-                most.sizes.kv_slabs + room_slabs - most.sizes.min_slabs, lean.sizes.all_kv_slabs - 1
+                most.sizes.kv_slabs + room_slabs - most.sizes.min_slabs,
+                smallest.sizes.all_kv_slabs - 1,
             )
         ):
             limit, more = higher, self.part(span, chunk, weights, banned, higher)
             most = more if more.sizes.min_slabs <= room_slabs else most
         # With few slabs, a step up may shrink the ring by more than it takes.
         for limit in range(most.sizes.kv_slabs + 1, most.sizes.kv_slabs + 3):
-            if limit < lean.sizes.all_kv_slabs <= FEW_SLABS:
+            if limit < smallest.sizes.all_kv_slabs <= FEW_SLABS:
                 more = self.part(span, chunk, weights, banned, limit)
                 most = more if more.sizes.min_slabs <= room_slabs else most
 
-        ends = (lean.sizes.kv_slabs, most.sizes.kv_slabs)
+        ends = (smallest.sizes.kv_slabs, most.sizes.kv_slabs)
         limits = np.arange(ends[0], ends[1] + 1)
         memory = Memory(*(
             a if a == b else np.interp(limits, ends, (a, b))
-            for a, b in zip(lean.memory, most.memory, strict=True)
+            for a, b in zip(smallest.memory, most.memory, strict=True)
         ))  # fmt: skip
-        memory = memory._replace(kv_limit_bytes=limits * lean.sizes.slab_bytes)
-        moved_bytes = np.interp(limits, ends, (0, lean.host_bytes - most.host_bytes))
-        times = self.times(span, chunk, memory, lean.pinnable_bytes - moved_bytes)
+        memory = memory._replace(kv_limit_bytes=limits * smallest.sizes.slab_bytes)
+        moved_bytes = np.interp(limits, ends, (0, smallest.host_bytes - most.host_bytes))
+        times = self.times(span, chunk, memory, smallest.pinnable_bytes - moved_bytes)
         scores = self.request(chunk).alone_s(times)
-        scores = scores + misfit_s(lean.host_bytes - moved_bytes - host_bytes)
+        scores = scores + misfit_s(smallest.host_bytes - moved_bytes - host_bytes)
         if (
             whole.lacking_bytes
             or whole.part.host_bytes > host_bytes

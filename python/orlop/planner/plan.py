@@ -9,7 +9,7 @@ from typing import Any
 from ..runtime import DryRun, Settings
 from .cost import CostModel, Prediction
 from .layout import DrafterPart, Layout
-from .wishes import Workload
+from .options import Workload
 
 FORMAT = 1
 

@@ -9,12 +9,12 @@ from ..machine import Machine
 from ..models import Program
 from ..runtime import LayerCost
 from .memory import Figure
-from .wishes import Constraints
+from .options import Constraints
 
 ALIKE = 1.15
 """Links within this factor count as equal, so that noise in the probe cannot move KV."""
 
-Span = tuple[int | None, int, int]
+LayerRange = tuple[int | None, int, int]
 """A GPU, or None for the CPU, with its first layer and the one after its last."""
 
 
@@ -107,10 +107,10 @@ class Rules:
             allowed = allowed & ((home == gpu) | (layer < start) | (layer >= end))
         return allowed
 
-    def banned_on(self, spans: Sequence[Span], span: Span) -> tuple[int, ...]:
+    def banned_on(self, spans: Sequence[LayerRange], span: LayerRange) -> tuple[int, ...]:
         return tuple(sorted(self.banned_kv(spans).intersection(range(*span[1:]))))
 
-    def banned_kv(self, spans: Sequence[Span]) -> set[int]:
+    def banned_kv(self, spans: Sequence[LayerRange]) -> set[int]:
         """The layers whose KV --kv-gpu-layers keeps out of VRAM.
 
         The allowance goes to the card behind the slowest link first, and alike cards take turns.

@@ -13,9 +13,9 @@ from .choose import finish
 from .explain import size
 from .fit import Fitter, Weights
 from .layout import Part, pool_room_bytes
+from .options import Constraints, Workload
 from .plan import FORMAT, Plan, fingerprint
-from .routes import Route, to_route
-from .wishes import Constraints, Workload
+from .splits import Split, to_split
 
 T = TypeVar("T")
 
@@ -51,12 +51,12 @@ def restore_plan(
         raise contradiction
     if chunk > LARGEST_CHUNK:
         raise PlanError(f"the saved plan's chunk is above {LARGEST_CHUNK} tokens; {AGAIN}")
-    route = _route(saved, machine, fitter.cuts())
-    if workload.exact and route[0][0] is None and len(route) > 1:
+    split = _split(saved, machine, fitter.cuts())
+    if workload.exact and split[0][0] is None and len(split) > 1:
         raise contradiction
 
     parts = []
-    for span in route:
+    for span in split:
         gpu, start, end = span
         cached, dense, banned = (
             tuple(n for n in range(start, min(end, len(layers))) if _field(layers[n], name, bool))
@@ -111,7 +111,7 @@ def _workload(saved: object, asked: Workload) -> Workload:
     return found
 
 
-def _route(saved: Any, machine: Machine, cuts: list[int]) -> Route:
+def _split(saved: Any, machine: Machine, cuts: list[int]) -> Split:
     tables = [*_field(saved, "layers", list), {"device": saved.get("output_device")}]
     homes = [
         None
@@ -119,9 +119,9 @@ def _route(saved: Any, machine: Machine, cuts: list[int]) -> Route:
         else _field(table, "device", int)
         for table in tables
     ]
-    route = to_route([(gpu, len(list(run))) for gpu, run in groupby(homes)])
-    gpus = [gpu for gpu, _, _ in route]
-    if len(set(gpus)) < len(gpus) or None in gpus[1:] or any(span[1] not in cuts for span in route):
+    split = to_split([(gpu, len(list(run))) for gpu, run in groupby(homes)])
+    gpus = [gpu for gpu, _, _ in split]
+    if len(set(gpus)) < len(gpus) or None in gpus[1:] or any(span[1] not in cuts for span in split):
         raise PlanError(f"the saved plan places layers in a way that orlop cannot run; {AGAIN}")
     devices = _field(saved, "devices", list)
     for gpu in (gpu for gpu in gpus if gpu is not None):
@@ -130,7 +130,7 @@ def _route(saved: Any, machine: Machine, cuts: list[int]) -> Route:
             raise PlanError(
                 f"the saved plan needs {name!r:.100} as GPU {gpu}, which is not here; {AGAIN}"
             )
-    return route
+    return split
 
 
 def _as_saved(

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ..machine import Machine
 from ..runtime import DryRun
 from .cost import CostModel
+from .feasibility import possible_splits
 from .fit import MISFIT_S, Fit, Fitter, Weights, misfit_s
 from .layout import Layout
-from .lean import possible_routes
-from .routes import Route, Tables, descend, neighbours, to_route
-from .wishes import Constraints, Workload
+from .options import Constraints, Workload
+from .splits import Split, Tables, descend, neighbours, to_split
 
 CPU_CHUNK = 512
 """The CPU gains nothing from more, and its buffers are host memory."""
@@ -32,7 +32,7 @@ EFFORT = 32_000
 class Found(NamedTuple):
     score: float
     """`request_s`, if it fits."""
-    route: Route
+    split: Split
     chunk: int
     fits: tuple[Fit, ...]
 
@@ -56,13 +56,13 @@ class Search:
         self.cuts = self.fitter.cuts()
         # An order of their own, so that the order in the rig file decides nothing.
         self.gpus = sorted(self.rules.gpus, key=lambda n: repr(machine.gpus[n]))
-        self.cpu_route: Route = ((None, 0, self.cuts[-1]),)
+        self.cpu_split: Split = ((None, 0, self.cuts[-1]),)
         self.top_chunk = min(context, constraints.chunk or context, STREAMED_CHUNK)
         self.chunks = self._chunks(min(self.top_chunk, workload.prompt_tokens))
         self.size = cache(self._size)
         self._tables = cache(self._make_tables)
         self._unranked = list(self.chunks)
-        self._ranked: list[tuple[float, Route, int]] = []
+        self._ranked: list[tuple[float, Split, int]] = []
 
     def _chunks(self, top: int) -> list[int]:
         """Smallest first. One step must hold every sequence."""
@@ -78,18 +78,18 @@ class Search:
             found = self._leanest
             if found.score >= MISFIT_S:
                 return None
-            found = self._polish(min((self.size(found.route, n) for n in self.chunks), key=_score))
+            found = self._polish(min((self.size(found.split, n) for n in self.chunks), key=_score))
         return self._widened(found)
 
     def like(self, layout: Layout) -> Layout | None:
         """A quick answer where `layout` is the best for inputs that differ a little."""
         if len(self.gpus) < 2 or self.rules.shares or self.workload.exact:
             return self.best()
-        route = tuple((part.gpu, *part.span) for part in layout.parts)
+        split = tuple((part.gpu, *part.span) for part in layout.parts)
         chunk = max(size for size in self.chunks if size <= layout.settings.chunk)
         tables = self._tables(chunk, False)
-        routes = [route, *tables.ranked(1)[:1]]
-        found = min((self.size(route, chunk) for route in routes), key=_score)
+        splits = [split, *tables.ranked(1)[:1]]
+        found = min((self.size(split, chunk) for split in splits), key=_score)
         return self._widened(found) if found.score < MISFIT_S else None
 
     def fits(self) -> bool:
@@ -118,12 +118,12 @@ class Search:
         return Tables(self.fitter, self.gpus, self.cuts, chunk, frugal, not self.workload.exact)
 
     def _fastest(self) -> Found:
-        on_cpu = min((self.size(self.cpu_route, n) for n in reversed(self.chunks)), key=_score)
+        on_cpu = min((self.size(self.cpu_split, n) for n in reversed(self.chunks)), key=_score)
         if not self.gpus:
             return on_cpu
         if self.rules.shares:
-            route = self._shared_route(0)
-            return min((self.size(route, chunk) for chunk in reversed(self.chunks)), key=_score)
+            split = self._shared_split(0)
+            return min((self.size(split, chunk) for chunk in reversed(self.chunks)), key=_score)
 
         self._rank()
         self.fitter.effort = 0
@@ -141,7 +141,7 @@ class Search:
             key=_score,
         )
         # Processors round differently, so under `exact` noise must not choose between them.
-        if self.workload.exact and self._leanest.route != self.cpu_route:
+        if self.workload.exact and self._leanest.split != self.cpu_split:
             return found
         return min(found, on_cpu, key=_score)
 
@@ -152,45 +152,45 @@ class Search:
                 return
             chunk = self._unranked.pop()
             tables = self._tables(chunk, False)
-            routes = self._add_routes(tables, chunk, POLISHED)
-            wanted_bytes = max(map(tables.host_bytes, routes[:POLISHED]), default=0)
+            splits = self._add_splits(tables, chunk, POLISHED)
+            wanted_bytes = max(map(tables.host_bytes, splits[:POLISHED]), default=0)
             if wanted_bytes > 0.95 * self.fitter.host_room_bytes:
-                self._add_routes(self._tables(chunk, True), chunk, POLISHED)
+                self._add_splits(self._tables(chunk, True), chunk, POLISHED)
 
-    def _add_routes(self, tables: Tables, chunk: int, polished: int) -> list[Route]:
-        routes = tables.ranked(polished)
-        self._ranked += [(tables.score(route), route, chunk) for route in routes]
+    def _add_splits(self, tables: Tables, chunk: int, polished: int) -> list[Split]:
+        splits = tables.ranked(polished)
+        self._ranked += [(tables.score(split), split, chunk) for split in splits]
         self._ranked.sort(key=_score)
-        return routes
+        return splits
 
     def _size_the_promising(self) -> list[Found]:
         # A card alone is sized on a looser test, so that no estimate lets a second one do harm.
-        alone: dict[Route, int] = {}
-        for estimate_s, route, chunk in self._ranked:
-            if len(route) == 1 and route != self.cpu_route and estimate_s <= 2 * self._ranked[0][0]:
-                alone.setdefault(route, chunk)
-        sized = [self.size(route, chunk) for route, chunk in alone.items()]
-        seen: set[tuple[Route, int]] = set()
+        alone: dict[Split, int] = {}
+        for estimate_s, split, chunk in self._ranked:
+            if len(split) == 1 and split != self.cpu_split and estimate_s <= 2 * self._ranked[0][0]:
+                alone.setdefault(split, chunk)
+        sized = [self.size(split, chunk) for split, chunk in alone.items()]
+        seen: set[tuple[Split, int]] = set()
         while waiting := next((entry for entry in self._ranked if entry[1:] not in seen), None):
-            estimate_s, route, chunk = waiting
+            estimate_s, split, chunk = waiting
             best_s = min(map(_score, sized), default=math.inf)
             if estimate_s > PROMISING * best_s or self._spent() > (0.6 if best_s < MISFIT_S else 1):
                 break
-            seen.add((route, chunk))
-            sized.append(found := self.size(route, chunk))
+            seen.add((split, chunk))
+            sized.append(found := self.size(split, chunk))
             # A hopeful estimate may have hidden a better split of the same cards.
             if found.score > PROMISING * estimate_s and found.fits:
                 tables = self._tables(chunk, False)
                 tables.correct(found.fits)
-                near = neighbours(route, self.gpus, (1,))
+                near = neighbours(split, self.gpus, (1,))
                 self._ranked += [(tables.score(other), other, chunk) for other in near]
-                self._add_routes(tables, chunk, 1)
+                self._add_splits(tables, chunk, 1)
         return sized
 
     def _floor_s(self, chunk: int) -> float:
         """No layout with this chunk beats the best device for each phase with all at hand."""
         request, end = self.fitter.request(chunk), self.cuts[-1]
-        memory = self.fitter.part(self.cpu_route[0], chunk).memory
+        memory = self.fitter.part(self.cpu_split[0], chunk).memory
         times = [request.times(gpu, 0, end, memory, 1.0) for gpu in (None, *self.gpus)]
         prompt_s = request.chunks / sum(1 / t.chunk_s for t in times)
         return float(request.generated * min(t.decode_s for t in times) + prompt_s)
@@ -201,73 +201,72 @@ class Search:
     def _polish(self, found: Found) -> Found:
         """Estimates are a little off, so the exact best may be a step away."""
 
-        def around(chunk: int, route: Route) -> Iterator[Route]:
+        def around(chunk: int, split: Split) -> Iterator[Split]:
             tables = self._tables(chunk, False)
-            now_s = self.size(route, chunk).score
+            now_s = self.size(split, chunk).score
             # Estimates cannot see which layers --kv-gpu-layers picks.
             trusted = now_s < MISFIT_S and not self.constraints.kv_gpu_layers
-            for other in sorted(neighbours(route, self.gpus, (1, 2, 4)), key=tables.score):
+            for other in sorted(neighbours(split, self.gpus, (1, 2, 4)), key=tables.score):
                 if self._spent() > (1 if now_s < MISFIT_S else 3):
                     return
                 guessed_s = tables.score(other)
-                promising = guessed_s < max(now_s, tables.score(route)) * PROMISING
-                doubtful = guessed_s >= MISFIT_S and len(other) >= len(route)
+                promising = guessed_s < max(now_s, tables.score(split)) * PROMISING
+                doubtful = guessed_s >= MISFIT_S and len(other) >= len(split)
                 if not trusted or promising or (doubtful and self._spent() < 0.5):
                     yield other
 
         while not self.rules.shares and self.gpus:
             chunk = found.chunk
-            route = descend(found.route, partial(self._sized_s, chunk), partial(around, chunk))
+            split = descend(found.split, partial(self._sized_s, chunk), partial(around, chunk))
             index = self.chunks.index(chunk)
             near = self.chunks[max(index - 1, 0) : index + 2]
-            found = min((self.size(route, n) for n in (chunk, *near)), key=_score)
+            found = min((self.size(split, n) for n in (chunk, *near)), key=_score)
             if found.chunk == chunk:
                 break
         return found
 
-    def _sized_s(self, chunk: int, route: Route) -> float:
-        return self.size(route, chunk).score
+    def _sized_s(self, chunk: int, split: Split) -> float:
+        return self.size(split, chunk).score
 
     @cached_property
     def _leanest(self) -> Found:
         """A layout that fits if any does, found with the smallest chunk."""
         chunk, exact = self.chunks[0], self.workload.exact
-        found = on_cpu = self.size(self.cpu_route, chunk)
+        found = on_cpu = self.size(self.cpu_split, chunk)
         if self.rules.shares:
-            splits = range(1 if exact else self.cuts[-1] - self.rules.cpu_layers)
-            sized = [self.size(self._shared_route(0), chunk)]
-            for split in splits:
+            sized = [self.size(self._shared_split(0), chunk)]
+            for more_on_cpu in range(1 if exact else self.cuts[-1] - self.rules.cpu_layers):
                 if sized[-1].score >= 1e6 * MISFIT_S:
-                    sized.append(self.size(self._shared_route(split), chunk))
+                    sized.append(self.size(self._shared_split(more_on_cpu), chunk))
             return min(sized, key=_score)
         if not self.gpus or (on_cpu.score < MISFIT_S and not exact):
             return on_cpu
         tables = self._tables(chunk, True)
-        routes = sorted(tables.routes(), key=tables.score)
-        found = self.size(routes[0], chunk) if routes else on_cpu
+        splits = sorted(tables.splits(), key=tables.score)
+        found = self.size(splits[0], chunk) if splits else on_cpu
 
-        def around(route: Route) -> Iterator[Route]:
-            if self.size(route, chunk).score >= MISFIT_S:
-                others = sorted(neighbours(route, self.gpus, (1, 2)), key=tables.score)
+        def around(split: Split) -> Iterator[Split]:
+            if self.size(split, chunk).score >= MISFIT_S:
+                others = sorted(neighbours(split, self.gpus, (1, 2)), key=tables.score)
                 yield from others[: EFFORT // 100 // self.cuts[-1] + 6]
 
-        for route in routes[:POLISHED]:
+        for split in splits[:POLISHED]:
             if found.score >= MISFIT_S:
-                route = descend(route, partial(self._sized_s, chunk), around)
-                found = min(found, self.size(route, chunk), key=_score)
+                split = descend(split, partial(self._sized_s, chunk), around)
+                found = min(found, self.size(split, chunk), key=_score)
         if found.score < MISFIT_S:
             return found
         # Few layers can be searched to the end. With many, the splits differ too little to matter.
         last_effort = self.fitter.effort + EFFORT * min(12 / self.cuts[-1], 1)
-        for route in possible_routes(self.fitter, self.gpus, self.cuts, chunk, not exact):
-            found = min(found, self.size(route, chunk), key=_score)
+        for split in possible_splits(self.fitter, self.gpus, self.cuts, chunk, not exact):
+            found = min(found, self.size(split, chunk), key=_score)
             if found.score < MISFIT_S:
                 return found
             if self.fitter.effort > last_effort:
                 break
         return min(found, on_cpu, key=_score)
 
-    def _shared_route(self, more_on_cpu: int) -> Route:
+    def _shared_split(self, more_on_cpu: int) -> Split:
         """The split of -ts, as near as layers allow. The output layer goes to the last card."""
         shares, count = self.rules.shares, self.cuts[-1] - 1
         first = min(cut for cut in self.cuts if cut >= self.rules.cpu_layers + more_on_cpu)
@@ -276,45 +275,45 @@ class Search:
         ]
         cuts = [min(self.cuts, key=lambda cut: abs(cut - at)) for at in wanted[:-1]]
         counts = [end - start for start, end in pairwise([0, first, *cuts, count + 1])]
-        return to_route(list(zip((None, *shares), counts, strict=True)))
+        return to_split(list(zip((None, *shares), counts, strict=True)))
 
-    def _size(self, route: Route, chunk: int) -> Found:
+    def _size(self, split: Split, chunk: int) -> Found:
         fitter, room_bytes = self.fitter, self.fitter.host_room_bytes
-        mixed = self.workload.exact and route[0][0] is None and len(route) > 1
-        wasteful = route == self.cpu_route and chunk > CPU_CHUNK
+        mixed = self.workload.exact and split[0][0] is None and len(split) > 1
+        wasteful = split == self.cpu_split and chunk > CPU_CHUNK
         if (
             mixed
             or wasteful
-            or not all(span[1] in self.cuts and self.rules.allows(*span) for span in route)
+            or not all(span[1] in self.cuts and self.rules.allows(*span) for span in split)
         ):
-            return Found(math.inf, route, chunk, ())
+            return Found(math.inf, split, chunk, ())
 
         def fit(index: int, host_bytes: int) -> Fit:
-            span = route[index]
-            return fitter.best(span, chunk, self.rules.banned_on(route, span), host_bytes)
+            span = split[index]
+            return fitter.best(span, chunk, self.rules.banned_on(split, span), host_bytes)
 
         def used_bytes(fits: list[Fit]) -> int:
             return sum(fit.part.host_bytes for fit in fits)
 
-        fits = [fit(index, room_bytes) for index in range(len(route))]
-        if len(route) == 1 or used_bytes(fits) <= room_bytes:
-            return self._found(route, chunk, fits)
+        fits = [fit(index, room_bytes) for index in range(len(split))]
+        if len(split) == 1 or used_bytes(fits) <= room_bytes:
+            return self._found(split, chunk, fits)
         # Each takes the least that it can, and then what is left is shared out in a few ways.
-        lean = [fit(index, 0) for index in range(len(route))]
-        found = self._found(route, chunk, lean)
-        indices = range(len(route))
-        for order in (indices, indices[::-1]) if used_bytes(lean) < room_bytes else ():
+        smallest = [fit(index, 0) for index in range(len(split))]
+        found = self._found(split, chunk, smallest)
+        indices = range(len(split))
+        for order in (indices, indices[::-1]) if used_bytes(smallest) < room_bytes else ():
             for evenly in (True, False):
-                fits = list(lean)
+                fits = list(smallest)
                 for done, index in enumerate(order):
-                    spare_bytes = (room_bytes - used_bytes(fits)) // (len(route) - done) ** evenly
+                    spare_bytes = (room_bytes - used_bytes(fits)) // (len(split) - done) ** evenly
                     fits[index] = fit(index, fits[index].part.host_bytes + spare_bytes)
-                found = min(found, self._found(route, chunk, fits), key=_score)
+                found = min(found, self._found(split, chunk, fits), key=_score)
         return found
 
-    def _found(self, route: Route, chunk: int, fits: list[Fit]) -> Found:
+    def _found(self, split: Split, chunk: int, fits: list[Fit]) -> Found:
         request, times = self.fitter.request(chunk), [fit.times for fit in fits]
-        found = Found(0, route, chunk, tuple(fits))
+        found = Found(0, split, chunk, tuple(fits))
         layout = self._to_layout(found)
         if self.machine.host.pin_limit_bytes is not None:
             pinned = layout.pinned_share
@@ -329,12 +328,12 @@ class Search:
     def _widened(self, found: Found) -> Layout:
         """The same placement with the largest chunk that costs the request nothing."""
         layout = self._to_layout(found)
-        if found.route == self.cpu_route or found.chunk < self.chunks[-1]:
+        if found.split == self.cpu_split or found.chunk < self.chunks[-1]:
             return layout
         top = min(self.top_chunk, STREAMED_CHUNK if layout.pinnable_bytes else RESIDENT_CHUNK)
         for chunk in reversed([size for size in self._chunks(top) if size > found.chunk]):
             parts = []
-            for span, stage in zip(found.route, (part.stage for part in layout.parts), strict=True):
+            for span, stage in zip(found.split, (part.stage for part in layout.parts), strict=True):
                 weights = Weights(stage.cached_layers, stage.host_layers)
                 parts.append(
                     self.fitter.part(span, chunk, weights, stage.host_kv_layers, stage.kv_slabs)
@@ -352,5 +351,5 @@ class Search:
         return layout
 
 
-def _score(candidate: tuple[float, Route, int] | Found) -> float:
+def _score(candidate: tuple[float, Split, int] | Found) -> float:
     return candidate[0]

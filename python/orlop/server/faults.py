@@ -61,7 +61,7 @@ def openai_error(error: Error) -> dict[str, Any]:
             "type": "exceed_context_size_error",
             "code": "context_length_exceeded",
             "message": f"request ({error.prompt_tokens} tokens) exceeds the available context "
-            f"size ({error.most_tokens} tokens)",
+            f"size ({error.max_prompt_tokens} tokens)",
             "n_prompt_tokens": error.prompt_tokens,
             "n_ctx": error.context,
         }
@@ -75,7 +75,9 @@ def openai_error(error: Error) -> dict[str, Any]:
 def anthropic_error(error: Error) -> dict[str, Any]:
     message = str(error)
     if isinstance(error, PromptTooLongError):
-        message = f"prompt is too long: {error.prompt_tokens} tokens > {error.most_tokens} maximum"
+        message = (
+            f"prompt is too long: {error.prompt_tokens} tokens > {error.max_prompt_tokens} maximum"
+        )
     kind = ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 

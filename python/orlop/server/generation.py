@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..engine.request import MOST_LOGPROBS
+from ..engine.request import MAX_LOGPROBS
 from ..engine.sampling import SETTINGS, check_sampling
 from ..errors import UsageError
 from ..text import Tokenizer
@@ -82,8 +82,8 @@ def stops(fields: Fields) -> list[str]:
 
 def logprob_count(fields: Fields, name: str) -> int | None:
     count = fields.get(name, int)
-    if count is not None and not 0 <= count <= MOST_LOGPROBS:
-        raise fields.refuse(name, f"is out of range; send 0 to {MOST_LOGPROBS}")
+    if count is not None and not 0 <= count <= MAX_LOGPROBS:
+        raise fields.refuse(name, f"is out of range; send 0 to {MAX_LOGPROBS}")
     return count
 
 

@@ -1,7 +1,6 @@
 """Guesses a reply's next tokens, so that one step can check several: see docs/speculation.md."""
 
 from .drafter import BlockDrafter, Drafter
-from .options import Drafting
 from .speculator import Speculator
 
-__all__ = ["BlockDrafter", "Drafter", "Drafting", "Speculator"]
+__all__ = ["BlockDrafter", "Drafter", "Speculator"]

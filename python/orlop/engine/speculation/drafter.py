@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ... import _core
+from ...loading.drafting import MAX_TOKENS, MIN_CONTEXT
 from ...models.nextn import Nextn, Rows
 from ...planner.drafter import HIDDEN_TOKENS
 from ...runtime import Settings
 from ..history import common_length
 from ..sampling import make_sampler
 from ..task import Task
-from .options import LEAST_CONTEXT, MOST_TOKENS
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Drafter:
         settings: Settings,
         trained_context: int,
         token_ids: int,
-        least_probability: float,
+        min_probability: float,
     ) -> None:
         """Both models know the tokens below `token_ids`."""
         self.step_s = math.inf
@@ -49,10 +49,10 @@ class Drafter:
         self._trained_context = trained_context
         self._slots = settings.sequences // 2
         self._tracks = [Track() for _ in range(self._slots)]
-        self._least_logprob = math.log(least_probability) if least_probability else None
+        self._min_logprob = math.log(min_probability) if min_probability else None
         self._greedy = [make_sampler({"temperature": 0}, {}, 1) for _ in self._tracks]
         for sampler in self._greedy:
-            sampler.report(0 if least_probability else None)
+            sampler.report(0 if min_probability else None)
 
     def observe(self, rows: Mapping[Task, int], kept: Sequence[int]) -> None:
         """The model has just run so many `rows` of each task, which has not yet counted them."""
@@ -71,7 +71,7 @@ class Drafter:
         """Up to so many tokens for each task that it has caught up with, or none if unsure."""
         room, self.behind = self._room(len(depths)), False
         drafts: dict[Task, list[int]] = {}
-        if room < LEAST_CONTEXT:
+        if room < MIN_CONTEXT:
             return drafts
         self._make_room(depths, room)
         tips: dict[Task, Rows | None] = {}
@@ -101,7 +101,7 @@ class Drafter:
         for output, task in enumerate(tasks):
             sampler = self._greedy[_slot(task)]
             token = self._runtime.sample(output, sampler)
-            sure = self._least_logprob is None or sampler.logprobs()[0] >= self._least_logprob
+            sure = self._min_logprob is None or sampler.logprobs()[0] >= self._min_logprob
             if sure and token < self._token_ids:
                 drafts[task].append(token)
                 if len(drafts[task]) < depths[task] and token not in task.end_ids:
@@ -131,7 +131,7 @@ class Drafter:
             self._restart(others.pop(0), 0)
 
     def _demand(self, length: int) -> int:
-        return 2 * length - self._runtime.shareable_tokens(length) + MOST_TOKENS
+        return 2 * length - self._runtime.shareable_tokens(length) + MAX_TOKENS
 
     def _restart(self, slot: int, start: int) -> None:
         self._runtime.truncate(slot, 0)
@@ -147,7 +147,7 @@ class Drafter:
         known = [token if token < self._token_ids else 0 for token in piece]
         began, done = clock(), start + len(piece) == len(task.tokens)
         self._runtime.step([(_slot(task), known, int(done))], self._hidden(task, start, len(piece)))
-        if len(piece) > LEAST_CONTEXT:
+        if len(piece) > MIN_CONTEXT:
             self.read_s = _follow(self.read_s, (clock() - began) / len(piece))
         elif len(piece) == 1:
             self.step_s = _follow(self.step_s, clock() - began)
@@ -189,13 +189,13 @@ class BlockDrafter(Drafter):
         self,
         runtime: _core.Runtime,
         settings: Settings,
-        least_probability: float,
+        min_probability: float,
         nextn: Nextn,
         model: _core.Runtime,
     ) -> None:
         program = nextn.program
         super().__init__(
-            runtime, settings, program.trained_context, program.vocabulary, least_probability
+            runtime, settings, program.trained_context, program.vocabulary, min_probability
         )
         self._nextn, self._model = nextn, model
         self._recent = [Recent(nextn.hidden_width) for _ in self._tracks]

@@ -7,8 +7,8 @@ import numpy as np
 
 from .odds import Odds, in_a_row
 
-LONGEST_SEARCH = 24
-BANDS = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.6, 9: 0.75, 14: 0.85, LONGEST_SEARCH: 0.93}
+MAX_MATCH = 24
+BANDS = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.6, 9: 0.75, 14: 0.85, MAX_MATCH: 0.93}
 """Where each band of match lengths begins, and its odds until the text has shown its own."""
 MEMORY = 40
 _STARTS = list(BANDS)
@@ -22,7 +22,7 @@ class MatchOdds:
         self._by_length = [bands[bisect_right(_STARTS, n) - 1] for n in range(1, _STARTS[-1] + 1)]
 
     def of(self, length: int) -> Odds:
-        return self._by_length[min(length, LONGEST_SEARCH) - 1]
+        return self._by_length[min(length, MAX_MATCH) - 1]
 
 
 class Lookup:
@@ -65,7 +65,7 @@ def longest_match(tokens: "array[int]", end: int) -> tuple[int, int]:
     found, length = (text[:-1] == text[-1]).nonzero()[0], 1
     if not len(found):
         return 0, 0
-    while length < LONGEST_SEARCH:
+    while length < MAX_MATCH:
         longer = found[found >= length] if found[0] < length else found
         longer = longer[text[longer - length] == text[-1 - length]] if len(longer) else longer
         if not len(longer):

@@ -14,14 +14,14 @@ PLAIN_PERIOD = 100
 FORGET_STEPS = 2000
 HOPEFUL_TOKEN = 0.12
 """What a drafted token is taken to add to a step, beyond the sizes that have been measured."""
-LEAST_GAIN = 1.04
+MIN_GAIN = 1.04
 
 
 class Prices:
     """Prices are multiples of a plain step of the same replies, so they hold at other depths."""
 
-    def __init__(self, most_tokens: int) -> None:
-        self._sizes = np.arange(most_tokens + 1)
+    def __init__(self, max_tokens: int) -> None:
+        self._sizes = np.arange(max_tokens + 1)
         self._plain: deque[float] = deque(maxlen=SAMPLES)
         self._replies = self._steps = self._plain_at = 0
         self._samples: dict[tuple[int, int], tuple[int, deque[float]]] = {}
@@ -63,7 +63,7 @@ class Prices:
         `overhead` is the price of drafting them.
         """
         curve = self._curve = self._curve or self._measured_curve()
-        tokens, best = float(self._replies), (0, LEAST_GAIN)
+        tokens, best = float(self._replies), (0, MIN_GAIN)
         for count, chance in enumerate(chances[: len(curve) - 1], 1):
             tokens += chance
             if (gain := tokens / self._replies / (curve[count] + overhead)) > best[1]:

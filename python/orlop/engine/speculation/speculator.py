@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from ...errors import Error
+from ...loading.drafting import MIN_CONTEXT, Drafting
 from ..task import Task
 from .drafter import Drafter
 from .lookup import Lookup, MatchOdds
 from .odds import Odds, in_a_row
-from .options import LEAST_CONTEXT, Drafting
 from .prices import Prices
 
 log = logging.getLogger("orlop")
@@ -29,9 +29,9 @@ Chances = dict[Task, list[float]]
 
 
 class Speculator:
-    def __init__(self, options: Drafting, most_rows: int, drafter: Drafter | None = None) -> None:
-        self._options, self._most_rows, self._drafter = options, most_rows, drafter
-        self._prices = Prices(most_rows - 1)
+    def __init__(self, options: Drafting, max_rows: int, drafter: Drafter | None = None) -> None:
+        self._options, self._max_rows, self._drafter = options, max_rows, drafter
+        self._prices = Prices(max_rows - 1)
         self._match_odds, self._drafter_odds = MatchOdds(), Odds(DRAFTER_PRIOR, DRAFTER_MEMORY)
         self._lookups: dict[Task, Lookup] = {}
         self._from_drafter: Drafts = {}
@@ -42,10 +42,10 @@ class Speculator:
     ) -> Drafts:
         """A draft for every task, which may be empty, or none at all if a plain step is better."""
         self._from_drafter, self._drafting_s = {}, 0.0
-        room = min(self._most_rows, free_tokens) - len(tasks)
+        room = min(self._max_rows, free_tokens) - len(tasks)
         if room < 1 or not self._prices.known(len(tasks)):
             return {}
-        most = min(room, self._options.most_tokens)
+        most = min(room, self._options.max_tokens)
         limits = {task: min(most, task.limit - task.generated - 1) for task in tasks}
         chances = self._looked_up(limits) if self._options.lookup else {task: [] for task in tasks}
         if self._drafter is not None:
@@ -57,7 +57,7 @@ class Speculator:
         lengths = dict.fromkeys(tasks, 0)
         for _, task in ranked[:count]:
             lengths[task] += 1
-        least = max(min(self._options.least_tokens, most), 1)
+        least = max(min(self._options.min_tokens, most), 1)
         drafts = {t: self._draft(t, n) if n >= least else [] for t, n in lengths.items()}
         return drafts if any(drafts.values()) else {}
 
@@ -132,9 +132,9 @@ class Speculator:
         if not depth and self._trial_credit_s < 0 and not drafter.behind:
             return {}
         # Charging a hopeful drafter for its backlog would put off its trials for the whole reply.
-        is_free = depth > 0 and any(backlogs[task] > LEAST_CONTEXT for task in tasks)
+        is_free = depth > 0 and any(backlogs[task] > MIN_CONTEXT for task in tasks)
         # Only a second token shows what one costs.
-        depth = max(depth, 1 if timed and depth else 2, self._options.least_tokens)
+        depth = max(depth, 1 if timed and depth else 2, self._options.min_tokens)
         began = clock()
         try:
             drafts = drafter.draft({task: min(depth, limits[task]) for task in tasks}, clock)

@@ -9,9 +9,9 @@ import numpy as np
 from .cost import Times
 from .fit import CALL_EFFORT, MISFIT_S, Fit, Fitter, misfit_s
 from .memory import Figure
-from .rules import Span
+from .rules import LayerRange
 
-Route = tuple[Span, ...]
+Split = tuple[LayerRange, ...]
 """The stages in order, none of them empty. Only the first may be the CPU's."""
 
 HOST_PRICE_S = 1e-5
@@ -29,10 +29,10 @@ class Entry(NamedTuple):
     """What it could make do with, at some cost in speed."""
 
 
-def neighbours(route: Route, gpus: Sequence[int], steps: Sequence[int]) -> Iterator[Route]:
+def neighbours(split: Split, gpus: Sequence[int], steps: Sequence[int]) -> Iterator[Split]:
     """Layers moved from one stage to another, two stages swapped, or a card added or changed."""
-    stages = [(gpu, end - start) for gpu, start, end in route]
-    if route[0][0] is not None:
+    stages = [(gpu, end - start) for gpu, start, end in split]
+    if split[0][0] is not None:
         stages.insert(0, (None, 0))
     for giver, taker in permutations(range(len(stages)), 2):
         has = stages[giver][1]
@@ -40,49 +40,49 @@ def neighbours(route: Route, gpus: Sequence[int], steps: Sequence[int]) -> Itera
             moved = list(stages)
             moved[giver] = (stages[giver][0], has - count)
             moved[taker] = (stages[taker][0], stages[taker][1] + count)
-            yield to_route(moved)
+            yield to_split(moved)
     for a, b in combinations(range(1, len(stages)), 2):
         swapped = list(stages)
         swapped[a], swapped[b] = stages[b], stages[a]
-        yield to_route(swapped)
+        yield to_split(swapped)
     for gpu in gpus:
         if all(gpu != used for used, _ in stages):
             last, has = stages[-1]
-            yield to_route([*stages[:-1], (last, has - 1), (gpu, 1)])
+            yield to_split([*stages[:-1], (last, has - 1), (gpu, 1)])
             for index in range(1, len(stages)):
-                yield to_route([*stages[:index], (gpu, stages[index][1]), *stages[index + 1 :]])
+                yield to_split([*stages[:index], (gpu, stages[index][1]), *stages[index + 1 :]])
 
 
-def to_route(stages: Sequence[tuple[int | None, int]]) -> Route:
+def to_split(stages: Sequence[tuple[int | None, int]]) -> Split:
     """From each home with its number of layers."""
     ends = accumulate(count for _, count in stages)
     return tuple((gpu, end - n, end) for (gpu, n), end in zip(stages, ends, strict=True) if n)
 
 
 def descend(
-    route: Route, score: Callable[[Route], float], around: Callable[[Route], Iterator[Route]]
-) -> Route:
+    split: Split, score: Callable[[Split], float], around: Callable[[Split], Iterator[Split]]
+) -> Split:
     while True:
-        better = min(around(route), key=score, default=route)
-        if score(better) >= score(route):
-            return route
-        route = better
+        better = min(around(split), key=score, default=split)
+        if score(better) >= score(split):
+            return split
+        split = better
 
 
-def cheapest_routes(scores: Mapping[int | None, Figure], gpus: Sequence[int]) -> list[Route]:
+def cheapest_splits(scores: Mapping[int | None, Figure], gpus: Sequence[int]) -> list[Split]:
     """The least sum for each set of cards and each last card. `scores` go by start and end."""
     first = scores[None][0].copy()
     first[0] = 0
     # By set of cards: the least score up to each cut, and the card and cut that led there.
     reached: dict[tuple[int, ...], tuple[Figure, Figure, Figure]] = {(): (first, None, None)}
 
-    def back(cards: tuple[int, ...], end: int) -> Route:
+    def back(cards: tuple[int, ...], end: int) -> Split:
         if not cards:
             return ((None, 0, end),) if end else ()
         _, lasts, starts = reached[cards]
         return step_back(cards, cards[lasts[end]], int(starts[lasts[end], end]), end)
 
-    def step_back(cards: tuple[int, ...], last: int, start: int, end: int) -> Route:
+    def step_back(cards: tuple[int, ...], last: int, start: int, end: int) -> Split:
         return (*back(tuple(gpu for gpu in cards if gpu != last), start), (last, start, end))
 
     found = [back((), len(first) - 1)] if first[-1] < np.inf else []
@@ -114,7 +114,7 @@ class Tables:
         self.fitter, self.gpus, self.frugal = fitter, gpus, frugal
         self.request = fitter.request(chunk)
         self.end = cuts[-1]
-        self._scores: dict[Route, float] = {}
+        self._scores: dict[Split, float] = {}
         # By device, start and end: the fields of Entry.
         self._tables: dict[int | None, Figure] = {}
         rules, estimator = fitter.rules, fitter.estimator(chunk)
@@ -149,10 +149,10 @@ class Tables:
             table[start, end, -1] = least
             self._tables[gpu] = table
 
-    def routes(self) -> list[Route]:
+    def splits(self) -> list[Split]:
         """The best few, if stages never worked at once."""
         scores = {gpu: np.ascontiguousarray(table[..., 0]) for gpu, table in self._tables.items()}
-        return cheapest_routes(scores, self.gpus)
+        return cheapest_splits(scores, self.gpus)
 
     def correct(self, fits: Sequence[Fit]) -> None:
         """Replace estimates by what the dry run found."""
@@ -165,30 +165,30 @@ class Tables:
             row[:] = Entry(score, *fit.times[1:], fit.lacking_bytes, host_bytes, least)
         self._scores.clear()
 
-    def _entries(self, route: Route) -> list[Entry]:
-        return [Entry(*self._tables[gpu][start, end].tolist()) for gpu, start, end in route]
+    def _entries(self, split: Split) -> list[Entry]:
+        return [Entry(*self._tables[gpu][start, end].tolist()) for gpu, start, end in split]
 
-    def host_bytes(self, route: Route) -> float:
-        return float(sum(entry.host_bytes for entry in self._entries(route)))
+    def host_bytes(self, split: Split) -> float:
+        return float(sum(entry.host_bytes for entry in self._entries(split)))
 
-    def score(self, route: Route) -> float:
-        if route not in self._scores:
-            entries, score = self._entries(route), np.inf
+    def score(self, split: Split) -> float:
+        if split not in self._scores:
+            entries, score = self._entries(split), np.inf
             total = Entry(*map(sum, zip(*entries, strict=True)))
             if total.score < np.inf:
-                stages = [Times(span[0], *e[1:4]) for span, e in zip(route, entries, strict=True)]
+                stages = [Times(span[0], *e[1:4]) for span, e in zip(split, entries, strict=True)]
                 over_bytes = total.least_host_bytes - self.fitter.host_room_bytes
                 score = self.request.total_s(stages) + misfit_s(over_bytes, total.lacking_bytes)
-            self._scores[route] = score
-        return self._scores[route]
+            self._scores[split] = score
+        return self._scores[split]
 
-    def ranked(self, polished: int) -> list[Route]:
-        """Best first. The first few are balanced for the pipeline, which `routes` cannot see."""
+    def ranked(self, polished: int) -> list[Split]:
+        """Best first. The first few are balanced for the pipeline, which `splits` cannot see."""
         self.fitter.effort += CALL_EFFORT << len(self.gpus)
-        routes = sorted(self.routes(), key=self.score)
+        splits = sorted(self.splits(), key=self.score)
         steps = (1, 2, 4, 12)
-        shared = [r for r in routes if len(r) > 1 and self.score(r) < 1e3 * MISFIT_S][:polished]
+        shared = [r for r in splits if len(r) > 1 and self.score(r) < 1e3 * MISFIT_S][:polished]
         better = [descend(r, self.score, lambda r: neighbours(r, self.gpus, steps)) for r in shared]
         alone = [((gpu, 0, self.end),) for gpu in self.gpus]
-        found = (r for r in dict.fromkeys(alone + better + routes) if self.score(r) < np.inf)
+        found = (r for r in dict.fromkeys(alone + better + splits) if self.score(r) < np.inf)
         return sorted(found, key=self.score)

@@ -10,7 +10,8 @@ from ..machine import compile as compiler
 from ..planner import Plan, explain
 from ..planner.layout import Layout, with_pool_room
 from ..progress import Progress
-from .job import Job, Model, make_job_plan
+from .job import Job, make_job_plan
+from .model import Model
 
 log = logging.getLogger("orlop")
 

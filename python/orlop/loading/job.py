@@ -1,77 +1,21 @@
-"""Gathers what the planner needs: the model's sizes, a machine and the user's wishes."""
+"""Gathers what the planner needs: the model's sizes, a machine and the user's options."""
 
 import json
 import logging
-import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from .. import models
 from ..errors import PlanError, UsageError
-from ..files import ModelFile, open_model, resolve
-from ..files.remote import open_header
 from ..machine import Machine, probe, read_rig
 from ..paths import user_path
 from ..planner import Constraints, Plan, Workload, make_plan, restore_plan
-from ..planner.drafter import DrafterWish, plan_with_drafter
-from ..progress import Progress, silent
-from ..runtime import DryRun
+from ..planner.drafter import DrafterOptions, plan_with_drafter
 from ..text_files import UnreadableError, read_text
-from .speculation.options import NEXTN, Drafting, check_vocabularies
+from .drafting import Drafting
+from .model import File, Model, checked_name
 
 log = logging.getLogger("orlop")
-
-File = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Model:
-    file: ModelFile
-    dry_run: DryRun
-    drafter: DryRun | None = None
-    nextn: models.Nextn | None = None
-    """What `drafter` runs, if that is the model's own block."""
-
-    @classmethod
-    def open(
-        cls,
-        name: File,
-        progress: Progress = silent,
-        *,
-        offline: bool = False,
-        hf_file: str | None = None,
-        hf_token: str | None = None,
-        header_only: bool = False,
-    ) -> Self:
-        """With `header_only`, a GGUF file on Hugging Face stays there, and can only be planned."""
-        file = None
-        if header_only and not offline and isinstance(name, str):
-            file = open_header(name, progress, hf_file, hf_token)
-            if file is None:
-                log.warning(f"{name} has no GGUF file, so its weights are fetched and converted.")
-        if file is None:
-            path = resolve(
-                _checked(name),
-                progress=progress,
-                offline=offline,
-                hf_file=hf_file,
-                hf_token=hf_token,
-            )
-            file = open_model(path)
-        return cls(file, DryRun(models.build(file)))
-
-    def with_drafter(self, drafting: Drafting, progress: Progress = silent, **how: Any) -> Self:
-        """`how` is for `open`."""
-        if drafting.model is not None:
-            other = self.open(drafting.model, progress, **how)
-            check_vocabularies(self.file, other.file)
-            return replace(self, drafter=other.dry_run)
-        if drafting.nextn and (nextn := models.build_nextn(self.file)):
-            return replace(self, drafter=DryRun(nextn.program), nextn=nextn)
-        if drafting.nextn:
-            log.warning(f"--spec-type {NEXTN} is skipped: {self.file.name} has no nextn block.")
-        return self
 
 
 @dataclass(frozen=True)
@@ -99,8 +43,8 @@ class Job:
         if machine is not None and emulate is not None:
             raise UsageError("--machine and --emulate both name a rig; give one of them")
         path = emulate if machine is None else machine
-        rig = None if path is None else read_rig(_checked(path))
-        saved = None if plan is None else _read_plan(user_path(_checked(plan)))
+        rig = None if path is None else read_rig(checked_name(path))
+        saved = None if plan is None else _read_plan(user_path(checked_name(plan)))
         return cls(workload, constraints, rig, emulate is not None, saved, drafting or Drafting())
 
     def machine(self) -> Machine:
@@ -123,19 +67,13 @@ def make_job_plan(model: Model, job: Job, machine: Machine | None = None) -> Pla
         plan = plan_on(machine)
     else:
         hidden_width = model.nextn.hidden_width if model.nextn else 0
-        wish = DrafterWish(model.drafter, hidden_width, drafting.context, drafting.on_cpu)
-        plan = plan_with_drafter(plan_on, model.dry_run, machine, wish)
+        options = DrafterOptions(model.drafter, hidden_width, drafting.context, drafting.on_cpu)
+        plan = plan_with_drafter(plan_on, model.dry_run, machine, options)
     if plan.layout.settings.k_type == "q4_0":
         log.warning("Keys in q4_0 can make answers much worse; -ctk q8_0 costs almost nothing.")
     for notice in plan.notices:
         log.warning(notice)
     return plan
-
-
-def _checked(name: File) -> File:
-    if not isinstance(name, str | os.PathLike):
-        raise UsageError(f"a file is named by {type(name).__name__}; pass a string or a path")
-    return name
 
 
 def _read_plan(path: Path) -> object:

@@ -30,7 +30,7 @@ SPARE_CHECKPOINTS = 3
 CLOSED = "the model is closed; load it again"
 
 
-class Service:
+class EngineLoop:
     """A second thread calls the listeners, and so does that while the next step runs."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Service:
         self.scheduler = Scheduler(runtime, limits, self._post, speculator=speculator)
         self.stats: Stats = runtime.stats()
         self._runtime = runtime
-        self._most_tasks = None if queue is None else limits.slots + queue
+        self._max_tasks = None if queue is None else limits.slots + queue
         self._ids = itertools.count()
         self._tasks: set[Task] = set()
         self._lock = threading.RLock()
@@ -71,7 +71,7 @@ class Service:
     def submit(self, task: Task) -> None:
         with self._lock:
             self.check_open()
-            if self._most_tasks is not None and len(self._tasks) >= self._most_tasks:
+            if self._max_tasks is not None and len(self._tasks) >= self._max_tasks:
                 raise QueueFullError("too many requests are waiting; try again shortly")
             task.id, task.wake = next(self._ids), self._wake
             self._tasks.add(task)

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import UsageError
 
 KV_TYPES = ("f16", "q8_0", "q4_0")
-LARGEST_COUNT = (1 << 30) - 1
+MAX_COUNT = (1 << 30) - 1
 
 TEXT_SKEW = 5.0
 """Routing of real text. Traces of 128 tokens fit 6, and flatter large caches."""
@@ -80,7 +80,7 @@ class Constraints:
     host_expert_layers: int | None = None
     """So many first layers keep their experts in host memory."""
     host_dense_layers: int | None = None
-    least_context: int | None = None
+    min_context: int | None = None
     """Where the planner chooses the context, it stops here."""
     cpu_share: bool = True
     kv_in_turns: bool = False
@@ -89,7 +89,7 @@ class Constraints:
     def __post_init__(self) -> None:
         _check_count(self, "threads", "the number of threads (-t)", 1, 2048)
         _check_count(self, "chunk", "the chunk (-ub)", 1)
-        _check_count(self, "least_context", "--fit-ctx", 1)
+        _check_count(self, "min_context", "--fit-ctx", 1)
         for name in FLAGS.keys() - {"chunk", "gpus", "one_gpu", "shares", "overrides"}:
             _check_count(self, name, FLAGS[name], 0)
         if self.shares is not None and not (
@@ -117,7 +117,7 @@ class Constraints:
                 value = ()
             listed = isinstance(value, tuple | list)
             typed[name] = f"{flag} {','.join(map(str, value)) or 'none' if listed else value}"
-        if self.host_expert_layers == LARGEST_COUNT:
+        if self.host_expert_layers == MAX_COUNT:
             typed["host_expert_layers"] = "--cpu-moe"
         return typed
 
@@ -133,7 +133,7 @@ class Constraints:
         return replace(self, **changes)
 
 
-def _check_count(owner: object, name: str, label: str, low: int, high: int = LARGEST_COUNT) -> None:
+def _check_count(owner: object, name: str, label: str, low: int, high: int = MAX_COUNT) -> None:
     value = getattr(owner, name)
     if value is None:
         return

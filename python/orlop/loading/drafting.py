@@ -5,15 +5,15 @@ import os
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ...errors import UsageError
-from ...files import ModelFile
+from ..errors import UsageError
+from ..files import ModelFile
 
 log = logging.getLogger("orlop")
 
-LEAST_CONTEXT = 64
+MIN_CONTEXT = 64
 """A drafter with less room than this for a sequence leaves it alone."""
-MOST_TOKENS = 15
-LEAST_SHARED = 0.95
+MAX_TOKENS = 15
+MIN_SHARED = 0.95
 """Sizes of one family differ in padding and in a few special tokens."""
 NONE, MODEL, NEXTN, LOOKUP = "none", "draft-simple", "draft-mtp", "ngram"
 
@@ -23,10 +23,10 @@ class Drafting:
     lookup: bool = True
     nextn: bool = False
     model: str | os.PathLike[str] | None = None
-    most_tokens: int = MOST_TOKENS
-    least_tokens: int = 0
+    max_tokens: int = MAX_TOKENS
+    min_tokens: int = 0
     """A shorter draft is dropped."""
-    least_probability: float = 0.0
+    min_probability: float = 0.0
     """A drafter stops before a token of which it is less sure."""
     context: int | None = None
     """The drafter's KV, for all sequences together."""
@@ -34,14 +34,14 @@ class Drafting:
 
     def __post_init__(self) -> None:
         for label, value, least in (
-            ("--spec-draft-n-max", self.most_tokens, 0),
-            ("--spec-draft-n-min", self.least_tokens, 0),
-            ("the drafter's context (-cd)", self.context, LEAST_CONTEXT),
+            ("--spec-draft-n-max", self.max_tokens, 0),
+            ("--spec-draft-n-min", self.min_tokens, 0),
+            ("the drafter's context (-cd)", self.context, MIN_CONTEXT),
         ):
             if value is not None and not least <= value < 1 << 30:
                 raise UsageError(f"{label} is {value}; give a whole number from {least}")
-        if not 0 <= self.least_probability <= 1:
-            raise UsageError(f"--spec-draft-p-min is {self.least_probability}; give 0 to 1")
+        if not 0 <= self.min_probability <= 1:
+            raise UsageError(f"--spec-draft-p-min is {self.min_probability}; give 0 to 1")
         if self.nextn and self.model is not None:
             raise UsageError(
                 f"--spec-type {NEXTN} drafts with the model's own block; leave out -md"
@@ -52,7 +52,7 @@ class Drafting:
         """`types` is a list of llama.cpp's names. Without one, lookup and any draft model work."""
         if not isinstance(types, str | None):
             raise UsageError(f"spec_type is {types!r}; give a string, such as '{LOOKUP},{NEXTN}'")
-        if limits.get("most_tokens") == 0:
+        if limits.get("max_tokens") == 0:
             return cls(lookup=False, **limits)
         if types is None:
             return cls(model=model, **limits)
@@ -74,7 +74,7 @@ def check_vocabularies(model: ModelFile, drafter: ModelFile) -> None:
     """Another vocabulary could not change a reply, but its drafts would never be right."""
     ours, theirs = (file.metadata.get("tokenizer.ggml.tokens", ()) for file in (model, drafter))
     shared = sum(a == b for a, b in zip(ours, theirs, strict=False))
-    if shared < LEAST_SHARED * max(len(ours), len(theirs)):
+    if shared < MIN_SHARED * max(len(ours), len(theirs)):
         raise UsageError(
             f"the draft model {drafter.name} has another vocabulary than {model.name}; "
             "use a small model of the same family"

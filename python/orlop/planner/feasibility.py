@@ -7,16 +7,16 @@ import numpy as np
 
 from .fit import CALL_EFFORT, Fitter
 from .memory import Figure
-from .routes import Route, cheapest_routes
+from .splits import Split, cheapest_splits
 
 
-def possible_routes(
+def possible_splits(
     fitter: Fitter, gpus: Sequence[int], cuts: Sequence[int], chunk: int, with_cpu: bool
-) -> Iterator[Route]:
-    """Those on GPUs that may fit in host memory, the leanest first.
+) -> Iterator[Split]:
+    """Those on GPUs that may fit in host memory, the smallest first.
 
-    A stage needs at least the weights and KV that its card cannot hold. Each route's stages are
-    then sized, which raises their bounds, until no route is left within the host's room.
+    A stage needs at least the weights and KV that its card cannot hold. Each split's stages are
+    then sized, which raises their bounds, until no split is left within the host's room.
     """
     rules, count = fitter.rules, cuts[-1]
     start, end = np.ogrid[: count + 1, : count + 1]
@@ -31,17 +31,17 @@ def possible_routes(
         over_bytes = np.maximum(sums.fixed_bytes + sums.kv_bytes - room_bytes, 0)
         bounds[gpu] = np.where(allowed, over_bytes, np.inf)
 
-    def host_bytes(route: Route) -> float:
-        return float(sum(bounds[gpu][start, end] for gpu, start, end in route))
+    def host_bytes(split: Split) -> float:
+        return float(sum(bounds[gpu][start, end] for gpu, start, end in split))
 
-    tried: set[Route] = set()
-    while routes := set(cheapest_routes(bounds, gpus)) - tried:
+    tried: set[Split] = set()
+    while splits := set(cheapest_splits(bounds, gpus)) - tried:
         fitter.effort += CALL_EFFORT << len(gpus)
-        route = min(routes, key=lambda route: (host_bytes(route), repr(route)))
-        if host_bytes(route) > fitter.host_room_bytes:
+        split = min(splits, key=lambda split: (host_bytes(split), repr(split)))
+        if host_bytes(split) > fitter.host_room_bytes:
             return
-        tried.add(route)
-        for span in route:
-            fit = fitter.best(span, chunk, rules.banned_on(route, span), 0)
+        tried.add(split)
+        for span in split:
+            fit = fitter.best(span, chunk, rules.banned_on(split, span), 0)
             bounds[span[0]][span[1:]] = math.inf if fit.lacking_bytes else fit.part.host_bytes
-        yield route
+        yield split

@@ -7,7 +7,8 @@ from dataclasses import replace
 from ..errors import PlanError
 from ..machine import MIB, Machine
 from ..planner import Plan
-from .job import Job, Model, make_job_plan
+from .job import Job, make_job_plan
+from .model import Model
 
 log = logging.getLogger("orlop")
 
