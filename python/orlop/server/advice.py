@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-LONGEST_OUTPUT_TOKENS = 32000
+MAX_OUTPUT_TOKENS = 32000
 
 
 def client_settings(url: str, name: str, context: int, has_key: bool) -> Iterator[str]:
@@ -16,7 +16,7 @@ def client_settings(url: str, name: str, context: int, has_key: bool) -> Iterato
     yield (
         f'Codex: base_url = "{url}/v1", wire_api = "responses", model_context_window = {context}'
     )
-    output = min(LONGEST_OUTPUT_TOKENS, context // 4)
+    output = min(MAX_OUTPUT_TOKENS, context // 4)
     yield f'OpenCode: "baseURL": "{url}/v1", "limit": {{"context": {context}, "output": {output}}}'
     yield f"Open WebUI: an OpenAI connection to {url}/v1"
     if name.startswith("claude-"):

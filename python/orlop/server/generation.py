@@ -10,9 +10,9 @@ from ..errors import UsageError
 from ..text import Tokenizer
 from .fields import Fields
 
-MOST_STOPS = 64
-MOST_STOP_CHARACTERS = 1024
-MOST_BIAS = 1e6
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_BIAS = 1e6
 SAMPLER_ORDER = ["penalties", "top_k", "top_p", "min_p", "temperature"]
 OTHER_SAMPLERS = ("dry", "top_n_sigma", "typ_p", "xtc")
 
@@ -71,11 +71,11 @@ def stops(fields: Fields) -> list[str]:
     name = fields.first("stop_sequences", "stop")
     given = fields.raw(name)
     texts = [given] if isinstance(given, str) else fields.get(name, list, [])
-    if len(texts) > MOST_STOPS or not all(
-        isinstance(text, str) and len(text) <= MOST_STOP_CHARACTERS for text in texts
+    if len(texts) > MAX_STOPS or not all(
+        isinstance(text, str) and len(text) <= MAX_STOP_CHARACTERS for text in texts
     ):
         raise fields.refuse(
-            name, f"is unusable; send up to {MOST_STOPS} strings of {MOST_STOP_CHARACTERS} at most"
+            name, f"is unusable; send up to {MAX_STOPS} strings of {MAX_STOP_CHARACTERS} at most"
         )
     return texts
 
@@ -99,7 +99,7 @@ def logit_bias(fields: Fields, tokenizer: Tokenizer) -> dict[int, float]:
         match pair:
             case [int() | str() as key, False]:
                 bias = -math.inf
-            case [int() | str() as key, int() | float() as number] if abs(number) <= MOST_BIAS:
+            case [int() | str() as key, int() | float() as number] if abs(number) <= MAX_BIAS:
                 bias = float(number)
             case _:
                 raise fields.refuse("logit_bias", 'is unusable; send {"TOKEN_ID": BIAS}')

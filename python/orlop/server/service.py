@@ -172,13 +172,13 @@ class Service:
     def _refuse_hopeless(self, request: Request, characters: int, tokens: int = 0) -> None:
         """Counting tens of megabytes would take many seconds, so their length is estimated."""
         context = self.engine.context
-        most = max(ALWAYS_COUNTED_CHARACTERS, context * HOPELESS_CHARACTERS_PER_TOKEN)
-        if characters + tokens * HOPELESS_CHARACTERS_PER_TOKEN > most:
+        limit = max(ALWAYS_COUNTED_CHARACTERS, context * HOPELESS_CHARACTERS_PER_TOKEN)
+        if characters + tokens * HOPELESS_CHARACTERS_PER_TOKEN > limit:
             raise self._too_long(request, max(characters // TYPICAL_CHARACTERS_PER_TOKEN, tokens))
 
     def _too_long(self, request: Request, tokens: int) -> PromptTooLongError:
         context = self.engine.context
-        most = request.longest_prompt(context)
+        limit = request.longest_prompt(context)
         return PromptTooLongError(
-            "the prompt is longer than the context; shorten it", tokens, most, context
+            "the prompt is longer than the context; shorten it", tokens, limit, context
         )

@@ -11,7 +11,7 @@ from ..fields import Fields
 from . import adapter
 from .adapter import Adapter, Frame, Json
 
-MOST_PROMPTS = 32
+MAX_PROMPTS = 32
 STOP_TYPES = {"end": "eos", "stop": "word", "limit": "limit", "context": "limit"}
 
 
@@ -32,8 +32,8 @@ class RawAdapter(Adapter):
             raise body.refuse("prompt", "is missing or unusable; send a string, or token ids")
         several = isinstance(given, list) and not any(type(item) is int for item in given)
         prompts: list[Any] = list(given) if several else [given]
-        if len(prompts) > MOST_PROMPTS:
-            raise body.refuse("prompt", f"holds over {MOST_PROMPTS} prompts; send them separately")
+        if len(prompts) > MAX_PROMPTS:
+            raise body.refuse("prompt", f"holds over {MAX_PROMPTS} prompts; send them separately")
         self.outputs = [Output() for _ in prompts]
         self.ends: dict[int, Finished] = {}
         items = (prompt if isinstance(prompt, list) else [prompt] for prompt in prompts)
