@@ -6,7 +6,7 @@ import pytest
 
 from orlop.errors import UsageError
 from orlop.text import Grammar, Reasoning, formats, prepare_turn
-from orlop.text.call_grammar import reply_grammars
+from orlop.text.grammar.calls import reply_grammars
 from orlop.text.parser import ReplyParser
 from text.conversations import (
     ARGUMENTS,

@@ -1,26 +1,23 @@
 """Prepares one turn of a conversation: the prompt, the constraint and the reader of the reply."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from orlop.errors import TemplateError, UsageError
-from orlop.text.call_grammar import prefixed, reply_grammars
+from orlop.errors import TemplateError
 from orlop.text.chat import ChatTemplate, Messages, Tools
 from orlop.text.dialect import EFFORTS, Dialect, Message, dialect_of
 from orlop.text.events import Reply, collect
 from orlop.text.formats import ReasoningFormat
-from orlop.text.gbnf import gbnf_rules
-from orlop.text.grammar import Grammar, check_schema
+from orlop.text.grammar import Grammar, Thinking, ToolChoice, reply_grammar
 from orlop.text.history import describe_tools, fit_history
 from orlop.text.masking import map_strings
-from orlop.text.matcher import Thinking
 from orlop.text.messages import plain_messages, plain_tools
 from orlop.text.parser import ReplyParser
-from orlop.text.schemas import Schema, check_data
+from orlop.text.schemas import check_data
 
 _RESERVED = ("self", "messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
@@ -89,7 +86,9 @@ def prepare_turn(
         reasoning or Reasoning(),
     )
     history, offered = plain_messages(messages), plain_tools(tools)
-    callable_, forced = _choose(offered, tool_choice)
+    choice = ToolChoice.read(offered, tool_choice, parallel_tool_calls)
+    if gbnf and not choice.required:
+        choice = ToolChoice({}, forbidden=bool(offered))
     settings = _variables(dialect, reasoning, variables or {})
     thinks, format = bool(settings["enable_thinking"]), dialect.reasoning
 
@@ -112,41 +111,24 @@ def prepare_turn(
     budget = reasoning.budget if (reasoning.budget or 0) > 0 else None
     if not thinks and not dialect.thinking_switch:
         budget = 0
-    thinking = None
-    if format and state != "closed":
-        exit = dialect.calls.trigger if callable_ and dialect.calls.interrupts else ""
-        thinking = Thinking(format, state == "open", budget, exit)
-
-    larks: Iterable[str] = ()
-    if schema is not None and gbnf:
-        raise UsageError("there is both a JSON schema and a grammar; pass only one")
-    if schema is not None:
-        check_schema(schema)
-    if forced or schema is not None:
-        larks = reply_grammars(
-            tokenizer,
-            dialect.calls,
-            callable_,
-            parallel=parallel_tool_calls and not isinstance(tool_choice, Mapping),
-            schema=None if forced else schema,
-            prefix=answer_prefix,
-        )
-    elif gbnf:
-        larks = [prefixed(tokenizer, answer_prefix, gbnf_rules(gbnf))]
-        callable_ = {}
-    # The tools stay in the prompt when calls are forbidden, or the cache would be lost.
-    trigger = tokenizer.encode_inside(dialect.calls.trigger, special=True)
-    banned = frozenset(trigger if offered and not callable_ and len(trigger) == 1 else ())
+    thinking = Thinking(format, state == "open", budget) if format and state != "closed" else None
     stops = (tokenizer.controls.get(stop) for stop in dialect.calls.stops)
     end_ids = tokenizer.end_ids | {id for id in stops if id is not None}
-    grammar = None
-    if larks or banned or (thinking and budget is not None):
-        grammar = Grammar(tokenizer, larks, thinking, end_ids=end_ids, banned=banned)
+    grammar = reply_grammar(
+        tokenizer,
+        dialect.calls,
+        choice,
+        thinking,
+        end_ids,
+        schema=schema,
+        gbnf=gbnf,
+        prefix=answer_prefix,
+    )
 
     parser = partial(
         ReplyParser,
         dialect.calls,
-        callable_,
+        choice.schemas,
         format,
         in_reasoning=state == "open",
         continued=bool(begun),
@@ -154,23 +136,6 @@ def prepare_turn(
     )
     checkpoints = _message_starts(ids, dialect)
     return Turn(ids, mask.reveal(text), checkpoints, end_ids, grammar, state == "open", parser)
-
-
-def _choose(tools: list[dict[str, Any]], choice: Any) -> tuple[dict[str, Schema], bool]:
-    """Return the schemas of the tools that may be called, and whether one must be."""
-    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-    if isinstance(choice, Mapping):
-        function = choice.get("function", choice)
-        name = function.get("name") if isinstance(function, Mapping) else None
-        if not isinstance(name, str) or name not in schemas:
-            raise UsageError(f"tool_choice names {name!r}, which is not a tool; add it to tools")
-        return {name: schemas[name]}, True
-    if choice not in (None, "auto", "none", "required", "any"):
-        raise UsageError(f"tool_choice is {choice!r}; use auto, none, required or name a function")
-    forced = choice in ("required", "any")
-    if forced and not schemas:
-        raise UsageError("tool_choice requires a call, but there are no tools; pass some")
-    return {} if choice == "none" else schemas, forced
 
 
 def _variables(dialect: Dialect, reasoning: Reasoning, given: Mapping[str, Any]) -> dict[str, Any]:

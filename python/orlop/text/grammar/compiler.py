@@ -7,16 +7,14 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from orlop.errors import UsageError
-from orlop.text.gbnf import gbnf_rules
-from orlop.text.grammar_trial import MAX_CPU_SECONDS, compiles_safely
-from orlop.text.matcher import Bitmask, Matcher, Thinking
+from orlop.text.grammar.gbnf import gbnf_rules
+from orlop.text.grammar.matcher import Matcher, Thinking
+from orlop.text.grammar.trial import MAX_CPU_SECONDS, compiles_safely
 from orlop.text.schemas import Schema, check_data, closed, loosened
 from orlop.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-__all__ = ["Bitmask", "Grammar", "Matcher", "check_schema", "json_rule"]
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 _TRIAL_CHARACTERS = 4096

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from orlop.text.formats import CallFormat, to_json
-from orlop.text.grammar import json_rule
+from orlop.text.grammar.compiler import json_rule
 from orlop.text.schemas import Schema, closed, loosened, properties, required, standalone, types_of
 from orlop.text.tokenizer import Tokenizer
 
