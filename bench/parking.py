@@ -20,12 +20,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orlop import _core
-from orlop.engine.backend import PAGE_TOKENS
 from orlop.loading import Job, Model, make_job_plan
 from orlop.loading.start import start
 from orlop.planner import Constraints, Workload
 from orlop.progress import silent
 from orlop.runtime import Settings
+from orlop.scheduler.backend import PAGE_TOKENS
 
 T = TypeVar("T")
 NEIGHBOUR_PAGES = 32

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import orlop
-from orlop.engine.scheduler import Scheduler
+from orlop.engine.loop import EngineLoop
 from orlop.loading import Model
 from orlop.machine import read_rig, rig_text
 from served import Json
@@ -69,8 +69,8 @@ class Turns:
         self._generated: dict[str, int] = {}
         self.decode_s: dict[str, float] = defaultdict(float)
 
-    def join(self, name: str, scheduler: Scheduler) -> None:
-        tick, self._generated[name] = scheduler.tick, 0
+    def join(self, name: str, loop: EngineLoop) -> None:
+        tick, self._generated[name] = loop._runner.step, 0
 
         def tick_in_turn() -> None:
             with self._changed:
@@ -80,10 +80,10 @@ class Turns:
                 if self._generated.get(name):
                     self.decode_s[name] += time.perf_counter() - began
                 if name in self._generated:
-                    self._generated[name] = scheduler.metrics.generated_tokens
+                    self._generated[name] = loop.scheduler.metrics.generated_tokens
                 self._changed.notify_all()
 
-        scheduler.tick = tick_in_turn  # type: ignore[method-assign]
+        loop._runner.step = tick_in_turn  # type: ignore[method-assign]
 
     def leave(self, name: str) -> None:
         with self._changed:
@@ -105,7 +105,7 @@ def race(work: Work, args: argparse.Namespace, rig: Path, seed: int) -> dict[str
     ):
         engines, turns = {"plain": plain, "drafting": drafted}, Turns()
         for name, engine in engines.items():
-            turns.join(name, engine._loop.scheduler)
+            turns.join(name, engine._loop)
 
         def reply(name: str) -> Json:
             messages = [{"role": "user", "content": work.prompt}]

@@ -17,7 +17,8 @@ MAY_IMPORT = {
     "machine": "_core files runtime",
     "planner": "files models runtime machine",
     "loading": "_core files models runtime machine planner",
-    "engine": "_core files text models runtime machine planner loading",
+    "scheduler": "_core",
+    "engine": "_core files text models runtime machine planner loading scheduler",
     "server": "text engine",
     "api": "planner loading engine",
     "cli": "files text models runtime machine planner loading engine server",
@@ -74,7 +75,7 @@ def test_a_package_imports_only_what_it_may(part):
         if name not in owners.split()
         for library in libraries.split()
     }
-    barred |= INPUT_AND_OUTPUT if name == "planner" else set()
+    barred |= INPUT_AND_OUTPUT if name in ("planner", "scheduler") else set()
     assert not [
         (file, top, second)
         for file, top, second in imports(part)

@@ -2,13 +2,15 @@
 
 import itertools
 from array import array
+from functools import partial
 
 from engine import fake
+from orlop.engine.generation import Generation
 from orlop.engine.request import Failed, Finished, Request
-from orlop.engine.scheduler import Limits, Scheduler
+from orlop.engine.runner import Runner
 from orlop.engine.speculation import Speculator
-from orlop.engine.task import Task
 from orlop.loading import Drafting
+from orlop.scheduler import Limits, Scheduler
 
 
 class NoText:
@@ -42,9 +44,8 @@ class Bench:
         speculator = (
             None if drafts is None else Speculator(Drafting(), min(chunk, 16), self.drafter)
         )
-        self.scheduler = Scheduler(
-            self.runtime, self.limits, self._deliver, self._clock, speculator
-        )
+        self.scheduler = Scheduler(self.runtime, self.limits, self._clock)
+        self.runner = Runner(self.runtime, self.scheduler, speculator, self._clock)
         self.events, self.order, self._ids = {}, [], itertools.count()
         self._timed_steps = self._seconds = 0
 
@@ -53,17 +54,27 @@ class Bench:
         self._seconds += sum(1 + self._row_s * (sum(n for _, n in step) - 1) for step in steps)
         return self._seconds + self.drafter.seconds
 
-    def _deliver(self, mail):
-        for task, event in mail:
-            assert self.end(task) is None
-            self.events[task].append(event)
-            if isinstance(event, Finished):
-                self.order.append(task)
+    def _hear(self, task, event):
+        assert self.end(task) is None
+        self.events[task].append(event)
+        if isinstance(event, Finished):
+            self.order.append(task)
 
     def submit(self, prompt, count, **options):
         limit = min(count, self.limits.pool_tokens - len(prompt) + 1)
         request = Request(prompt, count, **options)
-        task = Task(request, None, array("I", prompt), limit, None, NoText(), frozenset())
+        task = Generation(
+            tokens=array("I", prompt),
+            limit=limit,
+            reuse=request.reuse,
+            wanted_slot=request.slot,
+            hints=request.checkpoints,
+            request=request,
+            sampler=None,
+            decoder=NoText(),
+            end_ids=frozenset(),
+        )
+        task.listener = partial(self._hear, task)
         task.id, task.wake = next(self._ids), lambda: setattr(self.scheduler, "changed", True)
         self.events[task] = []
         self.scheduler.add(task)
@@ -72,8 +83,13 @@ class Bench:
     def end(self, task):
         return next((e for e in self.events[task][-1:] if isinstance(e, Finished | Failed)), None)
 
+    def report_ends(self):
+        while self.scheduler.ended:
+            self.runner.finish(self.scheduler.ended.pop(0))
+
     def tick(self):
-        self.scheduler.tick()
+        self.runner.step()
+        self.report_ends()
         slots = self.scheduler.slots
         assert [list(slot.history.tokens) for slot in slots.all] == self.runtime.tokens
         used = self.runtime.used_tokens(range(len(slots.all)))
@@ -84,10 +100,12 @@ class Bench:
     def drain(self):
         while not self.scheduler.idle:
             before = (len(self.runtime.steps), sum(map(len, self.events.values())))
-            chores = len(self.scheduler.chores)
+            commands = len(self.scheduler.commands)
             self.tick()
             after = (len(self.runtime.steps), sum(map(len, self.events.values())))
-            assert after > before or len(self.scheduler.chores) < chores, "a tick did nothing"
+            assert (
+                after > before or len(self.scheduler.commands) < commands or self.scheduler.idle
+            ), "a tick did nothing"
 
     def run(self, prompt, count=4, **options):
         task = self.submit(prompt, count, **options)

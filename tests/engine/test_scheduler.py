@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from engine import fake
 from engine.scheduling import Bench, text
-from orlop.engine.history import Checkpoint, History
 from orlop.engine.request import Failed, Token
-from orlop.engine.scheduler import Chore
 from orlop.errors import DeviceError
+from orlop.scheduler import Command
+from orlop.scheduler.history import Checkpoint, History
 
 KINDS = ("dense", "hybrid", "windowed")
 
@@ -48,22 +48,22 @@ REQUESTS = st.fixed_dictionaries(
 )
 def test_every_request_ends_with_its_own_reply_and_nothing_leaks(bench, requests):
     tasks, failures, scheduler = [], 0, bench.scheduler
-    for number, wish in enumerate(requests):
-        parent = tasks[wish["parent"] % len(tasks)] if tasks else None
+    for number, asked in enumerate(requests):
+        parent = tasks[asked["parent"] % len(tasks)] if tasks else None
         earlier = list(parent.tokens) if parent else []
-        prompt = earlier[: max(len(earlier) - wish["cut"], 0)] + text(1000 * number, wish["new"])
-        options = {"checkpoints": wish["hints"], "slot": wish["slot"], "reuse": wish["reuse"]}
+        prompt = earlier[: max(len(earlier) - asked["cut"], 0)] + text(1000 * number, asked["new"])
+        options = {"checkpoints": asked["hints"], "slot": asked["slot"], "reuse": asked["reuse"]}
         tasks.append(
-            bench.submit(prompt[: bench.limits.pool_tokens] or [1], wish["count"], **options)
+            bench.submit(prompt[: bench.limits.pool_tokens] or [1], asked["count"], **options)
         )
-        for _ in range(wish["ticks"]):
+        for _ in range(asked["ticks"]):
             bench.tick()
-        if wish["then"] == "cancel":
+        if asked["then"] == "cancel":
             (parent or tasks[0]).cancel()
-        elif wish["then"] == "fail" and failures < 2:
+        elif asked["then"] == "fail" and failures < 2:
             bench.runtime.fail_next, failures = True, failures + 1
-        elif wish["then"] == "erase":
-            scheduler.add(Chore(0, scheduler.slots.erase, Future(), tokens=wish["new"] // 4))
+        elif asked["then"] == "erase":
+            scheduler.add(Command(0, scheduler.slots.erase, Future(), tokens=asked["new"] // 4))
     bench.drain()
 
     for task in tasks:
@@ -164,6 +164,7 @@ def test_three_failed_steps_in_a_row_stop_the_scheduler():
             bench.runtime.fail_next = True
             bench.tick()
     bench.scheduler.abandon(caught.value)
+    bench.report_ends()
     assert all(isinstance(bench.end(task), Failed) for task in tasks)
 
 

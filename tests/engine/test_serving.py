@@ -392,12 +392,3 @@ def test_a_dropped_stream_stops_its_work(llm, monkeypatch):
 def test_bad_options_are_refused_before_queueing(llm, options):
     with pytest.raises(UsageError):
         Call(llm, [400], **options)
-
-
-def test_neither_a_replys_end_nor_closing_waits_for_more_tokens(monkeypatch):
-    monkeypatch.setattr(loop, "LINGER_S", 10 * PATIENCE_S)
-    with load(DENSE, 128) as engine:
-        for seed in range(3):
-            call = Call(engine, words(seed, 8), 20)
-            assert call.end.generated_tokens == 20
-            assert len(call.reply) == 20

@@ -15,18 +15,17 @@ from .. import _core
 from ..loading import Model
 from ..planner import Plan
 from ..progress import Progress
+from ..scheduler import Command, Limits, Metrics
+from ..scheduler.slots import Slot
 from ..text import ChatTemplate, Tokenizer
 from .intake import Intake
 from .loop import EngineLoop
 from .reply import Completion, Reply
 from .request import Listener, Request, Ticket
 from .sampling import Sampling
-from .scheduler import Chore, Limits
 from .slot_file import SlotFiles
-from .slots import Slot
 from .speculation import Speculator
-from .status import Metrics, Serving, SlotFile, SlotView
-from .task import Task
+from .status import Serving, SlotFile, SlotView
 
 if TYPE_CHECKING:
     from .._core import Stats
@@ -109,10 +108,11 @@ class Engine:
         tokens, vocabulary = self._intake.ids(ids), self._intake.vocabulary
         if not tokens:
             return np.empty((0, vocabulary), np.float32)
-        task = self._intake.task(Request(tokens, max_tokens=0), _unheard)
-        task.sampler, task.logits = None, np.empty((len(tokens), vocabulary), np.float32)
-        self._reply_to(task).complete()
-        return task.logits
+        generation = self._intake.generation(Request(tokens, max_tokens=0))
+        logits = np.empty((len(tokens), vocabulary), np.float32)
+        generation.all_logits, generation.logits = True, logits
+        Reply(self._loop, generation, self._progress).complete()
+        return logits
 
     def generate(
         self,
@@ -157,9 +157,10 @@ class Engine:
 
         Raises PromptTooLongError, QueueFullError, UsageError, or DeviceError when unhealthy.
         """
-        task = self._intake.task(request, listener)
-        self._loop.submit(task)
-        return task
+        generation = self._intake.generation(request)
+        generation.constrain()
+        self._loop.submit(generation, listener)
+        return generation
 
     def health(self) -> str | None:
         """None, or why no request can be served: the engine is closed, broken or hung."""
@@ -231,7 +232,7 @@ class Engine:
 
     def _on_slot(self, slot: int, work: Callable[[Slot], T], tokens: int = 0) -> Future[T]:
         result: Future[T] = Future()
-        self._loop.add_chore(Chore(slot, work, result, tokens))
+        self._loop.add_command(Command(slot, work, result, tokens))
         return result
 
     def _reply(
@@ -244,19 +245,7 @@ class Engine:
         self._loop.check_open()
         stops = [stop] if isinstance(stop, str) else stop or []
         request = Request(prompt, max_tokens, sampling, stops)
-        return self._reply_to(self._intake.task(request, _unheard))
-
-    def _reply_to(self, task: Task) -> Reply:
-        def submit(listener: Listener) -> Ticket:
-            task.listener = listener
-            self._loop.submit(task)
-            return task
-
-        return Reply(submit, self._loop.check_open, self._progress)
-
-
-def _unheard(event: object) -> None:
-    """Stands in for the listener of a reply that has not been started."""
+        return Reply(self._loop, self._intake.generation(request), self._progress)
 
 
 def begin_reply(

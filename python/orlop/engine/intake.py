@@ -1,4 +1,4 @@
-"""Checks a request on the caller's thread, and makes the scheduler's task of it."""
+"""Checks a request on the caller's thread, and makes a generation of it."""
 
 import math
 import numbers
@@ -11,9 +11,9 @@ from typing import Any
 from .. import _core
 from ..errors import UsageError
 from ..text import ReplyDecoder, Tokenizer
-from .request import MAX_LOGPROBS, Listener, PromptTooLongError, Request
+from .generation import Generation
+from .request import MAX_LOGPROBS, PromptTooLongError, Request
 from .sampling import resolve_sampling
-from .task import Task
 
 MAX_BIAS = 1e30
 
@@ -45,7 +45,7 @@ class Intake:
         if not _is_count(slot) or slot >= self.slots:
             raise UsageError(f"there is no slot {slot!r}; they run from 0 to {self.slots - 1}")
 
-    def task(self, request: Request, listener: Listener) -> Task:
+    def generation(self, request: Request) -> Generation:
         tokens, most = self.ids(request.prompt), request.max_tokens
         if not tokens:
             raise UsageError("the prompt is empty; give at least one token")
@@ -64,15 +64,17 @@ class Intake:
         sampling = resolve_sampling(request.sampling, self.metadata, self.context)
         # A hint costs a step, and what lies between these two was an earlier request's last.
         hints = sorted({n for n in request.checkpoints if _is_count(n) and 0 < n <= len(tokens)})
-        return Task(
-            replace(request, prompt=(), checkpoints=hints[:1] + hints[-1:]),
-            listener,
-            tokens,
-            room if most is None else min(room, most),
-            self._sampler(request, sampling, tokens, end_ids),
-            ReplyDecoder(self.tokenizer, stops),
-            end_ids,
-            sampling,
+        return Generation(
+            tokens=tokens,
+            limit=room if most is None else min(room, most),
+            reuse=request.reuse,
+            wanted_slot=request.slot,
+            hints=hints[:1] + hints[-1:],
+            request=replace(request, prompt=()),
+            sampler=self._sampler(request, sampling, tokens, end_ids),
+            decoder=ReplyDecoder(self.tokenizer, stops),
+            end_ids=end_ids,
+            sampling=sampling,
         )
 
     def _check_length(self, count: int, most: int) -> None:

@@ -1,4 +1,4 @@
-"""Runs the scheduler on a thread of its own, for callers on any other."""
+"""Schedules and runs steps on a thread of its own, for callers on any other."""
 
 import itertools
 import logging
@@ -6,16 +6,17 @@ import os
 import threading
 import time
 from dataclasses import replace
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from .. import _core
 from ..errors import DeviceError, Error, UsageError
-from .request import Failed, Finished, QueueFullError, Token
-from .scheduler import Chore, Limits, Mail, Scheduler
+from ..scheduler import Command, Limits, Metrics, Scheduler
+from .generation import Generation
+from .request import Listener, QueueFullError
+from .runner import Runner
 from .speculation import Speculator
-from .status import Metrics, SlotView
-from .task import Task
+from .status import SlotView
 
 if TYPE_CHECKING:
     from .._core import Stats
@@ -23,16 +24,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("orlop")
 
 STATS_PERIOD_S = 0.25
-LINGER_S = 0.005
-"""Waking a thread holds up the next step, so tokens that come faster than this go out together."""
 HUNG_S, HUNG_S_PER_ROW = 120.0, 1.0
 SPARE_CHECKPOINTS = 3
 CLOSED = "the model is closed; load it again"
 
 
 class EngineLoop:
-    """A second thread calls the listeners, and so does that while the next step runs."""
-
     def __init__(
         self,
         runtime: _core.Runtime,
@@ -41,26 +38,21 @@ class EngineLoop:
         speculator: Speculator | None = None,
     ) -> None:
         runtime.open_store(limits.cache_bytes)
-        self.scheduler = Scheduler(runtime, limits, self._post, speculator=speculator)
+        self.scheduler: Scheduler[Generation] = Scheduler(runtime, limits)
+        self._runner = Runner(runtime, self.scheduler, speculator)
         self.stats: Stats = runtime.stats()
         self._runtime = runtime
         self._max_tasks = None if queue is None else limits.slots + queue
         self._ids = itertools.count()
-        self._tasks: set[Task] = set()
+        self._tasks: set[Generation] = set()
         self._lock = threading.RLock()
         """Orders new work against `_error`, so that none is left unanswered."""
         self._error: Error | None = None
-        self._inbox: SimpleQueue[Task | Chore | None] = SimpleQueue()
-        self._outbox: SimpleQueue[Mail | None] = SimpleQueue()
-        self._urgent = threading.Event()
+        self._inbox: SimpleQueue[Generation | Command | None] = SimpleQueue()
         self._stats_at = 0.0
         self._process = os.getpid()
-        self._threads = [
-            threading.Thread(target=work, name=f"orlop {name}", daemon=True)
-            for name, work in (("scheduler", self._schedule), ("events", self._call_listeners))
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._thread = threading.Thread(target=self._run, name="orlop engine", daemon=True)
+        self._thread.start()
 
     def check_open(self) -> None:
         if os.getpid() != self._process:
@@ -68,34 +60,33 @@ class EngineLoop:
         if self._error is not None:
             raise type(self._error)(str(self._error))
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: Generation, listener: Listener) -> None:
         with self._lock:
             self.check_open()
             if self._max_tasks is not None and len(self._tasks) >= self._max_tasks:
                 raise QueueFullError("too many requests are waiting; try again shortly")
-            task.id, task.wake = next(self._ids), self._wake
+            task.id, task.listener, task.wake = next(self._ids), listener, self._wake
             self._tasks.add(task)
             self._inbox.put(task)
 
-    def add_chore(self, chore: Chore) -> None:
+    def add_command(self, command: Command) -> None:
         with self._lock:
             self.check_open()
-            chore.result.set_running_or_notify_cancel()
-            self._inbox.put(chore)
+            command.result.set_running_or_notify_cancel()
+            self._inbox.put(command)
 
     def close(self) -> None:
         """Returns after the current step, with all memory freed."""
         with self._lock:
             self._error = UsageError(CLOSED)
         self._wake()
-        if threading.current_thread() not in self._threads:
-            for thread in self._threads:
-                thread.join()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
 
     def health(self) -> str | None:
         if self._error is not None:
             return str(self._error)
-        if step := self.scheduler.step_began:
+        if step := self._runner.step_began:
             seconds = time.perf_counter() - step[0]
             if seconds > HUNG_S + HUNG_S_PER_ROW * step[1]:
                 return f"a step has been running for {seconds:.0f} s; restart orlop"
@@ -135,15 +126,15 @@ class EngineLoop:
     def _wake(self) -> None:
         self._inbox.put(None)
 
-    def _schedule(self) -> None:
+    def _run(self) -> None:
         scheduler = self.scheduler
         try:
             while self._error is None:
                 if scheduler.idle:
                     self._rest()
-                if not self._inbox.empty():
-                    self._read_inbox()
-                scheduler.tick()
+                self._read_inbox()
+                self._runner.step()
+                self._report_ends()
         except BaseException as error:
             log.debug("The scheduler stopped.", exc_info=True)
             with self._lock:
@@ -151,21 +142,17 @@ class EngineLoop:
                 self._error = self._error or DeviceError(f"the engine has stopped: {cause}")
         self._read_inbox()
         scheduler.abandon(self._error)
-        self._outbox.put(None)
-        self._urgent.set()
+        self._report_ends()
         for slot in scheduler.slots.all:
             slot.history.checkpoints.clear()
         scheduler.cache.parked.clear()
         self._runtime.close()
 
     def _read_inbox(self) -> None:
-        try:
-            while True:
-                self._take(self._inbox.get_nowait())
-        except Empty:
-            pass
+        while not self._inbox.empty():
+            self._take(self._inbox.get())
 
-    def _take(self, work: Task | Chore | None) -> None:
+    def _take(self, work: Generation | Command | None) -> None:
         self.scheduler.changed = True
         if work is not None:
             self.scheduler.add(work)
@@ -187,29 +174,11 @@ class EngineLoop:
             self.stats, self._stats_at = self._runtime.stats(), time.perf_counter()
             self.scheduler.metrics.cache_bytes = self._runtime.stored_bytes()
 
-    def _post(self, mail: Mail) -> None:
-        ended = [task for task, event in mail if isinstance(event, Finished | Failed)]
+    def _report_ends(self) -> None:
+        """A caller who hears of an end finds the figures current, and room in the queue."""
+        ended = self.scheduler.ended
         if ended or time.perf_counter() > self._stats_at + STATS_PERIOD_S:
             self._read_stats()
-            self._tasks.difference_update(ended)
-        self._outbox.put(mail)
-        if not all(isinstance(event, Token) and task.generated > 1 for task, event in mail):
-            self._urgent.set()
-
-    def _call_listeners(self) -> None:
-        while (mail := self._outbox.get()) is not None:
-            _hand_out(mail)
-            # A listener may refer to the engine, which has to be free to go.
-            del mail
-            if self._outbox.empty():
-                self._urgent.wait(LINGER_S)
-                self._urgent.clear()
-
-
-def _hand_out(mail: Mail) -> None:
-    for task, event in mail:
-        try:
-            task.listener(event)
-        except Exception:
-            log.debug("A listener failed.", exc_info=True)
-            task.cancel()
+        while ended:
+            self._tasks.remove(ended[0])
+            self._runner.finish(ended.pop(0))

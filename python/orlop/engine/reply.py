@@ -1,11 +1,13 @@
 """One reply, for a caller that waits for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
 
 from ..progress import Progress
-from .request import Event, Failed, Finished, Listener, PromptProgress, Ticket, Token
+from .generation import Generation
+from .loop import EngineLoop
+from .request import Event, Failed, Finished, PromptProgress, Token
 
 QUIET_TOKENS = 64
 """A prompt with no more than this left after its first chunk shows no progress."""
@@ -24,12 +26,10 @@ class Completion:
 class Reply:
     """It starts when it is first read, and is cancelled if it is dropped before its end."""
 
-    def __init__(
-        self, submit: Callable[[Listener], Ticket], check: Callable[[], None], progress: Progress
-    ) -> None:
+    def __init__(self, loop: EngineLoop, generation: Generation, progress: Progress) -> None:
         # The generator must not refer to `self`, or only the cycle collector could cancel it.
         self._seen: list[Token | Finished] = []
-        self.pieces = _pieces(submit, check, progress, self._seen)
+        self.pieces = _pieces(loop, generation, progress, self._seen)
 
     def complete(self) -> Completion:
         for _ in self.pieces:
@@ -55,19 +55,17 @@ class Reply:
 
 
 def _pieces(
-    submit: Callable[[Listener], Ticket],
-    check: Callable[[], None],
-    progress: Progress,
-    seen: list[Token | Finished],
+    loop: EngineLoop, generation: Generation, progress: Progress, seen: list[Token | Finished]
 ) -> Iterator[str]:
     events: SimpleQueue[Event] = SimpleQueue()
-    ticket, event, shown = submit(events.put), None, False
+    event, shown = None, False
+    loop.submit(generation, events.put)
     try:
         while not isinstance(event, Finished):
             event = events.get()
             if isinstance(event, Failed):
                 raise event.error
-            check()
+            loop.check_open()
             if not isinstance(event, PromptProgress):
                 seen.append(event)
                 if event.text:
@@ -77,4 +75,4 @@ def _pieces(
                 progress("Reading the prompt", event.processed, event.total)
     finally:
         if not isinstance(event, Finished | Failed):
-            ticket.cancel()
+            generation.cancel()

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ContextError, Error
+from ..scheduler.task import Reason
 
 MAX_LOGPROBS = 100
-
-Reason = Literal["end", "stop", "limit", "context", "cancelled"]
 
 
 class Constraint(Protocol):
@@ -116,7 +115,7 @@ class Failed:
 
 Event = PromptProgress | Token | Finished | Failed
 Listener = Callable[[Event], None]
-"""One thread calls all listeners, so each must only hand the event on. The last
+"""The engine's thread calls it between steps, so it must only hand the event on. The last
 event is always one `Finished` or one `Failed`. A listener that raises cancels its request."""
 
 

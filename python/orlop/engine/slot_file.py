@@ -20,7 +20,7 @@ from ..errors import FileError
 from ..files.atomic import NO_ROOM, replacing
 from ..loading import Model
 from ..runtime import Settings
-from .history import Checkpoint, History, Snapshot
+from ..scheduler.history import Checkpoint, History, Snapshot
 
 MAGIC = b"orlopseq"
 VERSION = 1

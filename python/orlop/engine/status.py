@@ -1,4 +1,4 @@
-"""The scheduler's options, and what it reports about itself."""
+"""The engine's options, and what it reports about its slots."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -50,34 +50,3 @@ class SlotFile:
     tokens: int
     file_bytes: int
     seconds: float
-
-
-@dataclass
-class Metrics:
-    """Totals since loading, then the present state."""
-
-    requests: int = 0
-    prompt_tokens: int = 0
-    """Computed, so without `cached_tokens`."""
-    cached_tokens: int = 0
-    prompt_s: float = 0.0
-    generated_tokens: int = 0
-    decode_s: float = 0.0
-    decode_steps: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    parks: int = 0
-    restores: int = 0
-    pauses: int = 0
-
-    running: int = 0
-    waiting: int = 0
-    """Queued or paused."""
-    pool_tokens: int = 0
-    pool_used_tokens: int = 0
-    cache_budget_bytes: int = 0
-    cache_bytes: int = 0
-    cached_sequences: int = 0
-    decode_tps: float = 0.0
-    """Of all sequences together, over the latest steps."""
-    prefill_tps: float = 0.0

@@ -16,9 +16,9 @@ from ...loading.drafting import MAX_TOKENS, MIN_CONTEXT
 from ...models.nextn import Nextn, Rows
 from ...planner.drafter import HIDDEN_TOKENS
 from ...runtime import Settings
-from ..history import common_length
+from ...scheduler.history import common_length
+from ..generation import Generation
 from ..sampling import make_sampler
-from ..task import Task
 
 
 @dataclass
@@ -54,10 +54,10 @@ class Drafter:
         for sampler in self._greedy:
             sampler.report(0 if min_probability else None)
 
-    def observe(self, rows: Mapping[Task, int], kept: Sequence[int]) -> None:
+    def observe(self, rows: Mapping[Generation, int], kept: Sequence[int]) -> None:
         """The model has just run so many `rows` of each task, which has not yet counted them."""
 
-    def backlog(self, task: Task) -> int:
+    def backlog(self, task: Generation) -> int:
         """About how many tokens it must read before it can draft for the task."""
         track = self._tracks[_slot(task)]
         common = common_length(track.tokens, task.tokens[track.start :])
@@ -66,15 +66,15 @@ class Drafter:
         return unread if unread < room else room // 3
 
     def draft(
-        self, depths: Mapping[Task, int], clock: Callable[[], float]
-    ) -> dict[Task, list[int]]:
+        self, depths: Mapping[Generation, int], clock: Callable[[], float]
+    ) -> dict[Generation, list[int]]:
         """Up to so many tokens for each task that it has caught up with, or none if unsure."""
         room, self.behind = self._room(len(depths)), False
-        drafts: dict[Task, list[int]] = {}
+        drafts: dict[Generation, list[int]] = {}
         if room < MIN_CONTEXT:
             return drafts
         self._make_room(depths, room)
-        tips: dict[Task, Rows | None] = {}
+        tips: dict[Generation, Rows | None] = {}
         for task in depths:
             if self._catch_up(task, clock):
                 drafts[task] = []
@@ -94,8 +94,11 @@ class Drafter:
         return drafts
 
     def _extend(
-        self, tasks: list[Task], drafts: dict[Task, list[int]], depths: Mapping[Task, int]
-    ) -> dict[Task, Rows | None]:
+        self,
+        tasks: list[Generation],
+        drafts: dict[Generation, list[int]],
+        depths: Mapping[Generation, int],
+    ) -> dict[Generation, Rows | None]:
         """Add the last step's tokens. Returns the tasks that go on, with what they carry."""
         hidden, tips = self._own_hidden(len(tasks)), {}
         for output, task in enumerate(tasks):
@@ -111,7 +114,7 @@ class Drafter:
     def _room(self, tasks: int) -> int:
         return min(self._settings.context // tasks, self._trained_context)
 
-    def _make_room(self, tasks: Mapping[Task, int], room: int) -> None:
+    def _make_room(self, tasks: Mapping[Generation, int], room: int) -> None:
         """Cut each task's track to what it can go on from, and drop others' until the pool fits."""
         needed = 0
         for task in tasks:
@@ -137,7 +140,7 @@ class Drafter:
         self._runtime.truncate(slot, 0)
         self._tracks[slot] = Track(start)
 
-    def _catch_up(self, task: Task, clock: Callable[[], float]) -> bool:
+    def _catch_up(self, task: Generation, clock: Callable[[], float]) -> bool:
         """Run one chunk of what its track lacks, so that no reply stalls. True if that was all."""
         track = self._tracks[_slot(task)]
         start = track.start + len(track.tokens)
@@ -155,10 +158,10 @@ class Drafter:
         self.behind |= not done
         return done
 
-    def _first_known(self, task: Task) -> int:
+    def _first_known(self, task: Generation) -> int:
         return 0
 
-    def _hidden(self, task: Task, start: int, count: int) -> Rows | None:
+    def _hidden(self, task: Generation, start: int, count: int) -> Rows | None:
         return None
 
     def _own_hidden(self, count: int) -> Rows | None:
@@ -172,7 +175,7 @@ class Recent:
         self.rows = np.zeros((HIDDEN_TOKENS, width), np.float32)
         self.task_id, self.first, self.end = -1, 0, 0
 
-    def add(self, task: Task, start: int, rows: Rows) -> None:
+    def add(self, task: Generation, start: int, rows: Rows) -> None:
         if (task.id, start) != (self.task_id, self.end):
             self.task_id, self.first = task.id, start
             if start == 1:
@@ -200,7 +203,7 @@ class BlockDrafter(Drafter):
         self._nextn, self._model = nextn, model
         self._recent = [Recent(nextn.hidden_width) for _ in self._tracks]
 
-    def observe(self, rows: Mapping[Task, int], kept: Sequence[int]) -> None:
+    def observe(self, rows: Mapping[Generation, int], kept: Sequence[int]) -> None:
         if all(task.computed + rows[task] + HIDDEN_TOKENS < len(task.tokens) for task in rows):
             return
         total = sum(rows.values())
@@ -213,12 +216,12 @@ class BlockDrafter(Drafter):
             self._recent[_slot(task)].add(task, start, self._nextn.from_model(own))
             first += count
 
-    def _first_known(self, task: Task) -> int:
+    def _first_known(self, task: Generation) -> int:
         recent = self._recent[_slot(task)]
         current = (recent.task_id, recent.end) == (task.id, len(task.tokens))
         return recent.first if current else len(task.tokens)
 
-    def _hidden(self, task: Task, start: int, count: int) -> Rows:
+    def _hidden(self, task: Generation, start: int, count: int) -> Rows:
         return self._recent[_slot(task)].rows[np.arange(start, start + count) % HIDDEN_TOKENS]
 
     def _own_hidden(self, count: int) -> Rows:
@@ -230,6 +233,6 @@ def _follow(recent_s: float, seconds: float) -> float:
     return min(seconds, 1.1 * recent_s)
 
 
-def _slot(task: Task) -> int:
+def _slot(task: Generation) -> int:
     assert task.last_slot is not None
     return task.last_slot

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...errors import Error
 from ...loading.drafting import MIN_CONTEXT, Drafting
-from ..task import Task
+from ..generation import Generation
 from .drafter import Drafter
 from .lookup import Lookup, MatchOdds
 from .odds import Odds, in_a_row
@@ -24,8 +24,8 @@ USUAL_REPLY = 256
 TRIAL_SHARE = 0.008
 """The part of the time that may be lost in trying a drafter that has not been paying."""
 
-Drafts = dict[Task, list[int]]
-Chances = dict[Task, list[float]]
+Drafts = dict[Generation, list[int]]
+Chances = dict[Generation, list[float]]
 
 
 class Speculator:
@@ -33,12 +33,12 @@ class Speculator:
         self._options, self._max_rows, self._drafter = options, max_rows, drafter
         self._prices = Prices(max_rows - 1)
         self._match_odds, self._drafter_odds = MatchOdds(), Odds(DRAFTER_PRIOR, DRAFTER_MEMORY)
-        self._lookups: dict[Task, Lookup] = {}
+        self._lookups: dict[Generation, Lookup] = {}
         self._from_drafter: Drafts = {}
         self._drafting_s = self._trial_credit_s = 0.0
 
     def propose(
-        self, tasks: Sequence[Task], free_tokens: int, clock: Callable[[], float]
+        self, tasks: Sequence[Generation], free_tokens: int, clock: Callable[[], float]
     ) -> Drafts:
         """A draft for every task, which may be empty, or none at all if a plain step is better."""
         self._from_drafter, self._drafting_s = {}, 0.0
@@ -61,26 +61,26 @@ class Speculator:
         drafts = {t: self._draft(t, n) if n >= least else [] for t, n in lengths.items()}
         return drafts if any(drafts.values()) else {}
 
-    def observe(self, rows: Mapping[Task, int], kept: Sequence[int]) -> None:
+    def observe(self, rows: Mapping[Generation, int], kept: Sequence[int]) -> None:
         """Call it right after every step, before the tasks count its rows."""
         if self._drafter is not None:
             self._drafter.observe(rows, kept)
 
-    def learn(self, kept: Mapping[Task, int], drafted: int, seconds: float) -> None:
-        """After a step of replies alone, in which each task gained `kept` tokens."""
-        self._prices.count(len(kept), drafted, seconds)
+    def learn(
+        self, sampled: Mapping[Generation, Sequence[int]], drafted: int, seconds: float
+    ) -> None:
+        """After a step of replies alone, which checked `drafted` tokens."""
+        self._prices.count(len(sampled), drafted, seconds)
         for task, draft in self._from_drafter.items():
             if not draft:
                 self._drafter_odds.count(False)
             # A draft that was not worth checking still shows whether its first token was right.
-            for guess, token in zip(
-                draft, task.tokens[task.computed - kept[task] + 1 :], strict=False
-            ):
+            for guess, token in zip(draft, sampled[task], strict=False):
                 self._drafter_odds.count(guess == token)
                 if guess != token:
                     break
         if self._drafting_s:
-            worth_s = sum(kept.values()) / len(kept) * self._prices.plain_s
+            worth_s = sum(map(len, sampled.values())) / len(sampled) * self._prices.plain_s
             self._trial_credit_s += worth_s - seconds - self._drafting_s
         self._trial_credit_s = min(self._trial_credit_s + TRIAL_SHARE * seconds, 0.0)
         self._from_drafter, self._drafting_s = {}, 0.0
@@ -89,10 +89,10 @@ class Speculator:
         """A prompt has run."""
         self._prices.interrupt()
 
-    def forget(self, task: Task) -> None:
+    def forget(self, task: Generation) -> None:
         self._lookups.pop(task, None)
 
-    def _looked_up(self, limits: Mapping[Task, int]) -> Chances:
+    def _looked_up(self, limits: Mapping[Generation, int]) -> Chances:
         chances = {}
         for task, limit in limits.items():
             if task not in self._lookups:
@@ -107,7 +107,7 @@ class Speculator:
     def _ask_drafter(
         self,
         drafter: Drafter,
-        limits: Mapping[Task, int],
+        limits: Mapping[Generation, int],
         looked_up: Chances,
         room: int,
         clock: Callable[[], float],
@@ -144,19 +144,19 @@ class Speculator:
         self._drafting_s = 0.0 if is_free else clock() - began
         return drafts
 
-    def _repays_reading(self, drafter: Drafter, task: Task, backlog: int) -> bool:
+    def _repays_reading(self, drafter: Drafter, task: Generation, backlog: int) -> bool:
         timed = math.isfinite(drafter.read_s)
         price = drafter.read_s / self._prices.plain_s if timed else HOPEFUL_READ
         rest = min(task.limit - task.generated, max(task.generated, USUAL_REPLY))
         return price * backlog < HOPED_SAVING * rest
 
-    def _draft(self, task: Task, length: int) -> list[int]:
+    def _draft(self, task: Generation, length: int) -> list[int]:
         if self._from_drafter.get(task):
             return self._from_drafter[task][:length]
         return self._lookups[task].draft(length)
 
 
-def _ranked(chances: Chances, room: int) -> list[tuple[float, Task]]:
+def _ranked(chances: Chances, room: int) -> list[tuple[float, Generation]]:
     """Chances fall along a draft, so the likeliest tokens are always the drafts' beginnings."""
     tokens = [(chance, task) for task, run in chances.items() for chance in run]
     return sorted(tokens, key=lambda token: -token[0])[:room]

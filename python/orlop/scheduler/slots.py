@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from .backend import PAGE_TOKENS, Backend, Saved
 from .history import Checkpoint, History, Snapshot, common_length
 from .host_cache import HostCache, Parked
-from .status import Metrics
+from .metrics import Metrics
 
 
 @dataclass(eq=False)

@@ -1,25 +1,15 @@
-"""All that the scheduler knows of the runtime. `orlop/_core.pyi` documents each call."""
+"""The calls that move KV, which are all that the scheduler knows of the runtime: see _core.pyi."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 PAGE_TOKENS = 64
 
 Saved = Any
 """Bytes in host memory, which are free again once nothing refers to them."""
-Span = tuple[int, Sequence[int], int]
 
 
 class Backend(Protocol):
-    def advance(self, spans: Sequence[Span], samplers: Sequence[Any]) -> list[int | None]: ...
-    def attempt(self, spans: Sequence[Span]) -> None: ...
-    def settle(self, kept: Sequence[int]) -> None: ...
-    def sample(self, output: int, sampler: Any) -> int: ...
-    def logits(self) -> NDArray[np.float32]: ...
-
     def truncate(self, sequence: int, length: int) -> int: ...
     def earliest(self, sequence: int) -> int: ...
     def used_tokens(self, sequences: Sequence[int]) -> int: ...

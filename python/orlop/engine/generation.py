@@ -1,0 +1,104 @@
+"""One request in progress: turns its sampled tokens into text and events."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core
+from ..errors import Error, UsageError
+from ..scheduler import Result, Task
+from ..text import ReplyDecoder
+from .request import Event, Failed, Finished, Listener, Logprobs, PromptProgress, Request, Token
+
+log = logging.getLogger("orlop")
+
+
+@dataclass(eq=False, kw_only=True)
+class Generation(Task):
+    request: Request
+    sampler: _core.Sampler
+    decoder: ReplyDecoder
+    end_ids: frozenset[int]
+    sampling: Mapping[str, object] = field(default_factory=dict)
+    logits: NDArray[np.float32] | None = None
+    """Gets a row for each token of the prompt."""
+    listener: Listener = lambda event: None
+    wake: Callable[[], None] = lambda: None
+
+    reported: int = -1
+    """How much of the prompt the listener knows to be computed."""
+    end_token: int | None = None
+    drafted: int = 0
+    accepted: int = 0
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.wake()
+
+    def constrain(self, token: int | None = None) -> None:
+        """Move the grammar past a token, and give the sampler its mask for the next."""
+        if (grammar := self.request.grammar) is None:
+            return
+        try:
+            if token is not None and grammar.accept(token) is False:
+                raise UsageError("the grammar cannot follow the reply any further; simplify it")
+            self.sampler.allow(grammar.mask())
+        except Error:
+            raise
+        except Exception as error:
+            raise UsageError(f"the grammar failed ({error!r}); simplify it") from error
+
+    def accept(self, token: int, result: Result) -> None:
+        if token in self.end_ids:
+            self.end_token, result.end = token, "end"
+            return
+        logprobs = None if self.request.logprobs is None else Logprobs(*self.sampler.logprobs())
+        self._send(Token(token, self.decoder.push(token), logprobs))
+        result.tokens.append(token)
+        if self.decoder.stopped:
+            result.end = "stop"
+        elif self.generated + len(result.tokens) < self.limit:
+            self.constrain(token)
+
+    def report_progress(self, computed: int, now: float) -> None:
+        assert self.started_at is not None and self.last_slot is not None
+        if computed > self.reported:
+            self.reported, seconds = computed, now - self.started_at
+            total, slot = self.prompt_length, self.last_slot
+            self._send(PromptProgress(total, self.cached, computed, seconds, slot))
+
+    def finish(self, now: float) -> None:
+        assert self.end is not None
+        if isinstance(self.end, Error):
+            self._send(Failed(self.end))
+            return
+        text = self.decoder.finish()
+        full = self.end == "limit" and self.limit != self.request.max_tokens
+        started = now if self.started_at is None else self.started_at
+        first_token = now if self.first_token_at is None else self.first_token_at
+        event = Finished(
+            reason="stop" if self.decoder.stopped else "context" if full else self.end,
+            text=text,
+            stop_text=self.decoder.stop_text,
+            end_token=self.end_token,
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached,
+            generated_tokens=self.generated,
+            queued_s=started - self.queued_at,
+            prefill_s=first_token - started,
+            decode_s=now - first_token,
+            slot=self.last_slot,
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
+        )
+        self._send(event)
+
+    def _send(self, event: Event) -> None:
+        try:
+            self.listener(event)
+        except Exception:
+            log.debug("A listener failed.", exc_info=True)
+            self.cancel()

@@ -1,0 +1,109 @@
+"""Takes one batch from the scheduler through the runtime, and back."""
+
+import time
+from collections.abc import Callable
+
+from .. import _core
+from ..errors import Error
+from ..scheduler import Batch, Entry, Output, Result, Scheduler
+from .generation import Generation
+from .speculation import Speculator
+
+
+class Runner:
+    def __init__(
+        self,
+        runtime: _core.Runtime,
+        scheduler: Scheduler[Generation],
+        speculator: Speculator | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.step_began: tuple[float, int] | None = None
+        """The time and the rows of the step in progress."""
+        self._runtime = runtime
+        self._scheduler = scheduler
+        self._speculator = speculator
+        self._clock = clock
+
+    def step(self) -> None:
+        if (batch := self._scheduler.schedule()) is None:
+            return
+        self.step_began = (self._clock(), batch.rows)
+        for task in self._scheduler.running:
+            if task.first_token_at is None:
+                task.report_progress(task.computed, self._clock())
+        speculator, tasks = self._speculator, [entry.task for entry in batch.entries]
+        replying = all(task.replying for task in tasks)
+        if speculator is not None and replying:
+            room = self._scheduler.slots.free_tokens
+            batch = batch.with_drafts(speculator.propose(tasks, room, self._clock))
+        output = self._run(batch)
+        if speculator is not None and replying and output.error is None:
+            sampled = {task: r.tokens for task, r in zip(tasks, output.results, strict=True)}
+            speculator.learn(sampled, batch.rows - len(tasks), output.seconds)
+        elif speculator is not None:
+            speculator.interrupt()
+        self.step_began = None
+        self._scheduler.update(batch, output)
+
+    def finish(self, task: Generation) -> None:
+        if self._speculator is not None:
+            self._speculator.forget(task)
+        task.finish(self._clock())
+
+    def _run(self, batch: Batch[Generation]) -> Output:
+        began, results, output = self._clock(), [Result() for _ in batch.entries], 0
+        try:
+            sampled = self._submit(batch)
+            for entry, result in zip(batch.entries, results, strict=True):
+                task, result.kept = entry.task, len(entry.tokens)
+                if task.first_token_at is None:
+                    task.report_progress(task.computed + result.kept, self._clock())
+                if task.logits is not None:
+                    rows = self._runtime.logits()[output : output + entry.outputs]
+                    task.logits[task.computed : task.computed + entry.outputs] = rows
+                elif entry.outputs:
+                    self._sample(entry, output, sampled[output], result)
+                output += entry.outputs
+            kept = [result.kept for result in results]
+            if self._speculator is not None:
+                self._speculator.observe({e.task: len(e.tokens) for e in batch.entries}, kept)
+            if batch.kind == "verify":
+                self._runtime.settle(kept)
+        except Error as error:
+            return Output(results, self._clock() - began, error)
+        return Output(results, self._clock() - began)
+
+    def _submit(self, batch: Batch[Generation]) -> list[int | None]:
+        """A token for each output that can be sampled at once, which a draft's cannot."""
+        entries = [entry[1:] for entry in batch.entries]
+        if batch.kind == "verify":
+            self._runtime.attempt(entries)
+            return [None] * batch.rows
+        samplers: list[_core.Sampler | None] = []
+        for entry in batch.entries:
+            samplers += [None if entry.task.all_logits else entry.task.sampler] * entry.outputs
+        return self._runtime.advance(entries, samplers)
+
+    def _sample(
+        self, entry: Entry[Generation], output: int, token: int | None, result: Result
+    ) -> None:
+        """Sample row after row while the draft agrees, so that a draft never changes a reply."""
+        task, metrics = entry.task, self._scheduler.metrics
+        draft, right = entry.tokens[len(entry.tokens) - entry.outputs + 1 :], 0
+        try:
+            while True:
+                if token is None:
+                    # If the step could not sample it, this raises an error that says why.
+                    token = self._runtime.sample(output + right, task.sampler)
+                task.accept(token, result)
+                if result.end is not None or right == len(draft) or token != draft[right]:
+                    break
+                token, right = None, right + 1
+        except Error as error:
+            result.end = error
+        result.kept -= len(draft) - right
+        task.drafted += len(draft)
+        task.accepted += right
+        metrics.drafted_tokens += len(draft)
+        metrics.accepted_tokens += right

@@ -1,0 +1,10 @@
+"""Decides what each step computes, as plain logic: see docs/scheduler.md."""
+
+from .batch import Batch, Entry, Output, Result
+from .metrics import Metrics
+from .scheduler import Command, Limits, Scheduler
+from .task import Task
+
+__all__ = [
+    "Batch", "Command", "Entry", "Limits", "Metrics", "Output", "Result", "Scheduler", "Task",
+]  # fmt: skip

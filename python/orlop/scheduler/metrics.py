@@ -1,0 +1,54 @@
+"""What the scheduler counts."""
+
+from dataclasses import dataclass
+
+RATE_DECAY = 0.95
+
+
+@dataclass
+class Metrics:
+    """Totals since loading, then the present state."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    """Computed, so without `cached_tokens`."""
+    cached_tokens: int = 0
+    prompt_s: float = 0.0
+    generated_tokens: int = 0
+    decode_s: float = 0.0
+    decode_steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    parks: int = 0
+    restores: int = 0
+    pauses: int = 0
+
+    running: int = 0
+    waiting: int = 0
+    """Queued or paused."""
+    pool_tokens: int = 0
+    pool_used_tokens: int = 0
+    cache_budget_bytes: int = 0
+    cache_bytes: int = 0
+    cached_sequences: int = 0
+    _recent_tokens: float = 0.0
+    _recent_s: float = 0.0
+
+    @property
+    def decode_tps(self) -> float:
+        """Of all sequences together, over the latest steps."""
+        return self._recent_tokens / max(self._recent_s, 1e-9)
+
+    @property
+    def prefill_tps(self) -> float:
+        return self.prompt_tokens / max(self.prompt_s, 1e-9)
+
+    def count_step(self, reply_rows: int, prompt_rows: int, seconds: float) -> None:
+        if prompt_rows:
+            self.prompt_tokens += prompt_rows
+            self.prompt_s += seconds
+        else:
+            self.decode_steps += 1
+            self.decode_s += seconds
+            self._recent_tokens = self._recent_tokens * RATE_DECAY + reply_rows
+            self._recent_s = self._recent_s * RATE_DECAY + seconds

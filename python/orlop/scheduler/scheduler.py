@@ -1,0 +1,323 @@
+"""Admission, continuous batching and preemption. One thread runs it."""
+
+import bisect
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from ..errors import Error, StalledError
+from .backend import PAGE_TOKENS, Backend
+from .batch import Batch, Entry, Output
+from .history import TEMPLATE_TOKENS, common_length
+from .host_cache import HostCache
+from .metrics import Metrics
+from .slots import Match, Slot, Slots
+from .task import Reason, T
+
+log = logging.getLogger("orlop.scheduler")
+
+REPLY_TOKENS = 256
+"""The room to generate that admission leaves each request, in a large pool."""
+TAIL_TOKENS = 8
+"""A prompt's last checkpoint lies this far from its end, before the reply's opening."""
+CHECKPOINT_SPACING = 4096
+DECODE_SHARE = 0.25
+"""Between two chunks of a prompt, replies run alone for this share of a chunk's time."""
+MAX_FAILED_STEPS = 3
+"""So many failures in a row mean that the device is lost."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    slots: int
+    pool_tokens: int
+    chunk: int
+    cache_bytes: int
+    checkpoints: int
+    logit_rows: int
+    """The most rows of logits that a step hands back for one task."""
+    longest_span: int = 0
+    """Several chunks, if a lone prompt can flow through several cards as a pipeline."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """Work on one slot, which waits until that is idle and the pool can spare `tokens`."""
+
+    slot: int
+    work: Callable[[Slot], Any]
+    result: Future[Any]
+    tokens: int = 0
+
+
+class Scheduler(Generic[T]):
+    def __init__(
+        self, runtime: Backend, limits: Limits, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.metrics = Metrics(
+            pool_tokens=limits.pool_tokens, cache_budget_bytes=limits.cache_bytes
+        )
+        self.cache = HostCache(runtime, limits.cache_bytes, limits.checkpoints)
+        self.slots = Slots(runtime, limits.slots, limits.pool_tokens, self.cache, self.metrics)
+        self.running: list[T] = []
+        self.waiting: list[T] = []
+        """Both are in the order of arrival, so a paused task is ahead of the queue."""
+        self.commands: list[Command] = []
+        self.changed = False
+        """Whether something has happened that may let a waiting task start, or cancel one."""
+        self.ended: list[T] = []
+        """Tasks that have their `end`, until the caller takes them out."""
+        self._runtime = runtime
+        self._limits = limits
+        self._clock = clock
+        self._reply_tokens = min(REPLY_TOKENS, limits.pool_tokens // 16)
+        self._to_checkpoint: list[Slot] = []
+        """These wait for the next `schedule`, so that no reply's end waits for its checkpoint."""
+        self._replies_alone_until = 0.0
+        self._failed_steps = 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self.running or self.waiting or self.commands or self.changed)
+
+    def add(self, work: T | Command) -> None:
+        if isinstance(work, Command):
+            self.commands.append(work)
+        else:
+            work.queued_at = self._clock()
+            self.waiting.append(work)
+            self.metrics.requests += 1
+        self.changed = True
+
+    def schedule(self) -> Batch[T] | None:
+        """The next step, if any. After an exception here or in `update`, call `abandon`."""
+        if self.changed:
+            self.changed = False
+            for task in [task for task in self.running + self.waiting if task.cancelled]:
+                self._end(task, "cancelled")
+            while self._to_checkpoint:
+                slot = self._to_checkpoint.pop()
+                self.cache.checkpoint(slot.id, slot.history)
+            if self._run_commands():
+                self._admit()
+        entries = [_entry(task, count) for task, count in self._choose_rows().items()]
+        decodes = all(len(entry.tokens) == entry.outputs == 1 for entry in entries)
+        return Batch("decode" if decodes else "prefill", entries) if entries else None
+
+    def update(self, batch: Batch[T], output: Output) -> None:
+        error, now, reply_rows, prompt_rows = output.error, self._clock(), 0, 0
+        self._check_failure(batch, error)
+        for entry, result in zip(batch.entries, output.results, strict=True):
+            task, slot = entry.task, self.slots.all[entry.slot]
+            if error is not None:
+                self.slots.clear(slot)
+            else:
+                slot.history.tokens.extend(entry.tokens[: result.kept])
+                task.computed += result.kept
+                self.slots.free_tokens -= result.kept
+                if task.computed > task.prompt_length and entry.outputs:
+                    reply_rows += result.kept
+                else:
+                    prompt_rows += result.kept
+                    self._after_chunk(task, slot, result.kept, output.seconds)
+            if task.first_token_at is None and (result.tokens or result.end):
+                task.first_token_at = now
+            task.tokens.extend(result.tokens)
+            self.metrics.generated_tokens += len(result.tokens)
+            if result.end is not None:
+                self._end(task, result.end)
+            elif task.generated == task.limit and task.computed >= task.prompt_length:
+                self._end(task, "limit")
+            elif isinstance(error, StalledError):
+                self._requeue(task, slot)
+                self.changed = True
+            elif error is not None:
+                self._end(task, error)
+        if error is None:
+            self.metrics.count_step(reply_rows, prompt_rows, output.seconds)
+
+    def abandon(self, error: Error) -> None:
+        """Fail everything, without calling the runtime."""
+        for task in self.running + self.waiting:
+            self._end(task, error)
+        while self.commands:
+            self.commands.pop().result.set_exception(error)
+
+    def _run_commands(self) -> bool:
+        """False if one is waiting for room, which new tasks must then leave to it."""
+        for command in list(self.commands):
+            slot = self.slots.all[command.slot]
+            if slot.busy:
+                continue
+            if command.tokens and command.tokens > self._uncommitted_tokens():
+                return False
+            try:
+                command.result.set_result(command.work(slot))
+            except Error as error:
+                command.result.set_exception(error)
+            self.commands.remove(command)
+        return True
+
+    def _uncommitted_tokens(self) -> int:
+        promised = sum(task.demand(self._reply_tokens) - task.computed for task in self.running)
+        return self._limits.pool_tokens - self.slots.busy_tokens() - promised
+
+    def _admit(self) -> None:
+        """Nothing overtakes a task that waits for room, so a long prompt cannot starve."""
+        for task in list(self.waiting):
+            if len(self.running) == self._limits.slots:
+                return
+            if task.wanted_slot is not None and self.slots.all[task.wanted_slot].busy:
+                continue
+            match = self.slots.match(task.tokens, task.reusable)
+            if self._follows_another(task, match):
+                continue
+            demand = task.demand(self._reply_tokens)
+            if isinstance(match.source, Slot) and match.source.busy:
+                demand -= self._runtime.shareable_tokens(match.length)
+            if self.running and demand > self._uncommitted_tokens():
+                return
+            try:
+                self._start(task)
+            except Error as error:
+                self._end(task, error)
+
+    def _follows_another(self, task: T, match: Match) -> bool:
+        """Whether a running task is about to compute this one's prefix."""
+        if self.cache.has_state and not self.cache.takes_checkpoints:
+            return False
+        for leader in self.running:
+            if leader.computed < leader.prompt_length:
+                common = min(common_length(leader.tokens, task.tokens), task.reusable)
+                if common > max(leader.computed, match.length, PAGE_TOKENS):
+                    self._break_at(leader, common)
+                    return True
+        return False
+
+    def _start(self, task: T) -> None:
+        slot, match = self.slots.take(task.tokens, task.reusable, task.wanted_slot)
+        self._leave(task)
+        bisect.insort(self.running, task, key=lambda task: task.id)
+        task.slot, task.last_slot, task.computed = slot, slot.id, match.length
+        slot.history.prompt_length = task.prompt_length
+        self._choose_breaks(task, slot, match)
+        if task.started_at is None:
+            task.started_at, task.cached = self._clock(), match.length
+            self.metrics.cached_tokens += match.length
+            log.debug(
+                f"Request {task.id} reuses {match.length} of {task.prompt_length} tokens in slot "
+                f"{slot.id}; it departs from what is cached at token {match.common}."
+            )
+
+    def _choose_breaks(self, task: T, slot: Slot, match: Match) -> None:
+        hints, end = set(task.hints), task.prompt_length
+        self.cache.touch(*(c for c in slot.history.checkpoints if c.length in hints))
+        if match.common >= match.length + PAGE_TOKENS:
+            # Where two prompts have parted, a third is likely to.
+            hints.add(match.common)
+        if not any(end - TEMPLATE_TOKENS <= length < end for length in (*hints, match.length)):
+            hints.add(end - TAIL_TOKENS)
+        task.breaks = []
+        for length in hints:
+            self._break_at(task, length)
+
+    def _break_at(self, task: T, length: int) -> None:
+        wanted = self.cache.takes_checkpoints and not task.all_logits
+        if wanted and task.computed < length <= task.prompt_length and length not in task.breaks:
+            bisect.insort(task.breaks, length)
+
+    def _choose_rows(self) -> dict[T, int]:
+        """Each reply gets a row. Prompts share the rest, the oldest half and then the shortest."""
+        slots, chunk = self.slots, self._limits.chunk
+        while slots.free_tokens < len(self.running):
+            if not slots.evict_idle():
+                self._pause(self.running[-1])
+        tasks = self.running[:chunk]
+        rows = {task: 1 for task in tasks if task.computed + 1 == len(task.tokens)}
+        if len(rows) == len(tasks) or (rows and self._clock() < self._replies_alone_until):
+            return rows
+
+        wanted = {task: self._wanted_rows(task) for task in tasks if task not in rows}
+        if len(tasks) == 1 and not self.waiting and not tasks[0].all_logits:
+            chunk = max(chunk, self._limits.longest_span)
+        total = min(len(rows) + sum(wanted.values()), chunk)
+        while slots.free_tokens < total and slots.evict_idle():
+            pass
+        left = min(total, slots.free_tokens) - len(rows)
+        oldest = next(iter(wanted))
+        rows[oldest] = min(wanted[oldest], (left + 1) // 2)
+        left -= rows[oldest]
+        for task in sorted(wanted, key=wanted.__getitem__):
+            if more := min(wanted[task] - rows.get(task, 0), left):
+                rows[task] = rows.get(task, 0) + more
+                left -= more
+        return rows
+
+    def _wanted_rows(self, task: T) -> int:
+        rows = (task.breaks[0] if task.breaks else len(task.tokens)) - task.computed
+        return min(rows, self._limits.logit_rows) if task.all_logits else rows
+
+    def _pause(self, task: T) -> None:
+        """Without room on the host, its tokens are computed again when it resumes."""
+        slot = task.slot
+        assert slot is not None
+        task.parked = self.slots.evict(slot)
+        if task.parked is not None:
+            task.parked.held = True
+        self._requeue(task, slot)
+        self.metrics.pauses += 1
+
+    def _requeue(self, task: T, slot: Slot) -> None:
+        self.slots.release(slot)
+        self.running.remove(task)
+        task.slot = None
+        bisect.insort(self.waiting, task, key=lambda task: task.id)
+
+    def _after_chunk(self, task: T, slot: Slot, rows: int, seconds: float) -> None:
+        history, end = slot.history, task.computed
+        if end + TEMPLATE_TOKENS < len(task.tokens) and rows > self._limits.chunk // 4:
+            self._replies_alone_until = self._clock() + seconds * DECODE_SHARE
+        last = history.checkpoints[-1].length if history.checkpoints else 0
+        if task.breaks[:1] == [end] or last + CHECKPOINT_SPACING <= end < task.prompt_length:
+            task.breaks = [length for length in task.breaks if length > end]
+            self.cache.checkpoint(slot.id, history)
+        self.changed = self.changed or bool(self.waiting)
+
+    def _check_failure(self, batch: Batch[T], error: Error | None) -> None:
+        """A stall is no fault of the requests, so their tokens are computed again."""
+        self._failed_steps = 0 if error is None else self._failed_steps + 1
+        if error is not None and self._failed_steps == MAX_FAILED_STEPS:
+            raise error
+        if isinstance(error, StalledError):
+            lost = sum(entry.task.computed for entry in batch.entries)
+            log.warning(f"Computing {lost} tokens again, because a step stalled: {error}")
+
+    def _end(self, task: T, end: Reason | Error) -> None:
+        if isinstance(end, Error):
+            # Its frames may refer to saved bytes, which would then count against the budget.
+            end.__traceback__ = None
+        elif task.slot is not None and not task.all_logits:
+            self._to_checkpoint.append(task.slot)
+        self._leave(task)
+        task.end, self.changed = end, True
+        self.ended.append(task)
+
+    def _leave(self, task: T) -> None:
+        if task.slot is None:
+            self.waiting.remove(task)
+        else:
+            self.running.remove(task)
+            self.slots.release(task.slot)
+        if task.parked is not None:
+            task.parked.held = False
+        task.slot = task.parked = None
+
+
+def _entry(task: T, rows: int) -> Entry[T]:
+    assert task.slot is not None
+    end = task.computed + rows
+    outputs = rows if task.all_logits else int(end == len(task.tokens) and task.limit > 0)
+    return Entry(task, task.slot.id, task.tokens[task.computed : end], outputs)

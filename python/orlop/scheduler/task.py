@@ -1,0 +1,67 @@
+"""One request, as far as the scheduler knows it."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from ..errors import Error
+from .host_cache import Parked
+from .slots import Slot
+
+Reason = Literal["end", "stop", "limit", "context", "cancelled"]
+
+
+@dataclass(eq=False, kw_only=True)
+class Task:
+    """Other threads only read it, and set `cancelled`."""
+
+    tokens: "array[int]"
+    """The prompt, then the reply so far."""
+    limit: int
+    """The most tokens to generate."""
+    reuse: bool = True
+    wanted_slot: int | None = None
+    hints: Sequence[int] = ()
+    """Lengths of the prefixes that a later prompt may branch from."""
+    all_logits: bool = False
+    """Whether each token of the prompt needs logits, and not only the last."""
+
+    id: int = 0
+    """Rises with the order of arrival."""
+    cancelled: bool = False
+    end: Reason | Error | None = None
+    computed: int = 0
+    cached: int = 0
+    slot: Slot | None = None
+    last_slot: int | None = None
+    parked: Parked | None = None
+    breaks: list[int] = field(default_factory=list)
+    """Where chunks are still to end for a checkpoint, in order."""
+    queued_at: float = 0.0
+    started_at: float | None = None
+    first_token_at: float | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def replying(self) -> bool:
+        """All that is left to compute is a token that it has generated."""
+        return self.computed + 1 == len(self.tokens) > self.prompt_length
+
+    @property
+    def reusable(self) -> int:
+        """The last token is always computed, because its logits are needed."""
+        return len(self.tokens) - 1 if self.reuse and not self.all_logits else self.computed
+
+    def demand(self, reply_tokens: int) -> int:
+        """Its length once it has generated so many more. The very last token takes no room."""
+        return len(self.tokens) + max(min(self.limit - self.generated - 1, reply_tokens), 0)
+
+
+T = TypeVar("T", bound=Task)
