@@ -135,8 +135,11 @@ def test_a_folder_is_imported_again_only_when_it_changes(folder):
     first = resolve(folder, progress=lambda *report: reports.append(report))
     assert reports[-1][1] == reports[-1][2] > 0
     assert resolve(folder, progress=lambda *_: pytest.fail("imported twice")) == first
+    (folder / "eval_results.json").write_text("{}")
+    assert resolve(folder, progress=lambda *_: pytest.fail("imported twice")) == first
     write_folder(folder, max_position_embeddings=1024)
     assert open_model(resolve(folder)).metadata["llama.context_length"] == 1024
+    assert list(cache_dir().rglob("*.gguf")) == [resolve(folder)]
 
 
 def test_an_interrupted_import_leaves_nothing_that_looks_finished(folder):

@@ -9,6 +9,7 @@ from files.builders import write_folder, write_gguf
 from files.local_hub import COMMIT, disconnect, serving
 from orlop.errors import DownloadError, FileError, UnsupportedError
 from orlop.files import open_model, resolve
+from orlop.files.choice import choose
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -81,6 +82,33 @@ def test_only_the_chosen_file_is_fetched_and_only_once(hub, model, file, expecte
     hub.requests.clear()
     assert resolve(model, hf_file=file) == path
     assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("names", "quant", "expected"),
+    [
+        ("MTP/m-Q8_0-MTP Q8_0/m-Q8_0-00001-of-00002", "Q8_0", "Q8_0/m-Q8_0-00001-of-00002"),
+        ("MTP/m-Q8_0-MTP m-UD-IQ2_XS", None, "m-UD-IQ2_XS"),
+        ("m-Q8_0-MTP m-IQ2_XS", "Q8_0", None),
+        ("m-draft-Q4_K_M m-lora-Q4_0 mmproj/m-Q8_0 m-Q6_K", None, "m-Q6_K"),
+        ("m-MTP-Q4_K_M m-MTP-Q8_0 mtp-Q4_K_M", None, "m-MTP-Q4_K_M"),
+        ("m-BF16 m-MXFP4_MOE", None, "m-MXFP4_MOE"),
+        ("m-BF16 m-MXFP4_MOE", "mxfp4", "m-MXFP4_MOE"),
+        ("m-BF16 m-F32 m-IQ1_M m-NVFP4 m-Q6_K", None, "m-NVFP4"),
+        ("m-BF16 m-ternary", None, "m-ternary"),
+        ("m.imatrix m-Q2_K-imatrix m-BF16", None, "m-Q2_K-imatrix"),
+        ("BF16/m-Q2_K BF16/model-part", "BF16", "BF16/model-part"),
+    ],
+)
+def test_the_model_is_chosen_among_its_companions(names, quant, expected):
+    files = [f"{name}.gguf" for name in names.split()]
+    assert choose(files, quant, None) == (expected and f"{expected}.gguf")
+
+
+def test_a_cached_draft_head_is_not_taken_for_the_model(hub):
+    offer(hub, "m-Q8_0-MTP.gguf", "model-name-Q8_0.gguf")
+    resolve("user/repo", hf_file="m-Q8_0-MTP.gguf")
+    assert resolve("user/repo:Q8_0").name == "model-name-Q8_0.gguf"
 
 
 def test_every_shard_is_fetched_and_a_lost_one_again(hub):

@@ -2,49 +2,18 @@
 
 import errno
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from orlop.errors import DownloadError
 from orlop.files.atomic import NO_ROOM
+from orlop.files.choice import PREFERRED_QUANTS, choose, may_be_companion, models_among, quant_of
 from orlop.files.model import part_names
 from orlop.progress import Progress
 
-PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_K_XL", "IQ4_XS", "Q4_0", "MXFP4", "Q5_K_M", "Q8_0")
 LIST_TIMEOUT_S = 20
-
-_COMPANION = re.compile(r"(?i)mmproj|imatrix\.gguf$|^imatrix|^(?:mtp|eagle3|dflash|dspark)-")
-_QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)", re.IGNORECASE)
-
-
-def first_parts(files: Iterable[str]) -> list[str]:
-    """Return one name for each GGUF model among `files`, leaving out projectors and the like."""
-    return sorted(
-        {
-            part_names(file)[0]
-            for file in files
-            if file.lower().endswith(".gguf") and not _COMPANION.search(PurePosixPath(file).name)
-        }
-    )
-
-
-def _with_quant(models: list[str], quant: str) -> str | None:
-    """The shortest name that has the whole tag: F16 is not BF16, and Q2_K is not Q2_K_L."""
-    tag = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
-    return min(filter(tag.search, models), key=len, default=None)
-
-
-def _choose(files: list[str], quant: str | None, file: str | None) -> str | None:
-    if file:
-        return part_names(file)[0] if file in files else None
-    models = first_parts(files)
-    if quant:
-        return _with_quant(models, quant)
-    preferred = (_with_quant(models, tag) for tag in PREFERRED_QUANTS)
-    return next(filter(None, preferred), models[0] if models else None)
 
 
 class Repository:
@@ -61,21 +30,23 @@ class Repository:
 
     def gguf(self, quant: str | None, file: str | None) -> Path | None:
         """Return the first part of the chosen GGUF, or None if there are safetensors instead."""
-        if cached := self._cached_gguf(quant or PREFERRED_QUANTS[0], file):
+        cached = self._cached_gguf(quant or PREFERRED_QUANTS[0], file)
+        # Only the whole listing tells a draft head from a model that includes one.
+        if cached and (file or not may_be_companion(cached.name)):
             return cached
         try:
             self._list()
         except DownloadError:
+            if cached := self._cached_gguf(quant, file):
+                return cached
             if quant or file:
                 raise
-            if cached := self._cached_gguf(None, None):
-                return cached
             for folder, files in self._snapshots():
                 if _has_safetensors(files):
                     self._cached_folder, self.files = folder, files
                     return None
             raise
-        if choice := _choose(self.files, quant, file):
+        if choice := choose(self.files, quant, file):
             return self._cached_gguf(None, choice) or self.fetch(part_names(choice)) / choice
         if not quant and not file and _has_safetensors(self.files):
             return None
@@ -140,13 +111,13 @@ class Repository:
     def _cached_gguf(self, quant: str | None, file: str | None) -> Path | None:
         for folder, files in self._snapshots():
             whole = [name for name in files if set(part_names(name)).issubset(files)]
-            if choice := _choose(whole, quant, file):
+            if choice := choose(whole, quant, file):
                 return folder / choice
         return None
 
     def _nothing_matches(self, wanted: str | None) -> str:
-        if models := first_parts(self.files):
-            tags = {(_QUANT.findall(model) or [model])[-1] for model in models}
+        if models := models_among(self.files):
+            tags = {quant_of(model) or model for model in models}
             return f"{self.name} has no {wanted}; it offers {', '.join(sorted(tags))}"
         if _has_safetensors(self.files):
             return f"{self.name} holds safetensors and no {wanted}; name the repository alone"

@@ -3,11 +3,13 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from orlop.errors import FileError, UsageError
 from orlop.files import hub
 from orlop.files.cache import build_once, cache_dir
+from orlop.files.choice import models_among
 from orlop.files.header import missing_file
 from orlop.progress import Progress, silent
 
@@ -85,7 +87,7 @@ def _from_folder(folder: Path, progress: Progress) -> Path:
         return _import_folder(folder, progress)
     if (folder / "adapter_config.json").exists():
         raise FileError(f"{folder} is a LoRA adapter; merge it into its base model and name that")
-    models = hub.first_parts(sorted(path.name for path in folder.glob("*.gguf")))
+    models = models_among(path.name for path in folder.glob("*.gguf"))
     if len(models) == 1:
         return folder / models[0]
     if models:
@@ -96,24 +98,29 @@ def _from_folder(folder: Path, progress: Progress) -> Path:
 
 
 def _import_folder(folder: Path, progress: Progress) -> Path:
+    from orlop.files import importer
+
     folder = folder.resolve()
     # A snapshot in the Hugging Face cache is named by its hash.
     name = folder.parents[1].name.split("--")[-1] if folder.match("snapshots/*") else folder.name
-    sources = sorted(
-        path
-        for suffix in ("safetensors", "json", "jinja", "model")
-        for path in folder.glob(f"*.{suffix}")
-        if path.exists()
-    )
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
-    digest = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]
+    facts = {path.name: path.stat() for path in importer.source_files(folder)}
+    stamps = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in facts.items()]
+    place = _digest(str(folder))
+    imported = _import_path(f"{name[:48]}-{place}-{_digest(stamps)}")
 
     def write(target: Path) -> None:
-        from orlop.files import importer
+        plan = importer.Import(folder, name)
+        # Nothing leads to an earlier import of this folder any more, and its space may be needed.
+        for earlier in imported.parent.glob(f"*-{place}-*.gguf"):
+            with suppress(OSError):
+                earlier.unlink()
+        plan.write(target, progress)
 
-        importer.Import(folder, name).write(target, progress)
+    return build_once(imported, write)
 
-    return build_once(_import_path(f"{name[:48]}-{digest}"), write)
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
 
 
 def _import_path(name: str) -> Path:

@@ -1,0 +1,73 @@
+"""Tells, from their names, which of several GGUF files are models and which is best."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from orlop.files.model import part_names
+
+PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_K_XL", "IQ4_XS", "Q4_0", "MXFP4", "Q5_K_M", "Q8_0")
+PREFERRED_BITS = 4.4
+UNKNOWN_BITS = 12
+"""Ranks a name with no type after every quantised file, and before the unquantised ones."""
+
+_DRAFTS = "mtp|nextn|eagle3?|dflash|dspark"
+_COMPANION = re.compile(
+    rf"(?i)mmproj|(?:^|/)(?:(?:{_DRAFTS})-[^/]*$|(?:{_DRAFTS}|drafts?)/|ggml-vocab-|\._)"
+)
+_DOUBTFUL = re.compile(
+    rf"(?i)(?<![a-z0-9])(?:{_DRAFTS}|draft|lora|adapter|projector|encoder|vocab)(?![a-z0-9])"
+)
+_QUANT = re.compile(
+    r"(?i)(?<![a-z0-9])(?:[it]?q(\d)(?:_[a-z0-9]+)*|(?:bf|fp?)(16|32)|(?:mx|nv)fp(4)(?:_moe)?)"
+)
+
+
+def may_be_companion(name: str) -> bool:
+    """`NAME-Q8_0-MTP.gguf` is a draft head in some repositories, and a whole model in others."""
+    return bool(_DOUBTFUL.search(name))
+
+
+def models_among(files: Iterable[str]) -> list[str]:
+    """The first part of each model. Doubtful names count only where there are no others."""
+    names = {
+        part_names(file)[0]
+        for file in files
+        if file.lower().endswith(".gguf")
+        and not _COMPANION.search(file)
+        and not ("imatrix" in file.lower() and not _QUANT.search(file))
+    }
+    return sorted([name for name in names if not may_be_companion(name)] or names)
+
+
+def quant_of(name: str) -> str | None:
+    found = [match[0] for match in _QUANT.finditer(name)]
+    return found[-1] if found else None
+
+
+def choose(files: list[str], quant: str | None, file: str | None) -> str | None:
+    if file:
+        return part_names(file)[0] if file in files else None
+    models = models_among(files)
+    if quant:
+        return _with_quant(models, quant)
+    preferred = (_with_quant(models, tag) for tag in PREFERRED_QUANTS)
+    return next(filter(None, preferred), min(models, key=_distance_bits, default=None))
+
+
+def _with_quant(models: list[str], quant: str) -> str | None:
+    """The shortest name that has the whole tag: F16 is not BF16, and Q2_K is not Q2_K_L."""
+    tag = re.compile(rf"(?i)(?<![a-z0-9]){re.escape(quant)}(?:_moe)?(?![a-z0-9_])")
+    # A folder's name counts only if the file's has no type: BF16/ may hold its quantisations.
+    matching = (name for name in models if tag.search(_typed_part(name)))
+    return min(matching, key=len, default=None)
+
+
+def _typed_part(name: str) -> str:
+    file = PurePosixPath(name).name
+    return file if _QUANT.search(file) else name
+
+
+def _distance_bits(name: str) -> float:
+    found = _QUANT.findall(name)
+    return abs((int("".join(found[-1])) if found else UNKNOWN_BITS) - PREFERRED_BITS)
