@@ -52,7 +52,7 @@ def status(site, path, body=None, **options):
         ({"sec-fetch-site": "cross-site"}, 403),
         ({"content-encoding": "br"}, 415),
         ({"content-encoding": "gzip"}, 400),
-        ({"content-length": str(limits.MOST_BYTES + 1)}, 413),
+        ({"content-length": str(limits.MAX_BYTES + 1)}, 413),
     ],
 )
 def test_headers_decide_before_any_work(site, headers, expected):
@@ -106,7 +106,7 @@ def test_other_routes_get_json(site):
 def test_a_compressed_body_is_measured_unpacked(site):
     headers, text = {"content-encoding": "gzip"}, json.dumps(BODY).encode()
     assert status(site, CHAT, gzip.compress(text), headers=headers) == 200
-    padded = gzip.compress(text.ljust(limits.MOST_BYTES + 1), 1)
+    padded = gzip.compress(text.ljust(limits.MAX_BYTES + 1), 1)
     answer = site.send("/v1/messages", padded, headers=headers)
     assert (answer.status, answer.json()["error"]["type"]) == (413, "request_too_large")
 

@@ -8,7 +8,7 @@ import pytest
 
 from orlop.engine.request import Failed, QueueFullError, Token
 from orlop.errors import DeviceError
-from orlop.server import run
+from orlop.server import connections
 from orlop.server.protocols import messages
 from served import CHAT, LOOPBACK
 from server.scripted import HELLO, hosted, wait_until
@@ -118,7 +118,7 @@ def test_routes_say_that_the_model_is_loading(site, monkeypatch):
 
 
 def test_only_unfinished_headers_time_out(site, monkeypatch):
-    monkeypatch.setattr(run, "HEADERS_DUE_S", 0.5)
+    monkeypatch.setattr(connections, "HEADERS_DUE_S", 0.5)
     site.engine.says(None)
     waiting = site.send(CHAT, STREAM)
     with socket.create_connection((LOOPBACK, site.port), 60) as connection:

@@ -4,13 +4,17 @@ import json
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from ..errors import UsageError
 from .options import Json, Planning, Source, option
+from .outputs import output_path
 from .speculation import Speculation
 from .terminal import Meter, notice
 
 
 def plan(
+    invocation: typer.Context,
     source: Source,
     planning: Planning,
     speculation: Speculation,
@@ -36,6 +40,7 @@ def plan(
     from ..loading.host_budget import plan_around_cache, with_cache
     from ..planner.advice import best_changes
 
+    html = output_path(invocation, "html")
     job = planning.job(machine, speculation.drafting())
     with Meter() as meter:
         model = source.open(meter, header_only=True)
@@ -50,7 +55,7 @@ def plan(
 
         page = plan_page(model.file.name, result, changes)
         try:
-            write_text(html.expanduser(), page)
+            write_text(html, page)
         except OSError as error:
             raise UsageError(f"cannot write {html}: {error.strerror}; name another file") from error
         notice(f"Wrote {html}.")

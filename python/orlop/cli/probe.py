@@ -3,12 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from ..errors import RigError
 from .options import option
+from .outputs import output_path
 from .terminal import notice
 
 
 def probe(
+    invocation: typer.Context,
     out: Annotated[
         Path | None, option("--out", "-o", metavar="RIG", help="Also write the rig file here.")
     ] = None,
@@ -18,10 +22,11 @@ def probe(
     from ..files.atomic import write_text
     from ..machine import probe, rig_text
 
+    out = output_path(invocation, "out")
     text = rig_text(probe.probe(threads, fresh=True))
     if out is not None:
         try:
-            write_text(out.expanduser(), text)
+            write_text(out, text)
         except OSError as error:
             raise RigError(f"cannot write {out}: {error.strerror}; name another file") from error
         notice(f"Wrote {out}.")

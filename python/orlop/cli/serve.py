@@ -1,9 +1,8 @@
 """`orlop serve`: the HTTP server. Add it to the application with `register`."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,9 @@ from typer.core import TyperCommand
 from ..errors import TemplateError, UsageError, joined
 from ..progress import Progress
 from ..server.settings import Settings
+from .log import server_log
 from .options import Planning, Source, with_groups
+from .outputs import output_path
 from .overrides import Overrides
 from .run import SamplingOptions
 from .serve_line import Flag, translate
@@ -80,6 +81,7 @@ def serve(
         lambda: check_sampling(asdict(sampling)),
     )
     job = replace(job, drafting=drafting)
+    log_file = output_path(invocation, "log_file")
     defaults = asdict(sampling) | fields
     settings = Settings(
         access,
@@ -104,7 +106,7 @@ def serve(
         )
         return _checked(Service(engine, settings, model.dry_run.program.trained_context))
 
-    with _logging(operation), Meter() as meter:
+    with server_log(log_file, operation.verbose), Meter() as meter:
         # Replicas read the same command line, and pass their own way to serve as `obj`.
         (invocation.obj or run.serve)(settings, load, meter)
 
@@ -131,17 +133,3 @@ def _checked(service: "Service") -> "Service":
         service.engine.close()
         raise
     return service
-
-
-@contextlib.contextmanager
-def _logging(operation: Operation) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        if operation.verbose:
-            log.setLevel(logging.DEBUG)
-        if operation.log_file is not None:
-            handler = logging.FileHandler(operation.log_file, encoding="utf-8", errors="replace")
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-            log.addHandler(handler)
-            undo.callback(handler.close)
-            undo.callback(log.removeHandler, handler)
-        yield

@@ -13,7 +13,7 @@ from typer import Option
 from .. import text_files
 from ..errors import UsageError
 from ..paths import user_path
-from ..server.settings import MOST_QUEUED, REASONING_FORMATS, Access
+from ..server.settings import MAX_QUEUED, REASONING_FORMATS, Access
 from .options import option
 from .serve_line import FALSE, TRUE
 
@@ -160,7 +160,7 @@ class Caching:
         from ..engine.status import Serving
 
         per_request = self.context_per_request or None
-        return Serving(self.cache_ram_mib, self.checkpoints, per_request, MOST_QUEUED)
+        return Serving(self.cache_ram_mib, self.checkpoints, per_request, MAX_QUEUED)
 
 
 @dataclass(frozen=True)

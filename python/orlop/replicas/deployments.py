@@ -3,26 +3,28 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.config import RequestRouterConfig
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import DeviceError, Error, UsageError
 from ..progress import Progress, silent
-from ..server import body, run
+from ..server import run
 from ..server.app import Site
 from ..server.faults import HttpError, error_response
 from ..server.guard import Guard
 from ..server.service import Service
 from ..server.settings import Access, Settings
+from ..server.uploads import Uploads
 from .affinity import conversation
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-MOST_OPEN_REQUESTS = 4096
+MAX_OPEN_REQUESTS = 4096
 """Far over the server's own queue, so that Ray never sends a turn away from its cache."""
 TRIES = 3
 REPLICA_HEADER = b"x-orlop-replica"
@@ -34,13 +36,13 @@ def bind(settings: Settings, load: Loader, count: int, resources: dict[str, int]
     replicas = serve.deployment(
         Replica,
         num_replicas=count,
-        max_ongoing_requests=MOST_OPEN_REQUESTS,
+        max_ongoing_requests=MAX_OPEN_REQUESTS,
         ray_actor_options=resources,
         request_router_config=RequestRouterConfig(request_router_class=ROUTER),
     )
     front = serve.deployment(
         serve.ingress()(Front),
-        max_ongoing_requests=MOST_OPEN_REQUESTS,
+        max_ongoing_requests=MAX_OPEN_REQUESTS,
         ray_actor_options={"num_cpus": 0},
     )
     return front.bind(settings, replicas.bind(settings, load))
@@ -81,6 +83,7 @@ class Front:
     def __init__(self, settings: Settings, replicas: Any) -> None:
         self._settings = settings
         self._replicas = replicas
+        self._uploads = Uploads(settings.timeout_s)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         guarded = Guard(self._forward, self._settings.access)
@@ -95,11 +98,12 @@ class Front:
         request = Request(scope, receive)
         try:
             self._check_address(scope["server"][0])
-            data = await body.read(request, self._settings.timeout_s)
-            name = await asyncio.to_thread(
-                conversation, request.method, scope["path"], request.headers, data
-            )
+            name_of = partial(conversation, request.method, scope["path"], request.headers)
+            async with self._uploads.receive(request) as upload:
+                name, data = await self._uploads.work(upload, lambda data: (name_of(data), data))
             await self._relay(name, scope, data, send)
+        except ClientDisconnect:
+            pass
         except Error as error:
             await error_response(scope["path"], error)(scope, receive, send)
 

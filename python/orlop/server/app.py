@@ -1,18 +1,18 @@
 """The table of routes."""
 
-import asyncio
+import logging
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from . import body, metrics, slots, status, text_routes
 from .exchange import Exchange, Relay
-from .faults import HttpError, error_response, expected, json_response
+from .faults import HttpError, encode_in_slices, error_response, expected, json_response
 from .fields import Fields
 from .guard import Guard
 from .page import page_response
@@ -23,9 +23,11 @@ from .protocols.messages import Messages
 from .protocols.responses import Responses
 from .service import Service
 from .settings import Settings
+from .uploads import Uploads
 
-WORKERS = 8
+log = logging.getLogger("orlop")
 
+T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Any]]
 
 
@@ -69,7 +71,7 @@ class Site:
         self.settings = settings
         self.service: Service | None = None
         self.relay = Relay()
-        self._workers = ThreadPoolExecutor(WORKERS, "orlop-prepare")
+        self._uploads = Uploads(settings.timeout_s)
 
     def app(self) -> ASGIApp:
         api = FastAPI(
@@ -85,7 +87,7 @@ class Site:
         for paths, adapter in GENERATION.items():
             add("POST", paths, partial(self._generate, adapter))
         for path, function in TEXT.items():
-            add("POST", (path,), partial(self._with_body, function))
+            add("POST", (path,), partial(self._text, function))
         for paths, view in VIEWS.items():
             add("GET", paths, partial(self._view, view))
         add("GET", ("/",), _page)
@@ -99,16 +101,23 @@ class Site:
             raise HttpError(503, "Loading model")
         return self.service
 
-    async def _with_body(self, work: Callable[[Service, Fields], Any], request: Request) -> Any:
+    async def _prepare(self, request: Request, work: Callable[[Service, bytes], T]) -> T:
         """Parsing, templates and grammars run off the loop, so that streams keep flowing."""
         service = self._ready()
-        data = await body.read(request, self.settings.timeout_s)
-        return await asyncio.wrap_future(
-            self._workers.submit(lambda: work(service, body.parse(data)))
-        )
+        async with self._uploads.receive(request) as upload:
+            return await self._uploads.work(upload, partial(work, service))
+
+    async def _text(self, function: Callable[[Service, Fields], Any], request: Request) -> Response:
+        def answer(service: Service, data: bytes) -> bytes:
+            return encode_in_slices(function(service, _fields(request, data)))
+
+        return Response(await self._prepare(request, answer), media_type="application/json")
 
     async def _generate(self, adapter: type[Adapter], request: Request) -> Response:
-        return Exchange(await self._with_body(adapter, request), self.relay)
+        def read(service: Service, data: bytes) -> Adapter:
+            return adapter(service, _fields(request, data))
+
+        return Exchange(await self._prepare(request, read), self.relay)
 
     async def _view(self, view: Callable[[Service], Any], request: Request) -> Any:
         return view(self._ready())
@@ -119,18 +128,28 @@ class Site:
 
     async def _change_slot(self, request: Request) -> Any:
         service = self._ready()
-        fields = body.parse(await body.read(request, self.settings.timeout_s) or b"{}")
+        fields = await self._prepare(request, lambda _, data: _fields(request, data or b"{}"))
         action = request.query_params.get("action", "")
         return await slots.change(service, request.path_params["slot"], action, fields)
 
 
+def _fields(request: Request, data: bytes) -> Fields:
+    return body.parse(data)
+
+
 def _endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
+        path = request.scope["path"]
         try:
             result = await handler(request)
             return result if isinstance(result, Response) else json_response(result)
+        except ClientDisconnect:
+            log.info(f"{path:.100}: the client left.")
+            return Response(status_code=400)
         except Exception as error:
-            return error_response(request.scope["path"], expected(error))
+            # Those who poll while the model loads are being answered, and not refused.
+            polled = request.method != "POST" and getattr(error, "status", None) == 503
+            return error_response(path, expected(error), logged=not polled)
 
     return endpoint
 

@@ -1,58 +1,57 @@
-"""Reads a request's body within the limits on its size, depth and time."""
+"""Unpacks and parses a request's body, within the limits on its size, values and depth.
 
-import asyncio
+Python's JSON parser keeps the GIL until it returns, which stalls every other client. So the values
+are counted first, and the parser calls back into Python for those that are slow to build.
+"""
+
 import json
 import zlib
 from typing import Any, NoReturn
 
-from starlette.requests import ClientDisconnect, Request
-
+from ..cancellation import check_cancelled
 from ..errors import UsageError
 from .faults import HttpError
 from .fields import Fields
 
-MOST_BYTES = 32 << 20
-MOST_DEPTH = 128
+MAX_BYTES = 32 << 20
+MAX_VALUES = 1 << 20
+MAX_DEPTH = 128
+SLICE_CHARACTERS = 1 << 16
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
-def _too_large() -> HttpError:
-    return HttpError(413, f"the body is over {MOST_BYTES >> 20} MiB; send less")
+def check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BYTES:
+        raise HttpError(413, f"the body is over {MAX_BYTES >> 20} MiB; send less")
 
 
-async def read(request: Request, timeout_s: float | None) -> bytes:
-    encoding = request.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "deflate"):
-        raise HttpError(415, f"the encoding {encoding!r:.40} is unknown; use gzip, or none")
-    if int(request.headers.get("content-length", 0)) > MOST_BYTES:
-        raise _too_large()
-    inflater = None if encoding == "identity" else zlib.decompressobj(_GZIP_OR_ZLIB)
-    data, received_bytes = bytearray(), 0
+def inflate(data: bytes, max_bytes: int) -> bytes:
+    """The result is one byte longer than `max_bytes` if there is more."""
     try:
-        async with asyncio.timeout(timeout_s):
-            async for chunk in request.stream():
-                received_bytes += len(chunk)
-                room_bytes = MOST_BYTES + 1 - len(data)
-                data += inflater.decompress(chunk, room_bytes) if inflater else chunk
-                if max(len(data), received_bytes) > MOST_BYTES:
-                    raise _too_large()
+        return zlib.decompressobj(_GZIP_OR_ZLIB).decompress(data, max_bytes + 1)
     except zlib.error:
-        raise UsageError(f"the body is not valid {encoding}; check Content-Encoding") from None
-    except (TimeoutError, ClientDisconnect):
-        raise HttpError(408, "the body did not arrive in time; send it again") from None
-    return bytes(data)
+        raise UsageError("the body is not gzip or deflate; check Content-Encoding") from None
 
 
 def parse(data: bytes) -> Fields:
-    too_deep = UsageError(f"the JSON is nested over {MOST_DEPTH} deep; flatten it")
+    too_deep = UsageError(f"the JSON is nested over {MAX_DEPTH} deep; flatten it")
     try:
-        value = json.loads(data, parse_constant=_not_a_number)
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        _check_count(text)
+        value = json.loads(
+            text,
+            object_hook=lambda found: found,
+            parse_int=lambda digits: int(digits),
+            parse_float=lambda digits: float(digits),
+            parse_constant=_not_a_number,
+        )
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise UsageError(f"the body is not JSON: {error}; send a JSON object") from None
     level: list[Any] = [value]
-    for _ in range(MOST_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
+        check_cancelled()
         nested = [item for item in level if type(item) in (dict, list)]
         if not nested:
             return Fields(value)
@@ -60,6 +59,22 @@ def parse(data: bytes) -> Fields:
             each for item in nested for each in (item.values() if type(item) is dict else item)
         ]
     raise too_deep
+
+
+def _check_count(text: str) -> None:
+    """Every key and value follows a bracket, a comma or a colon that is outside any string."""
+    if len(text) <= MAX_VALUES:
+        return
+    count, in_string, escape = 0, False, ""
+    for start in range(0, len(text), SLICE_CHARACTERS):
+        check_cancelled()
+        piece = (escape + text[start : start + SLICE_CHARACTERS]).replace("\\\\", "")
+        escape = "\\" if piece.endswith("\\") else ""
+        runs = piece.replace('\\"', "").split('"')
+        count += sum(map("".join(runs[in_string::2]).count, "[{,:"))
+        in_string ^= len(runs) % 2 == 0
+        if count > MAX_VALUES:
+            raise HttpError(413, f"the JSON has over {MAX_VALUES:,} keys and values; send fewer")
 
 
 def _not_a_number(word: str) -> NoReturn:

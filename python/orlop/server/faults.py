@@ -2,16 +2,21 @@
 
 import json
 import logging
+import re
 import traceback
 from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
 
+from ..cancellation import check_cancelled
 from ..engine.request import PromptTooLongError, QueueFullError
-from ..errors import Error, FileError, TemplateError, UsageError
+from ..errors import Error, FileError, TemplateError, UsageError, printable
 
 log = logging.getLogger("orlop")
+
+SLICE_ITEMS = 1 << 14
+_QUOTATION = re.compile(r"(?<!\w)['\"`\[{]|\n")
 
 OPENAI_TYPES = {
     401: "authentication_error",
@@ -87,11 +92,38 @@ def encode(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+def encode_in_slices(value: Any) -> bytes:
+    """For a worker thread. Encoding millions of tokens in one call would keep the GIL too long."""
+    if isinstance(value, dict):
+        pairs = (encode(key) + b":" + encode_in_slices(item) for key, item in value.items())
+        return b"{%s}" % b",".join(pairs)
+    if not isinstance(value, list):
+        return encode(value)
+    slices = []
+    for start in range(0, len(value), SLICE_ITEMS):
+        check_cancelled()
+        slices.append(encode(value[start : start + SLICE_ITEMS])[1:-1])
+    return b"[%s]" % b",".join(slices)
+
+
 def json_response(value: Any, status: int = 200) -> Response:
     return Response(encode(value), status, media_type="application/json")
 
 
-def error_response(path: str, error: Error) -> Response:
+def log_refusal(path: str, error: Error) -> None:
+    """A message may quote the request, so without `-v` it is cut where a quotation starts."""
+    cause = str(error)
+    if not (isinstance(error, HttpError) or log.isEnabledFor(logging.DEBUG)):
+        shown = _QUOTATION.split(cause, 1)[0]
+        if isinstance(error, TemplateError):
+            shown = "the chat template cannot take this request"
+        cause = cause if shown == cause else f"{shown.rstrip()}... (-v shows the rest)"
+    log.warning(printable(f"Refused {path:.100} with {status_of(error)}: {cause:.500}"))
+
+
+def error_response(path: str, error: Error, logged: bool = True) -> Response:
+    if logged:
+        log_refusal(path, error)
     shape = anthropic_error if path.startswith("/v1/messages") else openai_error
     response = json_response(shape(error), status_of(error))
     if response.status_code == 503:

@@ -13,7 +13,7 @@ from .faults import HttpError, error_response
 from .page import page_response
 from .settings import Access
 
-MOST_HEADER_BYTES = 64 << 10
+MAX_HEADER_BYTES = 64 << 10
 OPEN_PATHS = ("/health", "/v1/health")
 LOCAL_NAMES = ("localhost", "host.docker.internal")
 _HOST = re.compile(r"(?:\[(?P<address>[^\]]+)\]|(?P<name>[^:]+))(?::[0-9]*)?")
@@ -32,6 +32,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, prefix = Headers(scope=scope), self._access.prefix
+        owner = self._owner(headers)
         inside = (scope["path"] + "/").startswith(prefix + "/")
         path = scope["path"].removeprefix(prefix).rstrip("/") or "/"
         origin = headers.get("origin", "")
@@ -53,10 +54,10 @@ class Guard:
                 _check_same_origin(headers)
             if not inside:
                 raise HttpError(404, f"there is no such route; all of them start with {prefix}")
-            app = self._admit(scope["method"], path, headers)
+            app = self._admit(scope["method"], path, headers, owner)
         except HttpError as error:
             app = error_response(path, error)
-        await app({**scope, "path": path}, receive, send_marked)
+        await app({**scope, "path": path, "owner": owner}, receive, send_marked)
 
     def _check_host(self, host: str) -> None:
         """A page can point its own name at this machine, but cannot send another as Host."""
@@ -67,7 +68,7 @@ class Guard:
                 403, f"the host {name!r:.100} is not allowed; start orlop with --allow-host NAME"
             )
 
-    def _admit(self, method: str, path: str, headers: Headers) -> ASGIApp:
+    def _admit(self, method: str, path: str, headers: Headers, owner: str) -> ASGIApp:
         if method == "OPTIONS":
             allowed = {
                 "access-control-allow-methods": "GET, POST, OPTIONS",
@@ -75,7 +76,7 @@ class Guard:
                 "access-control-max-age": "600",
             }
             return Response(status_code=204, headers=allowed)
-        if not self._digests or path in OPEN_PATHS or self._has_key(headers):
+        if not self._digests or path in OPEN_PATHS or owner:
             return self._app
         if path == "/" and "text/html" in headers.get("accept", ""):
             # A browser cannot add a key to its first request. The page holds no data, and asks.
@@ -84,20 +85,22 @@ class Guard:
             401, "the API key is missing or wrong; send it as Authorization: Bearer or x-api-key"
         )
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _owner(self, headers: Headers) -> str:
+        """The digest of the valid key that was sent, or nothing."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (
             token.strip() if scheme.lower() == "bearer" else "",
             headers.get("x-api-key", ""),
         )
         digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered]
-        return sum(hmac.compare_digest(a, b) for a in digests for b in self._digests) > 0
+        valid = [a for a in digests for b in self._digests if hmac.compare_digest(a, b)]
+        return valid[0].hex() if valid else ""
 
 
 def _check_size(scope: Scope) -> None:
     line_bytes = len(scope["raw_path"]) + len(scope["query_string"])
-    if line_bytes + sum(len(k) + len(v) for k, v in scope["headers"]) > MOST_HEADER_BYTES:
-        raise HttpError(431, f"the headers are over {MOST_HEADER_BYTES >> 10} KiB; send fewer")
+    if line_bytes + sum(len(k) + len(v) for k, v in scope["headers"]) > MAX_HEADER_BYTES:
+        raise HttpError(431, f"the headers are over {MAX_HEADER_BYTES >> 10} KiB; send fewer")
 
 
 def _check_same_origin(headers: Headers) -> None:

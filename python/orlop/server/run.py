@@ -10,24 +10,24 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
+from typing import Any
 
-import h11
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..errors import DeviceError, UsageError
 from ..progress import Progress
 from .advice import client_settings
 from .app import Site
+from .connections import Connection, accept
 from .faults import HttpError
-from .guard import MOST_HEADER_BYTES
+from .guard import MAX_HEADER_BYTES
 from .service import Service
 from .settings import Access, Settings
 
 log = logging.getLogger("orlop")
 
-HEADERS_DUE_S = 10
 IDLE_CONNECTION_S = 120
 """Longer than clients keep a connection, so that the server never closes one as it is reused."""
 DRAIN_S = 1
@@ -36,36 +36,11 @@ GIL_TURN_S = 0.0005
 """How long a thread that renders a template may keep the scheduler from its next step."""
 
 
-class _Connection(H11Protocol):
-    """uvicorn would wait for ever for a request's headers."""
-
-    _deadline: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._watch(True)
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        self._watch(self.conn.their_state is h11.IDLE)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._watch(False)
-        super().connection_lost(exc)
-
-    def _watch(self, awaits_headers: bool) -> None:
-        if awaits_headers and self._deadline is None:
-            self._deadline = self.loop.call_later(HEADERS_DUE_S, self.transport.close)
-        elif self._deadline and not awaits_headers:
-            self._deadline.cancel()
-            self._deadline = None
-
-
 class Server(uvicorn.Server):
     def __init__(self, site: Site, on_stop: Callable[["Server"], None] = lambda _: None) -> None:
         config = uvicorn.Config(
             site.app(),
-            http=_Connection,
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -73,7 +48,7 @@ class Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            h11_max_incomplete_event_size=MOST_HEADER_BYTES,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             timeout_keep_alive=IDLE_CONNECTION_S,
             timeout_graceful_shutdown=DRAIN_S,
         )
@@ -82,6 +57,15 @@ class Server(uvicorn.Server):
         self._on_stop = on_stop
         self.failure: BaseException | None = None
         self.interrupted = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        state: Any = self.server_state
+        connect = partial(Connection, self.config, state, {})
+        self._accepting = [
+            asyncio.create_task(accept(listener, connect, state.connections))
+            for listener in sockets or ()
+        ]
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted = sig == signal.SIGINT
@@ -97,20 +81,27 @@ class Server(uvicorn.Server):
         self._on_stop(self)
         cause = self.failure if isinstance(self.failure, DeviceError) else "the server is stopping"
         self.site.relay.end_all(HttpError(503, str(cause)))
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.gather(*self._accepting, return_exceptions=True)
         await super().shutdown(sockets)
 
 
 def _exit_soon(server: Server) -> None:
     """A step, a download or a load cannot be interrupted, and may last for minutes."""
 
-    def exit_now() -> None:
+    def say_why() -> None:
         if server.failure:
             log.error(f"orlop: {server.failure}")
+
+    def exit_now() -> None:
         os._exit(1 if server.failure else 128 + signal.SIGINT if server.interrupted else 0)
 
-    deadline = threading.Timer(EXIT_DUE_S, exit_now)
-    deadline.daemon = True
-    deadline.start()
+    # The exit has a thread of its own, since the log's reader may be stuck.
+    for due_s, action in ((EXIT_DUE_S - 0.2, say_why), (EXIT_DUE_S, exit_now)):
+        timer = threading.Timer(due_s, action)
+        timer.daemon = True
+        timer.start()
 
 
 class _Abandoned(BaseException):
@@ -176,7 +167,7 @@ def _listen(access: Access) -> socket.socket:
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((access.host, access.port))
-        listener.listen()
+        listener.listen(socket.SOMAXCONN)
     except (OSError, TypeError) as error:
         listener.close()
         cause = getattr(error, "strerror", None) or error

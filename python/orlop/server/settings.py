@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import UsageError, joined
 
-MOST_QUEUED = 64
+MAX_QUEUED = 64
 REASONING_FORMATS = ("auto", "deepseek", "deepseek-legacy", "none")
 
 

@@ -1,0 +1,109 @@
+"""Receives bodies and works on them off the event loop, so that no client holds up another."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from ..cancellation import run_cancellable
+from . import body
+from .faults import HttpError
+
+T = TypeVar("T")
+
+MAX_TOTAL_BYTES = 128 << 20
+LARGE_BYTES = 1 << 20
+"""Larger bodies take turns on one worker, which bounds their memory and leaves the others free."""
+WORKERS = 8
+
+
+class Upload:
+    """A body as it was sent. It stays compressed until a worker takes it."""
+
+    def __init__(self, request: Request, deadline: asyncio.Timeout) -> None:
+        encoding = request.headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            raise HttpError(415, f"the encoding {encoding!r:.40} is unknown; use gzip, or none")
+        body.check_size(int(request.headers.get("content-length", 0)))
+        self.data = bytearray()
+        self.failure: Exception = HttpError(408, "the body did not arrive in time; send it again")
+        """What the request ends with when its deadline passes."""
+        self.deadline = deadline
+        self.ended = threading.Event()
+        self._compressed = encoding != "identity"
+
+    def abort(self, failure: Exception) -> None:
+        if not (self.ended.is_set() or self.deadline.expired()):
+            self.failure = failure
+            self.deadline.reschedule(0)
+            self.ended.set()
+
+    def unpacked(self, max_bytes: int = body.MAX_BYTES) -> bytes:
+        """The result is one byte longer than `max_bytes` if there is more."""
+        if self._compressed:
+            return body.inflate(bytes(self.data), max_bytes)
+        return bytes(memoryview(self.data)[: max_bytes + 1])
+
+
+class Uploads:
+    def __init__(self, timeout_s: float | None) -> None:
+        self._timeout_s = timeout_s
+        self._held: dict[Upload, int] = {}
+        self._small_workers = ThreadPoolExecutor(WORKERS, "orlop-prepare")
+        self._large_worker = ThreadPoolExecutor(1, "orlop-prepare-large")
+
+    @asynccontextmanager
+    async def receive(self, request: Request) -> AsyncIterator[Upload]:
+        """The block is interrupted if the client leaves, or if others need the body's memory."""
+        deadline = asyncio.timeout(self._timeout_s)
+        upload, watcher = Upload(request, deadline), None
+        try:
+            async with deadline:
+                async for chunk in request.stream():
+                    upload.data += chunk
+                    body.check_size(len(upload.data))
+                    self._make_room(upload)
+                if upload.ended.is_set():
+                    raise upload.failure
+                deadline.reschedule(None)
+                watcher = asyncio.create_task(_watch(request, upload))
+                yield upload
+        except TimeoutError:
+            raise upload.failure from None
+        finally:
+            upload.ended.set()
+            upload.data = bytearray()
+            self._held.pop(upload, None)
+            if watcher:
+                watcher.cancel()
+
+    async def work(self, upload: Upload, function: Callable[[bytes], T]) -> T:
+        def unpack_and_work() -> T:
+            data = upload.unpacked()
+            body.check_size(len(data))
+            return function(data)
+
+        large = len(upload.data) > LARGE_BYTES or len(upload.unpacked(LARGE_BYTES)) > LARGE_BYTES
+        workers = self._large_worker if large else self._small_workers
+        return await asyncio.wrap_future(
+            workers.submit(run_cancellable, unpack_and_work, upload.ended)
+        )
+
+    def _make_room(self, upload: Upload) -> None:
+        """The largest body gives way, so a client that stalls cannot keep short requests out."""
+        self._held[upload] = len(upload.data)
+        while sum(self._held.values()) > MAX_TOTAL_BYTES:
+            largest = max(self._held, key=self._held.__getitem__)
+            del self._held[largest]
+            message = f"open requests have over {MAX_TOTAL_BYTES >> 20} MiB of bodies together"
+            largest.abort(HttpError(503, f"{message}, and this is the largest; send it again"))
+
+
+async def _watch(request: Request, upload: Upload) -> None:
+    """The body has been read, so all that can still arrive is the disconnect."""
+    await request.receive()
+    upload.abort(ClientDisconnect())
