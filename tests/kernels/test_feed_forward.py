@@ -55,11 +55,13 @@ class Block:
         }
 
     def __call__(self, x, expert=...):
+        return self.after_norm(rms_norm(x, self.norm), expert)
+
+    def after_norm(self, x, expert=...):
         def project(name, x):
             weight, bias = self.matrices[name]
             return x @ weight[expert].T + bias[expert]
 
-        x = rms_norm(x, self.norm)
         if "gate" not in self.matrices:
             return project("down", self.activation(project("up", x), 1))
         return project("down", self.activation(project("gate", x), project("up", x)))

@@ -83,6 +83,16 @@ struct Softmax {
         }
     }
 
+    DEVICE void apply_units(Scores &scores, const u8 *queries) const {
+#pragma unroll
+        for (int i = 0; i < 2 * STRIPS; i++) {
+            const int s = i / 2, h = i % 2;
+            const float unit = *(const float *)(queries + query(s, h) * Keys::PADDED_BYTES + 2 * K_DIM);
+#pragma unroll
+            for (int n = 0; n < WARP_TOKENS / 4; n++) scores[s][n / 2][2 * h + n % 2] *= unit;
+        }
+    }
+
     // The block's first query is head `skipped` of a token `age` after the tile's first.
     DEVICE void mask(Scores &scores, u32 skipped, int age, int window) const {
         age -= token_warp * WARP_TOKENS + lane % 4 * 2;
@@ -269,14 +279,24 @@ struct Queries {
         }
     }
 
-    DEVICE void put(u8 *shared, QueryTile tile, int row_position, float scale) const {
+    // A query's unit goes into the padding of its row. Returns whether any in the block is not one.
+    DEVICE bool put(u8 *shared, QueryTile tile, int row_position, float scale) const {
+        const float gain = transform.largest_gain() * scale;
+        bool huge = false;
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
             if (QUERIES * LANES % THREADS && query(round) >= QUERIES) break;
             u16 *to = (u16 *)(shared + query(round) * Keys::PADDED_BYTES);
-            transform.apply(values[round], row_position + (tile.first + query(round)) / GROUP,
-                            scale, [&](int at, float y) { to[at] = float_to_half(y); });
+            const float squares = transform.squares_of(values[round]);
+            const float unit = transform.unit(squares, gain);
+            huge |= unit > 1.f;
+            if (threadIdx.x % LANES == 0) *(float *)(to + K_DIM) = unit;
+            transform.apply(values[round], squares,
+                            row_position + (tile.first + query(round)) / GROUP,
+                            __fdividef(scale, unit),
+                            [&](int at, float y) { to[at] = float_to_half(y); });
         }
+        return __syncthreads_or(huge);
     }
 };
 
@@ -335,7 +355,7 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
         if (!V_IN_K && i < STAGES - 1)
             values.request(i, pages[i], kv_head, start - i * stride, visible);
     }
-    queries.put(shared, tile, row_position, p.scale * LOG2_E);
+    const bool huge = queries.put(shared, tile, row_position, p.scale * LOG2_E);
 
     Softmax softmax;
     u8 *page = pages[STAGES - 1];
@@ -349,6 +369,7 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
 
         Softmax::Scores scores = {};
         softmax.score(scores, shared, halves);
+        if (huge) softmax.apply_units(scores, shared);
         if (start + TILE_TOKENS - 1 > earliest || latest - start >= p.window) {
             softmax.mask(scores, uniform(tile.first) % GROUP, earliest - start, p.window);
         }

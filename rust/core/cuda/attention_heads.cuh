@@ -71,16 +71,41 @@ struct HeadTransform : HeadLayout<DIM, LANES, TURNED_PAIRS> {
         }
     }
 
-    // Calls `put(place, value * scale)` for this lane's values. The whole warp must take part.
-    template <class Put>
-    DEVICE void apply(const Values &x, int position, float scale, Put put) const {
+    // The head's sum of squares. The whole warp must take part, here and below.
+    static DEVICE float squares_of(const Values &x) {
         float squares = 0.f;
 #pragma unroll
         for (int i = 0; i < Layout::COUNT; i++) {
             squares = fmaf(x.pairs[i].x, x.pairs[i].x, fmaf(x.pairs[i].y, x.pairs[i].y, squares));
         }
+        return warp_sum<LANES>(squares);
+    }
+
+    // No result is larger than this times the head's length after any norm's division.
+    DEVICE float largest_gain() const {
+        float largest = 0.f;
+#pragma unroll
+        for (int i = 0; i < Layout::COUNT; i++)
+            largest = fmaxf(largest, fmaxf(fabsf(weights.pairs[i].x), fabsf(weights.pairs[i].y)));
+        return warp_max<LANES>(largest) * fmaxf(fabsf(rope_scale), 1.f);
+    }
+
+    // A unit in which the results fit into halves. It is one unless they are huge.
+    DEVICE float unit(float squares, float gain) const {
+        const float length = norm.enabled ? sqrtf(DIM) : squares * rsqrtf(squares + 1.f);
+        return fmaxf(unit_for(length * gain), 1.f);
+    }
+
+    // Calls `put(place, value * scale)` for this lane's values.
+    template <class Put>
+    DEVICE void apply(const Values &x, int position, float scale, Put put) const {
+        apply(x, squares_of(x), position, scale, put);
+    }
+
+    template <class Put>
+    DEVICE void apply(const Values &x, float squares, int position, float scale, Put put) const {
         // With no branch here, the shuffles of several heads overlap.
-        const float rescale = rsqrtf(fmaf(warp_sum<LANES>(squares), 1.f / DIM, norm.epsilon));
+        const float rescale = rsqrtf(fmaf(squares, 1.f / DIM, norm.epsilon));
         scale *= norm.enabled ? rescale : 1.f;
 #pragma unroll
         for (int i = 0; i < Layout::COUNT; i++) {

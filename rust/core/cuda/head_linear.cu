@@ -35,7 +35,7 @@ struct Heads {
 
 struct PackHeads {
     Heads heads;
-    uint4 *halves;
+    Packed packed;
 };
 
 // Leaves halves as [head][row][column]. A warp takes one row of one head.
@@ -44,9 +44,14 @@ KERNEL(256, 1) pack_heads(PARAMS(PackHeads) p) {
     const u32 row = blockIdx.x * 8 + threadIdx.x / 32, lane = threadIdx.x % 32;
     if (row >= p.heads.rows) return;
     const Input input = {{const_cast<float *>(p.heads.input_of(row)), 0, COLUMNS}, {}};
-    uint4 *halves = p.halves + (u64(blockIdx.z) * p.heads.rows + row) * CHUNKS;
+    const u64 at = u64(blockIdx.z) * p.heads.rows + row;
+    float largest = 0.f;
     for (u32 i = lane; i < CHUNKS; i += 32)
-        halves[i] = saturated_halves(Weighted(input, false, 0, 8 * i).x);
+        largest = fmaxf(largest, Weighted(input, false, 0, 8 * i).largest());
+    const float unit = unit_for(warp_max(largest));
+    for (u32 i = lane; i < CHUNKS; i += 32)
+        p.packed.halves[at * CHUNKS + i] = eight_halves(Weighted(input, false, 0, 8 * i).x, 1.f / unit);
+    if (lane == 0) p.packed.units[at] = unit;
     p.heads.keep(row, lane, 32);
 }
 
@@ -58,7 +63,8 @@ struct HeadLinear {
 KERNEL(THREADS, 1) head_linear(PARAMS(HeadLinear) p) {
     Matmul mine = p.first;
     p.heads.move(mine.product.parts[0]);
-    mine.halves += u64(blockIdx.z) * p.heads.rows * CHUNKS;
+    mine.inputs.halves += u64(blockIdx.z) * p.heads.rows * CHUNKS;
+    mine.inputs.units += blockIdx.z * p.heads.rows;
     const u32 first = blockIdx.y * TOKENS;
     if (first >= p.heads.rows) return await_previous_kernel();
     run<TOKENS / 8>(mine, {0, first, min(p.heads.rows - first, u32(TOKENS)), 0});

@@ -59,7 +59,9 @@ KERNEL(32 * WARPS, 1) index_prepare(PARAMS(Indexer) p) {
         position -= BLOCK_TOKENS - 1;
         to = p.key(p.keys.sequences[row], position / BLOCK_TOKENS);
     }
-    transform.apply(x, position, 1.f, [&](int at, float y) { to[at] = float_to_half(y); });
+    // The norm bounds all heads of a query alike, and a unit that they share changes no pick.
+    const float unit = head < HEADS ? transform.unit(0.f, transform.largest_gain()) : 1.f;
+    transform.apply(x, position, 1.f / unit, [&](int at, float y) { to[at] = float_to_half(y); });
 }
 
 // Grid: tiles of up to 16 rows, by splits. Each warp keeps the tile's queries in registers, one

@@ -18,9 +18,11 @@
 
 struct Matmul {
     Product product;
-    const uint4 *halves;
+    Packed inputs;
+    Hidden hidden;
     const u32 *order;
     const Tile *tiles;
+    u32 tile_count, padding;
 };
 
 using Up = TYPES;
@@ -79,6 +81,7 @@ template <int GROUPS> struct StagedInputs {
     }
 
     DEVICE void copy(const Matmul &p, u32 round) {
+        const uint4 *halves = p.inputs.halves;
         if (round < ROUNDS && (LINES >= COPIED_AT_ONCE || line_copied(0) < LINES)) {
 #pragma unroll
             for (int i = 0; i < 2 * PASSES; i++) {
@@ -87,7 +90,7 @@ template <int GROUPS> struct StagedInputs {
                     CHUNKS % ROUND_CHUNKS == 0 || first + first_copied(i / 2) + i % 2 * 8 < CHUNKS;
                 copy_async(stage(round) + place(threadIdx.x / 8, chunk) +
                                i / 2 * COPIED_AT_ONCE * STEP_CHUNKS,
-                           valid ? p.halves + (starts[i / 2] + first) + i % 2 * 8 : p.halves,
+                           valid ? halves + (starts[i / 2] + first) + i % 2 * 8 : halves,
                            valid);
             }
         }
@@ -132,6 +135,19 @@ template <int GROUPS> struct Sums {
         return of[group][row / 2][row % 2 * 2 + token];
     }
 
+    // Thread t brings the unit of token t. They take the place of the inputs.
+    DEVICE void apply_units(float unit) {
+        __syncthreads();
+        if (threadIdx.x < 8 * GROUPS) ((float *)dynamic_shared())[threadIdx.x] = unit;
+        __syncthreads();
+#pragma unroll
+        for (int group = 0; group < GROUPS; group++) {
+            const float2 units = ((const float2 *)dynamic_shared())[4 * group + threadIdx.x % 4];
+#pragma unroll
+            for (int i = 0; i < 8; i++) of[group][i / 4][i % 4] *= i % 2 ? units.y : units.x;
+        }
+    }
+
     // Leaves the total with the first of each SPLIT warps. The sums take the place of the inputs.
     DEVICE void gather() {
         float *mine = (float *)dynamic_shared() + threadIdx.x, *flat = &of[0][0][0];
@@ -150,9 +166,11 @@ template <int GROUPS> struct Sums {
 
 DEVICE u32 token_of(int group, int token) { return 8 * group + 2 * (threadIdx.x % 4) + token; }
 
-template <int GROUPS>
-DEVICE void store_hidden(const Part &part, const Tile &tile, u32 output, const Sums<GROUPS> &sums,
-                         const float (&bias)[4]) {
+// The first time, values that are too large only raise their row's unit. AGAIN they obey it.
+template <bool AGAIN, int GROUPS>
+DEVICE void store_hidden(const Matmul &p, const Part &part, const Tile &tile, u32 output,
+                         const Sums<GROUPS> &sums, const float (&bias)[4]) {
+    float largest[2 * GROUPS], overall = 0.f;
 #pragma unroll
     for (int i = 0; i < 2 * GROUPS; i++) {
         const auto value = [&](int row) { return sums.at(i / 2, i % 2, row) + bias[row]; };
@@ -161,12 +179,30 @@ DEVICE void store_hidden(const Part &part, const Tile &tile, u32 output, const S
                          : activate(Activation(ACTIVATION), value(row));
         };
         const u32 token = token_of(i / 2, i % 2);
-        u32 *out =
-            (u32 *)part.target.rows.data + (u64(tile.first + token) * part.outputs + output) / 2;
-        const u32 low = saturated_half2(result(0), result(1));
+        const u32 at = tile.first + min(token, tile.count - 1);
+        u32 *out = (u32 *)p.hidden.packed.halves + (u64(at) * part.outputs + output) / 2;
+        const float times = AGAIN ? 1.f / p.hidden.packed.units[at] : 1.f;
+        u32 halves[2];
+        largest[i] = 0.f;
+#pragma unroll
+        for (int row = 0; row < LANE_OUTPUTS; row += 2) {
+            const float low = result(row), high = result(row + 1);
+            largest[i] = fmaxf(largest[i], fmaxf(fabsf(low), fabsf(high)));
+            halves[row / 2] = pack_half2(low * times, high * times);
+        }
+        overall = fmaxf(overall, largest[i]);
         if (token >= tile.count) continue;
-        if (GATED) *out = low;
-        else *(uint2 *)out = make_uint2(low, saturated_half2(result(2), result(3)));
+        if (GATED) *out = halves[0];
+        else *(uint2 *)out = make_uint2(halves[0], halves[1]);
+    }
+    if (AGAIN || overall <= MAX_HALF) return;
+    *p.hidden.overflowed = 1;
+#pragma unroll
+    for (int i = 0; i < 2 * GROUPS; i++) {
+        const u32 token = token_of(i / 2, i % 2);
+        if (token < tile.count && largest[i] > MAX_HALF)
+            atomicMax((u32 *)p.hidden.packed.units + tile.first + token,
+                      __float_as_uint(unit_for(largest[i])));
     }
 }
 
@@ -213,9 +249,9 @@ DEVICE void multiply(float (&sums)[4], uint4 first_row, uint4 second_row, uint4 
     mma(sums, high, x.z, x.w);
 }
 
-template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
+template <int GROUPS, bool AGAIN = false> DEVICE void run(const Matmul &p, const Tile &tile) {
     // An expert's last tile is seldom full.
-    if constexpr (EXPERTS && 16 * GROUPS >= TOKENS && GROUPS > 1)
+    if constexpr (EXPERTS && !AGAIN && 16 * GROUPS >= TOKENS && GROUPS > 1)
         if (tile.count <= 4 * GROUPS) return run<GROUPS / 2>(p, tile);
 
     const Part &part = EXPERTS || HIDDEN ? p.product.parts[0] : p.product.part_of(blockIdx.x);
@@ -253,6 +289,7 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
     if (!EXPERTS) await_previous_kernel();
 
     StagedInputs<GROUPS> inputs(p, tile);
+    const float unit = p.inputs.units[input_row(p, tile, threadIdx.x)];
     Sums<GROUPS> sums;
 #pragma unroll 1
     for (u32 round = 0; round < ROUNDS; round++) {
@@ -273,22 +310,41 @@ template <int GROUPS> DEVICE void run(const Matmul &p, const Tile &tile) {
         }
     }
     static_assert(SPLIT == 1 || THREADS * sizeof(sums) <= STAGES * StagedInputs<GROUPS>::STAGE * 16);
+    sums.apply_units(unit);
     if (SPLIT > 1) sums.gather();
     if (first_step() || output >= part.outputs) return;
 
     const float bias[4] = {first.bias_of(weight_row(0)), first.bias_of(weight_row(1)),
                            second.bias_of(weight_row(2)), second.bias_of(weight_row(3))};
-    if constexpr (HIDDEN) store_hidden(part, tile, output, sums, bias);
+    if constexpr (HIDDEN) store_hidden<AGAIN>(p, part, tile, output, sums, bias);
     else store_floats(p, part, tile, output, sums, bias);
 }
 
-KERNEL(THREADS, BLOCKS) matmul(PARAMS(Matmul) p) {
-    const u32 first = blockIdx.y * TOKENS;
-    Tile tile = {0, first, min(p.product.rows - first, u32(TOKENS)), 0};
-    if (EXPERTS) {
-        await_previous_kernel();
-        tile = p.tiles[blockIdx.y];
-        if (tile.count == 0) return;
-    }
-    run<TOKENS / 8>(p, tile);
+DEVICE Tile tile_at(const Matmul &p, u32 index) {
+    if (EXPERTS) return p.tiles[index];
+    return {0, index * TOKENS, min(p.product.rows - index * TOKENS, u32(TOKENS)), 0};
 }
+
+KERNEL(THREADS, BLOCKS) matmul(PARAMS(Matmul) p) {
+    if (EXPERTS) await_previous_kernel();
+    const Tile tile = tile_at(p, blockIdx.y);
+    if (!EXPERTS || tile.count) run<TOKENS / 8>(p, tile);
+}
+
+#if HIDDEN
+// Follows `matmul`, and nearly always has nothing to do, so its grid is small. It writes each 16
+// hidden rows again if one of them overflowed.
+KERNEL(THREADS, BLOCKS) matmul_overflows(PARAMS(Matmul) p) {
+    await_previous_kernel();
+    if (!*p.hidden.overflowed) return;
+#pragma unroll 1
+    for (u32 i = blockIdx.y; i < p.tile_count * (TOKENS / 16); i += gridDim.y) {
+        const Tile whole = tile_at(p, i / (TOKENS / 16));
+        const u32 skipped = i % (TOKENS / 16) * 16;
+        if (skipped >= whole.count) continue;
+        const Tile tile = {whole.expert, whole.first + skipped, min(whole.count - skipped, 16u), 0};
+        const u32 row = tile.first + min(threadIdx.x, tile.count - 1);
+        if (__syncthreads_or(p.hidden.packed.units[row] > 1.f)) run<2, true>(p, tile);
+    }
+}
+#endif

@@ -4,26 +4,33 @@
 
 struct Pack {
     Input input;
-    uint4 *halves;
+    Packed packed;
+    // Is made ready for `hidden_rows` rows for each input row, which may be none.
+    Hidden hidden;
+    u32 hidden_rows, padding;
 };
 
-// One block per row.
+// One block per row. The norm's division goes into the unit.
 KERNEL(256, 1) pack_rows(PARAMS(Pack) p) {
     await_previous_kernel();
     const u32 width = p.input.rows.width, row = blockIdx.x;
-    float factor = 1.f;
-    if (p.input.norm.enabled) {
-        float squares = 0.f;
-        for (u32 i = threadIdx.x; i < width / 8; i += blockDim.x)
-            squares += Weighted(p.input, false, row, 8 * i).squares;
-        factor = inverse_rms(block_sum(squares), width, p.input.norm.epsilon);
-    }
+    const bool weighted = p.input.norm.enabled && p.input.norm.weight;
+    float squares = 0.f, largest = 0.f;
     for (u32 i = threadIdx.x; i < width / 8; i += blockDim.x) {
-        Weighted in(p.input, p.input.norm.enabled && p.input.norm.weight, row, 8 * i);
-#pragma unroll
-        for (int j = 0; j < 8; j++) in.x[j] *= factor;
-        p.halves[u64(row) * (width / 8) + i] = saturated_halves(in.x);
+        const Weighted in(p.input, weighted, row, 8 * i);
+        squares += in.squares;
+        largest = fmaxf(largest, in.largest());
     }
+    const float unit = unit_for(block_max(largest));
+    for (u32 i = threadIdx.x; i < width / 8; i += blockDim.x)
+        p.packed.halves[u64(row) * (width / 8) + i] =
+            eight_halves(Weighted(p.input, weighted, row, 8 * i).x, 1.f / unit);
+    const float factor =
+        p.input.norm.enabled ? inverse_rms(block_sum(squares), width, p.input.norm.epsilon) : 1.f;
+    if (threadIdx.x == 0) p.packed.units[row] = unit * factor;
+    for (u32 i = threadIdx.x; i < p.hidden_rows; i += blockDim.x)
+        p.hidden.packed.units[row * p.hidden_rows + i] = 1.f;
+    if (p.hidden_rows && row == 0 && threadIdx.x == 0) *p.hidden.overflowed = 0;
 }
 
 struct Sort {

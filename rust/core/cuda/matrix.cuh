@@ -77,4 +77,10 @@ struct Weighted {
             for (int i = 0; i < 8; i++) x[i] *= weight[i];
         }
     }
+    DEVICE float largest() const {
+        float found = 0.f;
+#pragma unroll
+        for (int i = 0; i < 8; i++) found = fmaxf(found, fabsf(x[i]));
+        return found;
+    }
 };

@@ -91,6 +91,24 @@ DEVICE float block_sum(float x) {
     return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : 0.f);
 }
 
+// The same for the largest of values that are not negative. A NaN is passed over.
+DEVICE float block_max(float x) {
+    __shared__ float partial[32];
+    x = warp_max(x);
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = x;
+    __syncthreads();
+    return warp_max(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : 0.f);
+}
+
+constexpr float MAX_HALF = 65504.f;
+
+// Activations can pass MAX_HALF, so they become halves as multiples of a *unit*. This is the power
+// of two that brings `largest` to between 2 ^ 14 and 2 ^ 15.
+DEVICE float unit_for(float largest) {
+    return __uint_as_float((max(__float_as_uint(largest) >> 23 & 255, 15u) - 14) << 23);
+}
+
 DEVICE float inverse_rms(float squares, u32 count, float epsilon) {
     return rsqrtf(squares / count + epsilon);
 }

@@ -2,14 +2,9 @@
 #pragma once
 #include "quants/format.cuh"
 
-DEVICE u32 saturated_half2(float low, float high) {
-    constexpr float MOST = 65504.f;
-    return pack_half2(clamped(low, MOST), clamped(high, MOST));
-}
-
-template <class Eight> DEVICE uint4 saturated_halves(const Eight &x) {
-    return make_uint4(saturated_half2(x[0], x[1]), saturated_half2(x[2], x[3]),
-                      saturated_half2(x[4], x[5]), saturated_half2(x[6], x[7]));
+template <class Eight> DEVICE uint4 eight_halves(const Eight &x, float times = 1.f) {
+    const auto two = [&](int i) { return pack_half2(x[i] * times, x[i + 1] * times); };
+    return make_uint4(two(0), two(2), two(4), two(6));
 }
 
 template <int BYTES_EACH> struct FloatFormat : Format<8, 8 * BYTES_EACH> {
@@ -25,7 +20,7 @@ struct F32 : FloatFormat<4> {
         words[1].load(block + 16);
     }
     DEVICE float operator[](int i) const { return __uint_as_float(words[i / 4][i % 4]); }
-    DEVICE uint4 halves() const { return saturated_halves(*this); }
+    DEVICE uint4 halves() const { return eight_halves(*this); }
 };
 
 struct F16 : FloatFormat<2> {
@@ -43,5 +38,5 @@ struct BF16 : FloatFormat<2> {
     DEVICE float operator[](int i) const {
         return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
     }
-    DEVICE uint4 halves() const { return saturated_halves(*this); }
+    DEVICE uint4 halves() const { return eight_halves(*this); }
 };

@@ -2,7 +2,7 @@
 
 use orlop_cpu::{Activation, Expert, Pool};
 
-use super::linear::matmul::{self, Groups};
+use super::linear::matmul::{self, Groups, Hidden, Packed};
 use super::linear::matvec;
 use super::linear::product::Product;
 use super::{Addr, Context, Gpu, Input, Kernel, Launch, Matrix, Rows, Target, slice};
@@ -74,8 +74,8 @@ impl FeedForward {
     fn matmul_bytes(&self) -> [usize; 3] {
         let pairs = self.output_rows();
         [
-            matmul::packed_bytes(pairs, self.up.rows),
-            matmul::packed_bytes(self.rows, self.up.columns),
+            Packed::bytes(pairs, self.up.rows),
+            Packed::bytes(self.rows, self.up.columns),
             self.routing.map_or(0, |routing| Groups::scratch_bytes(pairs, routing.experts)),
         ]
     }
@@ -126,10 +126,13 @@ impl Kernel for FeedForward {
         let matrices: Vec<_> = first.matrices().chain([self.down]).collect();
         let groups = routing
             .map(|routing| Groups::new(self.rows, routing, &matrices, halves + input_bytes as u64));
-        let mut launches = vec![matmul::pack(self.rows, self.input, halves)];
+        let inputs = Packed::new(self.rows, self.up.columns, halves);
+        let hidden = Hidden::new(rows, self.up.rows, context.scratch);
+        let mut launches =
+            vec![matmul::pack(self.rows, self.input, inputs, Some((hidden, rows / self.rows)))];
         launches.extend(groups.map(|groups| groups.sort()));
-        launches.push(matmul::launch(first, halves, groups, gpu));
-        launches.push(matmul::launch(second, hidden.addr, groups, gpu));
+        launches.extend(matmul::launch_hidden(first, inputs, hidden, groups, gpu));
+        launches.push(matmul::launch(second, hidden.packed, groups, gpu));
         launches
     }
 }

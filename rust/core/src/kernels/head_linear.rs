@@ -3,9 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 use orlop_cpu::Pool;
 
+use super::linear::matmul::{self, Packed};
+use super::linear::matvec;
 use super::linear::product::Product;
-use super::linear::{matmul, matvec};
-use super::{Addr, Context, Gpu, Input, Kernel, Launch, Matrix, Rows, Target};
+use super::{Context, Gpu, Input, Kernel, Launch, Matrix, Rows, Target};
 
 const PACKED_ROWS_PER_BLOCK: usize = 8;
 /// With so few columns, a larger tile of tensor cores would gain nothing, and spill registers.
@@ -36,7 +37,7 @@ pub struct Heads {
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Pack {
     operands: Heads,
-    halves: Addr,
+    packed: Packed,
 }
 
 impl HeadLinear {
@@ -67,7 +68,7 @@ impl Kernel for HeadLinear {
         let rows = self.operands.rows as usize;
         match matvec::suits(rows, None, exact) {
             true => 0,
-            false => matmul::packed_bytes(self.heads * rows, self.matrix.columns),
+            false => Packed::bytes(self.heads * rows, self.matrix.columns),
         }
     }
 
@@ -107,10 +108,11 @@ impl Kernel for HeadLinear {
         let tiles = rows.div_ceil(MOST_TILE_ROWS);
         let tile = Product::plain(rows.min(MOST_TILE_ROWS), &parts);
         let share = share(self.heads * tiles.next_power_of_two());
-        let mut launch = self.widen(matmul::launch(tile, context.scratch, None, &share), true);
+        let packed = Packed::new(self.heads * rows, self.matrix.columns, context.scratch);
+        let mut launch = self.widen(matmul::launch(tile, packed, None, &share), true);
         launch.grid[1] *= tiles as u32;
         let grid = [rows.div_ceil(PACKED_ROWS_PER_BLOCK), 1, self.heads];
-        let pack = Pack { operands: self.operands, halves: context.scratch };
+        let pack = Pack { operands: self.operands, packed };
         vec![launch.unit.launch("pack_heads", grid, 32 * PACKED_ROWS_PER_BLOCK, &pack), launch]
     }
 }

@@ -7,6 +7,7 @@ pub(super) mod product;
 use orlop_cpu::Pool;
 
 use super::{Context, Gpu, Input, Kernel, Launch, Matrix, Target};
+use matmul::Packed;
 use product::{MAX_PARTS, Product};
 
 /// `target = matrix * input + bias` for each part. No target overlaps the input.
@@ -20,7 +21,7 @@ impl Kernel for Linear {
     fn scratch_bytes(&self, exact: bool) -> usize {
         let halves = match matvec::suits(self.rows, None, exact) {
             true => 0,
-            false => matmul::packed_bytes(self.rows, self.input.rows.width as usize),
+            false => Packed::bytes(self.rows, self.input.rows.width as usize),
         };
         halves.max(self.input.cpu_scratch_bytes(self.rows))
     }
@@ -40,14 +41,13 @@ impl Kernel for Linear {
             let launch = |parts| matvec::launch(Product::plain(self.rows, parts), self.input, gpu);
             return self.parts.chunks(MAX_PARTS).map(launch).collect();
         }
+        let packed = Packed::new(self.rows, self.input.rows.width as usize, context.scratch);
         let mut parts = self.parts.clone();
         parts.sort_by_key(|(matrix, _)| matrix.quant.name());
         let products = parts
             .chunk_by(|a, b| a.0.quant == b.0.quant)
             .flat_map(|same_type| same_type.chunks(MAX_PARTS))
-            .map(|parts| {
-                matmul::launch(Product::plain(self.rows, parts), context.scratch, None, gpu)
-            });
-        [matmul::pack(self.rows, self.input, context.scratch)].into_iter().chain(products).collect()
+            .map(|parts| matmul::launch(Product::plain(self.rows, parts), packed, None, gpu));
+        [matmul::pack(self.rows, self.input, packed, None)].into_iter().chain(products).collect()
     }
 }

@@ -23,20 +23,55 @@ const EXPERT_SPLIT: usize = 2;
 const PREFETCH_STEPS: usize = 4;
 const PREPARE: &str = "matmul_prepare.cu";
 
+/// Rows of halves, and a float for each row that its halves are multiples of.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Packed {
+    halves: Addr,
+    units: Addr,
+}
+
+impl Packed {
+    /// This leaves a spare word after the units.
+    pub fn bytes(rows: usize, width: usize) -> usize {
+        (rows * (2 * width + 4) + 4).next_multiple_of(256)
+    }
+
+    pub fn new(rows: usize, width: usize, scratch: Addr) -> Self {
+        Self { halves: scratch, units: scratch + (2 * rows * width) as u64 }
+    }
+}
+
+/// The hidden rows of a feed-forward block, and a flag that says if any overflowed its halves.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Hidden {
+    pub packed: Packed,
+    overflowed: Addr,
+}
+
+impl Hidden {
+    pub fn new(rows: usize, width: usize, scratch: Addr) -> Self {
+        let packed = Packed::new(rows, width, scratch);
+        Self { packed, overflowed: packed.units + 4 * rows as u64 }
+    }
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Pack {
     input: Input,
-    halves: Addr,
+    packed: Packed,
+    hidden: Hidden,
+    hidden_rows: u32,
+    padding: u32,
 }
 
-pub fn packed_bytes(rows: usize, width: usize) -> usize {
-    (rows * width * 2).next_multiple_of(256)
-}
-
-/// Writes the normalised input to `halves`.
-pub fn pack(rows: usize, input: Input, halves: Addr) -> Launch {
-    Unit::new(PREPARE).launch("pack_rows", [rows, 1, 1], 256, &Pack { input, halves })
+/// Packs the normalised input. `hidden` comes with its number of rows for each input row.
+pub fn pack(rows: usize, input: Input, packed: Packed, hidden: Option<(Hidden, usize)>) -> Launch {
+    let (hidden, hidden_rows) = hidden.unwrap_or_default();
+    let params = Pack { input, packed, hidden, hidden_rows: hidden_rows as u32, padding: 0 };
+    Unit::new(PREPARE).launch("pack_rows", [rows, 1, 1], 256, &params)
 }
 
 /// Pairs sorted by expert and cut into tiles, on the device.
@@ -92,9 +127,12 @@ impl Groups {
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Params {
     product: ProductParams,
-    halves: Addr,
+    inputs: Packed,
+    hidden: Hidden,
     order: Addr,
     tiles: Addr,
+    tile_count: u32,
+    padding: u32,
 }
 
 /// A tile's sums and the weights in flight must fit in the registers together.
@@ -102,8 +140,32 @@ fn most_tokens(mut matrices: impl Iterator<Item = Matrix>) -> usize {
     if matrices.any(|matrix| matrix.quant == Quant::F32) { 64 } else { 128 }
 }
 
-/// All parts have one type. The first half of a feed-forward block writes packed halves.
-pub fn launch(product: Product, halves: Addr, groups: Option<Groups>, gpu: &Gpu) -> Launch {
+/// All parts have one type.
+pub fn launch(product: Product, inputs: Packed, groups: Option<Groups>, gpu: &Gpu) -> Launch {
+    plan(product, inputs, Hidden::default(), groups, gpu)
+}
+
+/// The first half of a feed-forward block, and the launch that mends rows which overflowed.
+pub fn launch_hidden(
+    product: Product,
+    inputs: Packed,
+    hidden: Hidden,
+    groups: Option<Groups>,
+    gpu: &Gpu,
+) -> [Launch; 2] {
+    let first = plan(product, inputs, hidden, groups, gpu);
+    let [blocks, tiles, _] = first.grid;
+    let grid = [blocks, (gpu.multiprocessors as u32 / blocks).clamp(1, tiles), 1];
+    [first.clone(), Launch { name: "matmul_overflows", grid, ..first }]
+}
+
+fn plan(
+    product: Product,
+    inputs: Packed,
+    hidden: Hidden,
+    groups: Option<Groups>,
+    gpu: &Gpu,
+) -> Launch {
     let warp_outputs = if product.gate.is_some() { 16 } else { 32 };
     let layout =
         |split| product.params(|matrix| matrix.rows.div_ceil(warp_outputs * WARPS / split));
@@ -138,7 +200,9 @@ pub fn launch(product: Product, halves: Addr, groups: Option<Groups>, gpu: &Gpu)
 
     let (params, blocks) = layout(split);
     let Groups { order, tiles: list, .. } = groups.unwrap_or_default();
-    let params = Params { product: params, halves, order, tiles: list };
+    let tile_count = tiles as u32;
+    let params =
+        Params { product: params, inputs, hidden, order, tiles: list, tile_count, padding: 0 };
     let ragged = product.parts.iter().any(|(matrix, _)| matrix.rows % 4 != 0);
     product
         .unit("matmul.cu")

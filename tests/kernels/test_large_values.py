@@ -1,0 +1,91 @@
+"""Activations beyond the range of halves, which tensor cores take, give the same results."""
+
+import gguf
+import numpy as np
+import pytest
+
+from harness import Backend, Sketch, error, feed
+from kernels.test_feed_forward import Block, assert_close
+from models.reference import QUANTISED_TOLERANCE, Case
+from orlop.models.program import Cache, Output
+from orlop.runtime import Cpu, Settings
+
+STEPS = [1, 3, 12, 150]
+
+
+def rows_of_all_sizes(columns, sizes):
+    """Most rows are ordinary, and every seventh has one of `sizes`."""
+    rng = np.random.default_rng(1)
+    x = rng.normal(0, 1, (sum(STEPS), columns))
+    x[::7] *= np.resize(sizes, len(x[::7]))[:, None]
+    return x
+
+
+@pytest.mark.parametrize("type_name", ["Q4_K", "F16"])
+def test_inputs_of_a_product(backend, tmp_path, type_name):
+    x = rows_of_all_sizes(256, [1e6, 1e-9, 1e12])
+    sketch = Sketch(tmp_path, x, 64)
+    w = sketch.random("w", (64, 256), type_name)
+    sketch.layer.linear(sketch.x, "w", into=Output(sketch.y))
+    assert_close(sketch.run(backend, STEPS), x @ w.T)
+
+
+def test_inputs_of_a_product_for_each_head(backend, tmp_path):
+    x = rows_of_all_sizes(3 * 192, [1e6, 1e-9, 1e12])
+    sketch = Sketch(tmp_path, x, 3 * 36)
+    w, layer = sketch.random("w", (3, 36, 192), "Q8_0"), sketch.layer
+    weight = layer.graph.tensors.matrix(layer.name("w"), 36, 192, 3)
+    layer.map(layer.head_linear(sketch.x, weight), into=Output(sketch.y))
+    expected = np.einsum("thc,hrc->thr", x.reshape(-1, 3, 192), w)
+    assert_close(sketch.run(backend, STEPS), expected.reshape(len(x), -1))
+
+
+@pytest.mark.parametrize("experts", [None, 6])
+@pytest.mark.parametrize(
+    ("activation", "types"), [("silu", ("Q4_K", "Q4_K", "Q6_K")), ("relu2", (None, "F16", "F16"))]
+)
+def test_hidden_values(backend, tmp_path, activation, types, experts):
+    """With no norm, a hidden value is about the square of its row's size."""
+    x = rows_of_all_sizes(256, [300, 1e4, 1e6])
+    choices = np.arange(len(x)) % 5
+    sketch = Sketch(
+        tmp_path, np.hstack([x, np.eye(8)[choices]]), 256, hyper={"expert_used_count": 1}
+    )
+    block = Block(sketch, 256, 256, types, activation, experts)
+    sketch.layer.ignore("norm")
+    values, scores, _ = sketch.x.split(256, 6, 2)
+    if experts:
+        sketch.layer.experts(values, scores, activation=activation, into=Output(sketch.y))
+        expected = np.array([block.after_norm(*pair) for pair in zip(x, choices, strict=True)])
+    else:
+        sketch.layer.feed_forward(values, activation=activation, into=Output(sketch.y))
+        expected = block.after_norm(x)
+    assert_close(sketch.run(backend, STEPS), expected)
+
+
+def test_queries(backend, tmp_path):
+    """The huge part of a query meets zeros, so its scores are ordinary ones."""
+    x = np.random.default_rng(1).normal(0, 1, (sum(STEPS), 192))
+    x[::7, 5], x[:, 64 + 5] = 3e6, 0
+    sketch = Sketch(tmp_path, x, 64)
+    layer = sketch.layer
+    out = layer.attention(*sketch.x.split(64, 64, 64), layer.cache(Cache(1, 64, 64)), None, 0.1)
+    layer.map(out, into=Output(sketch.y))
+    q, k, v = np.split(x, 3, axis=1)
+    weights = np.tril(np.exp(0.1 * q @ k.T))
+    expected = weights @ v / weights.sum(axis=1, keepdims=True)
+    assert error(sketch.run(backend, STEPS), expected) < 0.005
+
+
+@pytest.mark.parametrize("preset", ["qwen3-8b", "qwen3-30b-a3b"])
+def test_a_whole_model_gives_the_logits_of_the_cpu(backend, tmp_path, preset):
+    """The first layer's hidden values grow four million times, and fill the residual."""
+    case = Case(preset, tmp_path)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(case.path, "r+").tensors}
+    tensors["blk.0.ffn_norm.weight"].data[:] *= 2048
+    tokens, logits = case.tokens[:48], []
+    for where, steps in ((backend, [37, 8]), (Backend("cpu", Cpu(), None, None), [])):
+        with where.start(case.program, Settings(context=48, chunk=37, threads=2)) as runtime:
+            logits.append(feed(runtime, tokens, steps))
+    found, expected = logits
+    assert np.median((found - expected).std(axis=1) / expected.std(axis=1)) < QUANTISED_TOLERANCE
