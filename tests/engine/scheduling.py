@@ -23,6 +23,11 @@ class NoText:
         return ""
 
 
+class NoSampler:
+    def set_bias(self, bias):
+        pass
+
+
 class Bench:
     """A step takes a second, and `row_s` for each further row. `drafts` are so often right."""
 
@@ -70,7 +75,8 @@ class Bench:
             wanted_slot=request.slot,
             hints=request.checkpoints,
             request=request,
-            sampler=None,
+            sampler=NoSampler(),
+            scope=request.cache_scope,
             decoder=NoText(),
             end_ids=frozenset(),
         )

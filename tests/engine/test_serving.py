@@ -384,6 +384,8 @@ def test_a_dropped_stream_stops_its_work(llm, monkeypatch):
     [
         {"slot": 2},
         {"logprobs": 101},
+        {"prompt_logprobs": -1},
+        {"min_tokens": 5},
         {"logit_bias": {5000: 1}},
         {"logit_bias": {5: math.nan}},
         {"logit_bias": {5: "much"}},
@@ -392,3 +394,24 @@ def test_a_dropped_stream_stops_its_work(llm, monkeypatch):
 def test_bad_options_are_refused_before_queueing(llm, options):
     with pytest.raises(UsageError):
         Call(llm, [400], **options)
+
+
+def test_min_tokens_holds_off_the_end_token(llm):
+    eager = {"logit_bias": {min(llm.tokenizer.end_ids): 1000}, "ignore_eos": False}
+    for count in (0, 1, 7):
+        end = Call(llm, [400], 20, min_tokens=count, **eager).end
+        assert (end.reason, end.generated_tokens) == ("end", count)
+        assert end.end_logprobs.chosen < 0
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_a_prompts_logprobs_are_those_of_its_logits_whatever_is_cached(llm, max_tokens):
+    prompt = words(8, 200)
+    logits, plain = llm.logits(prompt).astype(np.float64), Call(llm, prompt, max_tokens).reply
+    expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    call = Call(llm, prompt, max_tokens, prompt_logprobs=2)
+    assert call.reply == plain
+    found = call.events[-2 - max_tokens].logprobs
+    chosen = expected[range(199), prompt[1:]]
+    assert [each.chosen for each in found] == pytest.approx(chosen, abs=1e-4)
+    assert [each.top[0][0] for each in found] == expected[:-1].argmax(axis=1).tolist()

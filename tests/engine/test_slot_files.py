@@ -1,9 +1,13 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
 from engine.loading import DENSE, HYBRID, KINDS, Call, load, words
+from orlop.engine import load_engine
 from orlop.errors import FileError, UsageError
+from orlop.loading import Job, Model
+from orlop.planner import Constraints, Workload
 from planner.samples import rig_file, tiny
 
 PROMPT = words(0, 150)
@@ -59,7 +63,7 @@ def test_bad_files_are_refused_and_harm_nothing(tmp_path):
         tensor = llm.file.tensors["blk.0.attn_norm.weight"]
         with tuned.open("r+b") as file:
             file.seek(tensor.offset)
-            file.write(bytes(tensor.nbytes))
+            file.write(bytes(4))
         save("tuned", path=tuned)
         save("quantised", k_type="q8_0")
         save("long", context=257)
@@ -91,3 +95,34 @@ def test_bad_files_are_refused_and_harm_nothing(tmp_path):
         again = Call(llm, PROMPT)
         assert (again.reply, again.cached, llm.stats()["kv_bytes"]) == (expected, 149, kv_bytes)
         assert not list(tmp_path.glob(".*"))
+
+
+def test_a_save_replaces_only_a_slot_file(tmp_path):
+    model = shutil.copy(tiny(DENSE), tmp_path / "model.gguf")
+    (tmp_path / "empty").touch()
+    with load(DENSE, 256, path=model) as llm:
+        for _ in range(2):
+            llm.save_slot(0, tmp_path / "slot").result()
+        (tmp_path / "link").symlink_to("slot")
+        for name in ("model.gguf", "empty", "link"):
+            with pytest.raises(FileError, match="not a slot file"):
+                llm.save_slot(0, tmp_path / name).result()
+    assert model.read_bytes() == tiny(DENSE).read_bytes()
+
+
+def test_nothing_is_saved_in_the_name_of_a_file_that_changed_after_loading(tmp_path):
+    model = shutil.copy(tiny(DENSE), tmp_path / "model.gguf")
+    with load(DENSE, 256, path=model) as llm:
+        assert Call(llm, PROMPT).reply
+        model.write_bytes(model.read_bytes()[:-64] + bytes(64))
+        with pytest.raises(FileError, match="changed"):
+            llm.save_slot(0, tmp_path / "slot").result()
+    assert list(tmp_path.iterdir()) == [model]
+
+
+def test_a_file_that_changes_between_its_header_and_its_weights_is_refused(tmp_path):
+    path = shutil.copy(tiny(DENSE), tmp_path / "model.gguf")
+    model, job = Model.open(path), Job(Workload(256), Constraints(threads=1))
+    Path(shutil.copy(path, tmp_path / "new")).replace(path)
+    with pytest.raises(FileError, match="changed"):
+        load_engine(model, job)

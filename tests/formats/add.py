@@ -8,7 +8,7 @@ from orlop.engine import slot_file
 from orlop.loading import Job, Model, make_job_plan
 from orlop.planner import Constraints, Workload, plan
 
-WISHES = Constraints(
+CONSTRAINTS = Constraints(
     chunk=32, gpu_layers=4, shares=(1, 1), kv_gpu_layers=1, host_expert_layers=2, expert_cache_mib=1
 )
 
@@ -20,7 +20,7 @@ def main():
                 assert Call(llm, PROMPT, 1, checkpoints=[CHECKPOINT]).reply
                 llm.save_slot(0, path).result()
     if not (path := SAVED / f"plan-{plan.FORMAT}.json").exists():
-        job = Job.from_files(Workload(256, 2), WISHES, machine=SAVED / "rig-1.toml")
+        job = Job.from_files(Workload(256, 2), CONSTRAINTS, machine=SAVED / "rig-1.toml")
         made = make_job_plan(Model.open(model("windowed")), job)
         path.write_text(json.dumps(made.to_dict(), indent=2) + "\n")
 

@@ -2,9 +2,9 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -173,40 +173,41 @@ class Engine:
     def slots(self) -> list[SlotView]:
         return self._loop.slots()
 
-    def save_slot(self, slot: int, path: Path) -> Future[SlotFile]:
+    def save_slot(self, slot: int, path: Path, cache_scope: Hashable = "") -> Future[SlotFile]:
         """Write a slot's sequence atomically, once it is idle.
 
-        A bad slot number raises UsageError at once. The future may fail with FileError.
+        A bad slot number raises UsageError at once. The future may fail with FileError, or with
+        UsageError if the slot belongs to another scope. Only this scope can restore the file.
         """
         self._intake.check_slot(slot)
         self._loop.check_open()
 
         def save() -> SlotFile:
-            began = time.perf_counter()
-            snapshot = self._on_slot(slot, self._loop.scheduler.slots.snapshot).result()
+            began, slots = time.perf_counter(), self._loop.scheduler.slots
+            snapshot = self._on_slot(slot, partial(slots.snapshot, scope=cache_scope)).result()
             size_bytes = self._files.write(path, snapshot)
             return SlotFile(len(snapshot.history.tokens), size_bytes, time.perf_counter() - began)
 
         return self._in_background(save)
 
-    def restore_slot(self, slot: int, path: Path) -> Future[SlotFile]:
+    def restore_slot(self, slot: int, path: Path, cache_scope: Hashable = "") -> Future[SlotFile]:
         """A link, or a missing, damaged or foreign file, gives FileError and changes nothing."""
         self._intake.check_slot(slot)
         self._loop.check_open()
 
         def restore() -> SlotFile:
             began, slots = time.perf_counter(), self._loop.scheduler.slots
-            snapshot, size_bytes = self._files.read(path)
+            snapshot, size_bytes = self._files.read(path, cache_scope)
             count = len(snapshot.history.tokens)
             self._on_slot(slot, lambda idle: slots.install(idle, snapshot), count).result()
             return SlotFile(count, size_bytes, time.perf_counter() - began)
 
         return self._in_background(restore)
 
-    def erase_slot(self, slot: int) -> Future[int]:
+    def erase_slot(self, slot: int, cache_scope: Hashable = "") -> Future[int]:
         """Forget a slot's sequence, and count its tokens."""
         self._intake.check_slot(slot)
-        return self._on_slot(slot, self._loop.scheduler.slots.erase)
+        return self._on_slot(slot, partial(self._loop.scheduler.slots.erase, scope=cache_scope))
 
     @cached_property
     def template(self) -> ChatTemplate:

@@ -1,6 +1,7 @@
 """One request in progress: turns its sampled tokens into text and events."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,7 +12,18 @@ from .. import _core
 from ..errors import Error, UsageError
 from ..scheduler import Result, Task
 from ..text import ReplyDecoder
-from .request import Event, Failed, Finished, Listener, Logprobs, PromptProgress, Request, Token
+from .request import (
+    Event,
+    Failed,
+    Finished,
+    Listener,
+    Logprobs,
+    PromptLogprobs,
+    PromptProgress,
+    Request,
+    Token,
+)
+from .sampling import make_sampler
 
 log = logging.getLogger("orlop")
 
@@ -20,6 +32,7 @@ log = logging.getLogger("orlop")
 class Generation(Task):
     request: Request
     sampler: _core.Sampler
+    bias: Mapping[int, float] = field(default_factory=dict)
     decoder: ReplyDecoder
     end_ids: frozenset[int]
     sampling: Mapping[str, object] = field(default_factory=dict)
@@ -30,9 +43,20 @@ class Generation(Task):
 
     reported: int = -1
     """How much of the prompt the listener knows to be computed."""
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
     end_token: int | None = None
+    end_logprobs: Logprobs | None = None
     drafted: int = 0
     accepted: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set_bias(0)
+
+    def _set_bias(self, generated: int) -> None:
+        goes_on = self.request.ignore_eos or generated < self.request.min_tokens
+        bans = dict.fromkeys(self.end_ids if goes_on else (), -math.inf)
+        self.sampler.set_bias(list({**self.bias, **bans}.items()))
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -52,16 +76,39 @@ class Generation(Task):
             raise UsageError(f"the grammar failed ({error!r}); simplify it") from error
 
     def accept(self, token: int, result: Result) -> None:
-        if token in self.end_ids:
-            self.end_token, result.end = token, "end"
-            return
         logprobs = None if self.request.logprobs is None else Logprobs(*self.sampler.logprobs())
+        if token in self.end_ids:
+            self.end_token, self.end_logprobs, result.end = token, logprobs, "end"
+            return
         self._send(Token(token, self.decoder.push(token), logprobs))
         result.tokens.append(token)
+        generated = self.generated + len(result.tokens)
+        if generated == self.request.min_tokens:
+            self._set_bias(generated)
         if self.decoder.stopped:
             result.end = "stop"
-        elif self.generated + len(result.tokens) < self.limit:
+        elif generated < self.limit:
             self.constrain(token)
+
+    def read_logits(self, runtime: _core.Runtime, outputs: range) -> None:
+        """Take what it wants of a chunk of the prompt, each token of which has logits."""
+        start, end = self.computed, self.computed + len(outputs)
+        if self.logits is not None:
+            self.logits[start:end] = runtime.logits()[outputs.start : outputs.stop]
+            return
+        # A sampler that may draw only the prompt's next token reports that token's log-probability.
+        scorer = make_sampler({"temperature": 0}, {}, 1)
+        scorer.report(self.request.prompt_logprobs)
+        del self.prompt_logprobs[start:]
+        for output, token in zip(outputs, self.tokens[start + 1 : end + 1], strict=False):
+            mask = np.zeros(token // 32 + 1, np.uint32)
+            mask[-1] = 1 << token % 32
+            scorer.allow(mask)
+            runtime.sample(output, scorer)
+            self.prompt_logprobs.append(Logprobs(*scorer.logprobs()))
+        if end == self.prompt_length:
+            self.all_logits = False
+            self._send(PromptLogprobs(self.prompt_logprobs))
 
     def report_progress(self, computed: int, now: float) -> None:
         assert self.started_at is not None and self.last_slot is not None
@@ -84,6 +131,7 @@ class Generation(Task):
             text=text,
             stop_text=self.decoder.stop_text,
             end_token=self.end_token,
+            end_logprobs=self.end_logprobs,
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached,
             generated_tokens=self.generated,

@@ -51,6 +51,14 @@ class Intake:
             raise UsageError("the prompt is empty; give at least one token")
         if most is not None and not _is_count(most):
             raise UsageError(f"max_tokens is {most!r}; give a whole number from 0, or None")
+        if not _is_count(request.min_tokens):
+            raise UsageError(f"min_tokens is {request.min_tokens!r}; give a whole number from 0")
+        if most is not None and request.min_tokens > most:
+            raise UsageError(f"min_tokens is more than the limit of {most} tokens; lower it")
+        for name in ("logprobs", "prompt_logprobs"):
+            count = getattr(request, name)
+            if count is not None and not (_is_count(count) and count <= MAX_LOGPROBS):
+                raise UsageError(f"{name} is {count!r}; give a number from 0 to {MAX_LOGPROBS}")
         self._check_length(len(tokens), request.longest_prompt(self.context))
         stops = request.stop
         if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
@@ -62,16 +70,22 @@ class Intake:
         room = self.context - len(tokens) + 1
         end_ids = self.tokenizer.end_ids | request.stop_ids
         sampling = resolve_sampling(request.sampling, self.metadata, self.context)
+        sampler = _core.Sampler(**sampling)
+        sampler.accept(tokens[max(len(tokens) - sampling["repeat_last_n"], 0) :])
+        sampler.report(request.logprobs)
         # A hint costs a step, and what lies between these two was an earlier request's last.
         hints = sorted({n for n in request.checkpoints if _is_count(n) and 0 < n <= len(tokens)})
         return Generation(
             tokens=tokens,
             limit=room if most is None else min(room, most),
             reuse=request.reuse,
+            scope=request.cache_scope,
+            all_logits=request.prompt_logprobs is not None,
             wanted_slot=request.slot,
             hints=hints[:1] + hints[-1:],
             request=replace(request, prompt=()),
-            sampler=self._sampler(request, sampling, tokens, end_ids),
+            sampler=sampler,
+            bias=self._bias(request),
             decoder=ReplyDecoder(self.tokenizer, stops),
             end_ids=end_ids,
             sampling=sampling,
@@ -84,29 +98,13 @@ class Intake:
             message = f"the prompt has {count} tokens and the context holds {most}{beside}"
             raise PromptTooLongError(f"{message}; shorten it{advice}", count, most, self.context)
 
-    def _sampler(
-        self,
-        request: Request,
-        sampling: Mapping[str, Any],
-        tokens: "array[int]",
-        end_ids: frozenset[int],
-    ) -> _core.Sampler:
-        sampler = _core.Sampler(**sampling)
-        sampler.accept(tokens[max(len(tokens) - sampling["repeat_last_n"], 0) :])
+    def _bias(self, request: Request) -> dict[int, float]:
         bias = dict(zip(self.ids(request.logit_bias), request.logit_bias.values(), strict=True))
         for token, value in bias.items():
             if not isinstance(value, numbers.Real) or not value <= MAX_BIAS:
                 raise UsageError(f"the bias of token {token} is {value!r}; give a number")
             bias[token] = value if value >= -MAX_BIAS else -math.inf
-        bias |= dict.fromkeys(self.tokenizer.suppressed_ids, -math.inf)
-        if request.ignore_eos:
-            bias |= dict.fromkeys(end_ids, -math.inf)
-        sampler.set_bias(list(bias.items()))
-        count = request.logprobs
-        if count is not None and not (_is_count(count) and count <= MAX_LOGPROBS):
-            raise UsageError(f"logprobs is {count!r}; give a number from 0 to {MAX_LOGPROBS}")
-        sampler.report(count)
-        return sampler
+        return bias | dict.fromkeys(self.tokenizer.suppressed_ids, -math.inf)
 
 
 def _is_count(value: Any) -> bool:

@@ -108,11 +108,12 @@ class EngineLoop:
         views = []
         for slot in self.scheduler.slots.all:
             count = len(slot.history.tokens)
-            view = SlotView(slot.id, "idle" if count else "empty", count)
+            view = SlotView(slot.id, "idle" if count else "empty", count, slot.history.scope)
             if task := running.get(slot.id):
                 view = replace(
                     view,
                     state="decode" if count + 1 >= len(task.tokens) else "prefill",
+                    cache_scope=task.scope,
                     request=task.id,
                     prompt_tokens=task.prompt_length,
                     cached_tokens=task.cached,

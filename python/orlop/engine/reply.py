@@ -66,11 +66,13 @@ def _pieces(
             if isinstance(event, Failed):
                 raise event.error
             loop.check_open()
-            if not isinstance(event, PromptProgress):
+            if isinstance(event, Token | Finished):
                 seen.append(event)
                 if event.text:
                     yield event.text
-            elif shown or event.cached < event.processed < event.total - QUIET_TOKENS:
+            elif isinstance(event, PromptProgress) and (
+                shown or event.cached < event.processed < event.total - QUIET_TOKENS
+            ):
                 shown = True
                 progress("Reading the prompt", event.processed, event.total)
     finally:

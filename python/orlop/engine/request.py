@@ -1,6 +1,6 @@
 """What is asked of the engine, and the events that it answers with."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -37,6 +37,10 @@ class Request:
     """Added to logits. Minus infinity bans a token."""
     ignore_eos: bool = False
     """Bans the tokens that would end the reply."""
+    min_tokens: int = 0
+    """Bans them until the reply has so many tokens. A stop string can still end it."""
+    prompt_logprobs: int | None = None
+    """Like `logprobs`, for the prompt. All of it is then computed, whatever is cached."""
     logprobs: int | None = None
     """Report each token's log-probability, and this many of the likeliest tokens."""
     grammar: Constraint | None = None
@@ -45,6 +49,9 @@ class Request:
     the system prompt and of the last user message. Only the first and the last are taken."""
     reuse: bool = True
     """False computes the whole prompt, whatever is cached."""
+    cache_scope: Hashable = ""
+    """A request reuses only what requests of an equal scope have computed. Slot files name a
+    scope by its `repr`, so use a string or a tuple of them."""
     slot: int | None = None
     """Waits for this slot. None takes the best one."""
     reply_room: int = 0
@@ -74,6 +81,14 @@ class Logprobs:
 
     chosen: float
     top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class PromptLogprobs:
+    """Sent once, before the first `Token`, to a request that has `prompt_logprobs`."""
+
+    logprobs: list[Logprobs]
+    """For each token of the prompt but the first, which nothing predicts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +121,8 @@ class Finished:
     """None if it never left the queue."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    end_logprobs: Logprobs | None = None
+    """Of `end_token`."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +130,7 @@ class Failed:
     error: Error
 
 
-Event = PromptProgress | Token | Finished | Failed
+Event = PromptProgress | PromptLogprobs | Token | Finished | Failed
 Listener = Callable[[Event], None]
 """The engine's thread calls it between steps, so it must only hand the event on. The last
 event is always one `Finished` or one `Failed`. A listener that raises cancels its request."""

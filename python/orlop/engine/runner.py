@@ -1,11 +1,11 @@
 """Takes one batch from the scheduler through the runtime, and back."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .. import _core
 from ..errors import Error
-from ..scheduler import Batch, Entry, Output, Result, Scheduler
+from ..scheduler import Batch, Output, Result, Scheduler
 from .generation import Generation
 from .speculation import Speculator
 
@@ -59,11 +59,13 @@ class Runner:
                 task, result.kept = entry.task, len(entry.tokens)
                 if task.first_token_at is None:
                     task.report_progress(task.computed + result.kept, self._clock())
-                if task.logits is not None:
-                    rows = self._runtime.logits()[output : output + entry.outputs]
-                    task.logits[task.computed : task.computed + entry.outputs] = rows
-                elif entry.outputs:
-                    self._sample(entry, output, sampled[output], result)
+                # The row that predicts the next token is the last, or the one before a draft.
+                draft = entry.tokens[1:] if batch.kind == "verify" else ()
+                row = output + entry.outputs - 1 - len(draft)
+                if task.all_logits:
+                    task.read_logits(self._runtime, range(output, row + 1))
+                if task.limit and task.computed + result.kept >= len(task.tokens):
+                    self._sample(task, draft, row, sampled[row], result)
                 output += entry.outputs
             kept = [result.kept for result in results]
             if self._speculator is not None:
@@ -86,11 +88,10 @@ class Runner:
         return self._runtime.advance(entries, samplers)
 
     def _sample(
-        self, entry: Entry[Generation], output: int, token: int | None, result: Result
+        self, task: Generation, draft: Sequence[int], output: int, token: int | None, result: Result
     ) -> None:
         """Sample row after row while the draft agrees, so that a draft never changes a reply."""
-        task, metrics = entry.task, self._scheduler.metrics
-        draft, right = entry.tokens[len(entry.tokens) - entry.outputs + 1 :], 0
+        metrics, right = self._scheduler.metrics, 0
         try:
             while True:
                 if token is None:
@@ -105,5 +106,6 @@ class Runner:
         result.kept -= len(draft) - right
         task.drafted += len(draft)
         task.accepted += right
+        metrics.drafts += bool(draft)
         metrics.drafted_tokens += len(draft)
         metrics.accepted_tokens += right

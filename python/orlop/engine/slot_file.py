@@ -9,7 +9,7 @@ import os
 import stat
 import struct
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,17 +18,17 @@ from typing import BinaryIO
 from .. import _core
 from ..errors import FileError
 from ..files.atomic import NO_ROOM, replacing
+from ..files.identity import weight_samples, weights_digest
 from ..loading import Model
 from ..runtime import Settings
 from ..scheduler.history import Checkpoint, History, Snapshot
 
 MAGIC = b"orlopseq"
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<8sI32s8s8sIII")
-"""Magic, version, the model's fingerprint, K and V types, tokens, prompt length, checkpoints."""
+"""Magic, version, the fingerprint, K and V types, tokens, prompt length, checkpoints."""
 DIGEST_BYTES = 32
 PIECE_BYTES = 8 << 20
-SAMPLE_BYTES = 256
 
 
 @dataclass
@@ -40,21 +40,29 @@ class SlotFiles:
     context: int
     saved_bytes: Callable[[int], tuple[int, int]]
 
-    @cached_property
-    def fingerprint(self) -> bytes:
-        """Covers a sample of each tensor, since fine-tunes of a model have the same header."""
+    def _fingerprint(self, version: int, scope: Hashable) -> bytes:
+        """Names the weights, the hyperparameters and the cache scope that a file belongs to."""
         file, program = self.model.file, self.model.dry_run.program
         own = [(k, file.metadata[k]) for k in file.metadata if k.startswith(file.architecture)]
         digest = hashlib.sha256(repr((sorted(own), program.caches, program.states)).encode())
-        for name, tensor in sorted(file.tensors.items()):
-            with file.paths[tensor.file].open("rb", buffering=0) as source:
-                source.seek(tensor.offset + tensor.nbytes // 2)
-                digest.update(name.encode() + source.read(min(SAMPLE_BYTES, tensor.nbytes // 2)))
+        if version == 1:
+            digest.update(weight_samples(file))
+        else:
+            digest.update(self._weights_digest + ascii(scope).encode())
         return digest.digest()
+
+    @cached_property
+    def _weights_digest(self) -> bytes:
+        return weights_digest(self.model.file)
 
     def write(self, path: Path, snapshot: Snapshot) -> int:
         """Returns the file's size. A failure leaves an earlier file of that name as it was."""
         try:
+            if os.path.lexists(path) and not _is_slot_file(path):
+                raise FileError(
+                    f"cannot write the slot file {path.name}: something that is not a slot file "
+                    "has that name; choose another"
+                )
             with replacing(path, mode=0o600) as draft, draft.open("wb") as file:
                 digest = hashlib.sha256()
                 for piece in self._pieces(snapshot):
@@ -71,7 +79,8 @@ class SlotFiles:
     def _pieces(self, snapshot: Snapshot) -> Iterator[bytes]:
         history = snapshot.history
         counts = (len(history.tokens), history.prompt_length, len(history.checkpoints))
-        yield HEADER.pack(MAGIC, VERSION, self.fingerprint, *self._kv_types, *counts)
+        fingerprint = self._fingerprint(VERSION, history.scope)
+        yield HEADER.pack(MAGIC, VERSION, fingerprint, *self._kv_types, *counts)
         yield array("I", (checkpoint.length for checkpoint in history.checkpoints)).tobytes()
         yield history.tokens.tobytes()
         parts = (snapshot.pages, snapshot.state, *(c.state for c in history.checkpoints))
@@ -83,7 +92,7 @@ class SlotFiles:
     def _kv_types(self) -> list[bytes]:
         return [name.encode().ljust(8) for name in (self.settings.k_type, self.settings.v_type)]
 
-    def read(self, path: Path) -> tuple[Snapshot, int]:
+    def read(self, path: Path, scope: Hashable) -> tuple[Snapshot, int]:
         """The sequence and the file's size, once everything about it has been checked."""
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -91,7 +100,7 @@ class SlotFiles:
                 facts = os.fstat(descriptor)
                 _require(stat.S_ISREG(facts.st_mode), "is not a plain file")
                 with open(descriptor, "rb", closefd=False) as file:
-                    return self._parse(_Reader(file), facts.st_size), facts.st_size
+                    return self._parse(_Reader(file), facts.st_size, scope), facts.st_size
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -101,14 +110,15 @@ class SlotFiles:
         except _RefusedError as reason:
             raise FileError(f"the slot file {path.name} {reason}; save the slot again") from None
 
-    def _parse(self, reader: "_Reader", size_bytes: int) -> Snapshot:
+    def _parse(self, reader: "_Reader", size_bytes: int, scope: Hashable) -> Snapshot:
         header = reader.file.read(HEADER.size)
         _require(MAGIC.startswith(header[: len(MAGIC)]), "was not written by orlop")
         _require(len(header) == HEADER.size, "is cut short")
         reader.digest.update(header)
         _, version, model, k_type, v_type, length, prompt_length, count = HEADER.unpack(header)
-        _require(version == VERSION, f"has format {version}, not {VERSION}")
-        _require(model == self.fingerprint, "belongs to another model")
+        _require(1 <= version <= VERSION, f"has format {version}, not 1 to {VERSION}")
+        is_own = model == self._fingerprint(version, scope)
+        _require(is_own, "belongs to another model, API key or cache_salt")
         _require([k_type, v_type] == self._kv_types, "has other KV types (-ctk, -ctv)")
         _require(length <= self.context, f"has {length} tokens, and a slot holds {self.context}")
         _require(count <= length, "is damaged")
@@ -126,8 +136,15 @@ class SlotFiles:
         _require(reader.file.read(DIGEST_BYTES) == reader.digest.digest(), "is damaged")
         _require(max(tokens, default=0) < self.model.dry_run.program.vocabulary, "is damaged")
         checkpoints = [Checkpoint(*pair) for pair in zip(lengths, states, strict=True)]
-        history = History(tokens, prompt_length, checkpoints)
+        history = History(tokens, prompt_length, checkpoints, scope)
         return Snapshot(history, pages, state if state.size_bytes else None)
+
+
+def _is_slot_file(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
 
 
 class _RefusedError(Exception):

@@ -1,6 +1,6 @@
 """The engine's options, and what it reports about its slots."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from ..errors import UsageError
@@ -36,6 +36,8 @@ class SlotView:
     """`empty`, `idle`, `prefill` or `decode`."""
     tokens: int
     """What its sequence holds."""
+    cache_scope: Hashable = ""
+    """Whose sequence it is."""
     request: int | None = None
     """The ticket's id. This and what follows describe the request in progress."""
     prompt_tokens: int = 0

@@ -1,6 +1,7 @@
 """A sequence's tokens, and the earlier points that it can go on from."""
 
 from array import array
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +29,8 @@ class History:
     """Of the latest request. What follows is its reply."""
     checkpoints: list[Checkpoint] = field(default_factory=list)
     """By rising length."""
+    scope: Hashable = ""
+    """Only requests of this cache scope may reuse it, or affect it by what they have in common."""
 
     def checkpoints_within(self, length: int) -> list[Checkpoint]:
         return [c for c in self.checkpoints if c.length <= length and c.state is not None]

@@ -96,11 +96,12 @@ class HostCache:
         """Drop the copies of a conversation's earlier turns."""
         for entry in self._spare_entries(keep):
             earlier = entry.snapshot.history
-            if earlier.is_superseded(common_length(earlier.tokens, history.tokens)):
+            common = common_length(earlier.tokens, history.tokens)
+            if earlier.scope == history.scope and earlier.is_superseded(common):
                 self.parked.remove(entry)
 
     def _closest(self, history: History) -> tuple[int, Saved | None]:
-        copies = (entry.snapshot for entry in self.parked)
+        copies = (e.snapshot for e in self.parked if e.snapshot.history.scope == history.scope)
         found = ((common_length(s.history.tokens, history.tokens), s.pages) for s in copies)
         common, pages = max(found, key=lambda pair: pair[0], default=(0, None))
         # Referring to a copy keeps all of it, which a short prefix does not repay.

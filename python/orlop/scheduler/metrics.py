@@ -17,6 +17,10 @@ class Metrics:
     generated_tokens: int = 0
     decode_s: float = 0.0
     decode_steps: int = 0
+    decode_sequences: int = 0
+    """Summed over decode steps."""
+    longest_sequence: int = 0
+    drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     parks: int = 0
@@ -43,12 +47,13 @@ class Metrics:
     def prefill_tps(self) -> float:
         return self.prompt_tokens / max(self.prompt_s, 1e-9)
 
-    def count_step(self, reply_rows: int, prompt_rows: int, seconds: float) -> None:
+    def count_step(self, sequences: int, reply_rows: int, prompt_rows: int, seconds: float) -> None:
         if prompt_rows:
             self.prompt_tokens += prompt_rows
             self.prompt_s += seconds
         else:
             self.decode_steps += 1
+            self.decode_sequences += sequences
             self.decode_s += seconds
             self._recent_tokens = self._recent_tokens * RATE_DECAY + reply_rows
             self._recent_s = self._recent_s * RATE_DECAY + seconds

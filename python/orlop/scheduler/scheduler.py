@@ -126,6 +126,7 @@ class Scheduler(Generic[T]):
             if task.first_token_at is None and (result.tokens or result.end):
                 task.first_token_at = now
             task.tokens.extend(result.tokens)
+            self.metrics.longest_sequence = max(self.metrics.longest_sequence, task.computed)
             self.metrics.generated_tokens += len(result.tokens)
             if result.end is not None:
                 self._end(task, result.end)
@@ -137,7 +138,7 @@ class Scheduler(Generic[T]):
             elif error is not None:
                 self._end(task, error)
         if error is None:
-            self.metrics.count_step(reply_rows, prompt_rows, output.seconds)
+            self.metrics.count_step(len(batch.entries), reply_rows, prompt_rows, output.seconds)
 
     def abandon(self, error: Error) -> None:
         """Fail everything, without calling the runtime."""
@@ -172,7 +173,7 @@ class Scheduler(Generic[T]):
                 return
             if task.wanted_slot is not None and self.slots.all[task.wanted_slot].busy:
                 continue
-            match = self.slots.match(task.tokens, task.reusable)
+            match = self.slots.match(task.tokens, task.reusable, task.scope)
             if self._follows_another(task, match):
                 continue
             demand = task.demand(self._reply_tokens)
@@ -190,7 +191,7 @@ class Scheduler(Generic[T]):
         if self.cache.has_state and not self.cache.takes_checkpoints:
             return False
         for leader in self.running:
-            if leader.computed < leader.prompt_length:
+            if leader.computed < leader.prompt_length and leader.scope == task.scope:
                 common = min(common_length(leader.tokens, task.tokens), task.reusable)
                 if common > max(leader.computed, match.length, PAGE_TOKENS):
                     self._break_at(leader, common)
@@ -198,7 +199,7 @@ class Scheduler(Generic[T]):
         return False
 
     def _start(self, task: T) -> None:
-        slot, match = self.slots.take(task.tokens, task.reusable, task.wanted_slot)
+        slot, match = self.slots.take(task.tokens, task.reusable, task.scope, task.wanted_slot)
         self._leave(task)
         bisect.insort(self.running, task, key=lambda task: task.id)
         task.slot, task.last_slot, task.computed = slot, slot.id, match.length

@@ -1,9 +1,10 @@
 """The sequences in the pool: finding the longest usable prefix, and making room for it."""
 
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 
+from ..errors import UsageError
 from .backend import PAGE_TOKENS, Backend, Saved
 from .history import Checkpoint, History, Snapshot, common_length
 from .host_cache import HostCache, Parked
@@ -44,18 +45,20 @@ class Slots:
     def busy_tokens(self) -> int:
         return self._runtime.used_tokens([slot.id for slot in self.all if slot.busy])
 
-    def match(self, tokens: "array[int]", most: int) -> Match:
+    def match(self, tokens: "array[int]", most: int, scope: Hashable) -> Match:
         """The best start for `tokens`. Of equal ones, an idle slot's is the cheapest."""
-        matches = list(self._matches(tokens, most)) if most else []
+        matches = list(self._matches(tokens, most, scope)) if most else []
         best = max(matches, key=lambda match: match.length, default=Match())
         common = max((match.common for match in matches), default=0)
         return best if best.length else Match(common=common)
 
-    def _matches(self, tokens: "array[int]", most: int) -> Iterator[Match]:
+    def _matches(self, tokens: "array[int]", most: int, scope: Hashable) -> Iterator[Match]:
         slots = [slot for slot in self.all if slot.history.tokens]
         sources: list[Slot | Parked] = [*sorted(slots, key=lambda s: (s.busy, -s.used))]
         for source in sources + self._cache.parked:
             history = _history(source)
+            if history.scope != scope:
+                continue
             common = min(common_length(history.tokens, tokens), most)
             if isinstance(source, Slot):
                 earliest = self._runtime.earliest(source.id)
@@ -68,11 +71,13 @@ class Slots:
             else:
                 yield Match(0, common)
 
-    def take(self, tokens: "array[int]", most: int, wanted: int | None) -> tuple[Slot, Match]:
+    def take(
+        self, tokens: "array[int]", most: int, scope: Hashable, wanted: int | None
+    ) -> tuple[Slot, Match]:
         """Make a free slot busy, holding as much of `tokens[:most]` as is computed anywhere."""
         while True:
             # Parking changes what there is to match, so each round starts afresh.
-            match = self.match(tokens, most)
+            match = self.match(tokens, most, scope)
             slot = self._target(match) if wanted is None else self.all[wanted]
             keep = (match.source, match.checkpoint)
             if slot is not match.source and slot.history.tokens:
@@ -88,7 +93,7 @@ class Slots:
         except BaseException:
             self.clear(slot)
             raise
-        slot.busy = True
+        slot.busy, slot.history.scope = True, scope
         return slot, match
 
     def _target(self, match: Match) -> Slot:
@@ -160,14 +165,16 @@ class Slots:
         self._runtime.truncate(slot.id, 0)
         self._recount()
 
-    def erase(self, slot: Slot) -> int:
+    def erase(self, slot: Slot, scope: Hashable = "") -> int:
+        _check_scope(slot, scope)
         count = len(slot.history.tokens)
         self._cache.forget(slot.history)
         self.clear(slot)
         return count
 
-    def snapshot(self, slot: Slot) -> Snapshot:
+    def snapshot(self, slot: Slot, scope: Hashable) -> Snapshot:
         """A copy that later work leaves alone. What the budget has no room for lies outside it."""
+        _check_scope(slot, scope)
         runtime, history = self._runtime, slot.history
         pages = runtime.save_pages(slot.id, None, 0, False)
         if pages is None:
@@ -176,7 +183,7 @@ class Slots:
         earlier = history.checkpoints_within(len(history.tokens) - 1)
         checkpoints = [Checkpoint(c.length, c.state) for c in earlier]
         return Snapshot(
-            History(history.tokens[:], history.prompt_length, checkpoints), pages, state
+            History(history.tokens[:], history.prompt_length, checkpoints, scope), pages, state
         )
 
     def install(self, slot: Slot, snapshot: Snapshot) -> None:
@@ -188,7 +195,7 @@ class Slots:
         while self.free_tokens < len(saved.tokens) and self.evict_idle():
             pass
         self._runtime.restore(slot.id, saved.tokens, snapshot.pages, snapshot.state)
-        slot.history = History(saved.tokens, saved.prompt_length)
+        slot.history = History(saved.tokens, saved.prompt_length, scope=saved.scope)
         self._recount()
         self.release(slot)
         for checkpoint in saved.checkpoints:
@@ -197,6 +204,11 @@ class Slots:
 
     def _recount(self) -> None:
         self.free_tokens = self.pool_tokens - self._runtime.used_tokens(range(len(self.all)))
+
+
+def _check_scope(slot: Slot, scope: Hashable) -> None:
+    if slot.history.tokens and slot.history.scope != scope:
+        raise UsageError(f"slot {slot.id} belongs to another API key or cache_salt; name your own")
 
 
 def _history(source: Slot | Parked) -> History:

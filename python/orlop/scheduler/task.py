@@ -1,7 +1,7 @@
 """One request, as far as the scheduler knows it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -21,6 +21,7 @@ class Task:
     limit: int
     """The most tokens to generate."""
     reuse: bool = True
+    scope: Hashable = ""
     wanted_slot: int | None = None
     hints: Sequence[int] = ()
     """Lengths of the prefixes that a later prompt may branch from."""

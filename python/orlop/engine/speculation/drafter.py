@@ -6,7 +6,7 @@ on a copy of it, so nothing is ever taken back, and a drafter may have recurrent
 
 import math
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,6 +27,7 @@ class Track:
 
     start: int = 0
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
+    scope: Hashable = ""
 
 
 class Drafter:
@@ -61,7 +62,7 @@ class Drafter:
         """About how many tokens it must read before it can draft for the task."""
         track = self._tracks[_slot(task)]
         common = common_length(track.tokens, task.tokens[track.start :])
-        read = track.start + common if common else 0
+        read = track.start + common if common and track.scope == task.scope else 0
         unread, room = len(task.tokens) - max(read, self._first_known(task)), self._room(1)
         return unread if unread < room else room // 3
 
@@ -123,11 +124,12 @@ class Drafter:
             common = common_length(track.tokens, task.tokens[track.start : end - 1])
             if common < len(track.tokens):
                 del track.tokens[self._runtime.truncate(slot, common) :]
-            resumes = track.tokens and track.start + len(track.tokens) >= first
+            own = track.tokens and track.scope == task.scope
+            resumes = own and track.start + len(track.tokens) >= first
             if not resumes or self._demand(end - track.start) > room:
                 # A third leaves room for its copy, and for many tokens before the next cut.
                 fits = self._demand(end - first) <= room
-                self._restart(slot, first if fits else max(first, end - room // 3))
+                self._restart(slot, first if fits else max(first, end - room // 3), task.scope)
             needed += self._demand(end - self._tracks[slot].start)
         others = sorted(set(range(self._slots)) - set(map(_slot, tasks)), key=self._runtime.length)
         while others and needed + self._runtime.used_tokens(others) > self._settings.context:
@@ -136,9 +138,9 @@ class Drafter:
     def _demand(self, length: int) -> int:
         return 2 * length - self._runtime.shareable_tokens(length) + MAX_TOKENS
 
-    def _restart(self, slot: int, start: int) -> None:
+    def _restart(self, slot: int, start: int, scope: Hashable = "") -> None:
         self._runtime.truncate(slot, 0)
-        self._tracks[slot] = Track(start)
+        self._tracks[slot] = Track(start, scope=scope)
 
     def _catch_up(self, task: Generation, clock: Callable[[], float]) -> bool:
         """Run one chunk of what its track lacks, so that no reply stalls. True if that was all."""
