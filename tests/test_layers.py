@@ -30,7 +30,7 @@ BASICS = {"__version__", *(path.stem for path in PACKAGE.glob("*.py"))} - set(MA
 """Small modules such as `errors`. All may import them, and they import only each other."""
 ONLY_IN = {
     "machine": "cuda pynvml",
-    "files": "huggingface_hub",
+    "files": "huggingface_hub hf_xet",
     "text": "jinja2 llguidance tokenizers",
     "server replicas": "fastapi starlette uvicorn h11 prometheus_client",
     "cli replicas": "typer rich",

@@ -63,14 +63,17 @@ def test_a_download(hub, tmp_path):
     source = hub.files["m-Q4_K_M.gguf"] = tiny(DENSE)
     with full_disk(), pytest.raises(DownloadError, match="a folder with room"):
         resolve("user/repo")
-    assert not cut_files(tmp_path)
+    (cut,) = cut_files(tmp_path)
+    cut.unlink()
 
     kill_while_writing(RESOLVE, "user/repo")
     assert cut_files(tmp_path)
     with pytest.raises(DownloadError, match="not in the cache"):
         resolve("user/repo", offline=True)
 
+    hub.sent_bytes = 0
     assert resolve("user/repo").read_bytes() == source.read_bytes()
+    assert hub.sent_bytes == size(source) - ROOM_BYTES
     assert not cut_files(tmp_path)
 
 

@@ -11,6 +11,8 @@ import pytest
 from huggingface_hub import constants
 
 COMMIT = "1" * 40
+XET_HASH = "2" * 64
+XET_CHUNK_BYTES = 1 << 16
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -21,17 +23,24 @@ class Hub(BaseHTTPRequestHandler):
         hub.asked.set()
         if self.path.startswith("/api/models/user/repo"):
             siblings = [{"rfilename": file} for file in hub.files]
-            self.answer(200, json.dumps({"id": "r", "sha": COMMIT, "siblings": siblings}).encode())
-        elif self.path.startswith(f"/user/repo/resolve/{COMMIT}/"):
+            self.answer(
+                200, json.dumps({"id": "r", "sha": hub.commit, "siblings": siblings}).encode()
+            )
+        elif self.path.startswith(f"/user/repo/resolve/{hub.commit}/"):
             self.answer(302, b"", Location=f"/storage/{name}")
         elif self.path.startswith("/storage/"):
             self.send_file(hub.files[name])
+        elif self.path.startswith("/xet/"):
+            self.send_xet(self.path.split("/")[2:])
         else:
             self.answer(404, b"", **{"X-Error-Code": "RepoNotFound"})
 
     def do_HEAD(self):
-        content = self.server.files[self.path.rpartition("/")[2]].read_bytes()
-        facts = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": COMMIT}
+        hub = self.server
+        content = hub.files[self.path.rpartition("/")[2]].read_bytes()
+        facts = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": hub.commit}
+        if hub.mode == "xet":
+            facts |= {"X-Xet-Hash": XET_HASH, "X-Xet-Refresh-Route": f"{address(hub)}/xet/token"}
         self.answer(200, b"", **facts, **{"Content-Length": len(content)})
 
     def send_file(self, path):
@@ -42,12 +51,39 @@ class Hub(BaseHTTPRequestHandler):
         with path.open("rb") as file:
             file.seek(start)
             body = file.read(last + 1 - start)
-        self.server.sent_bytes += len(body)
+        body = body[::-1] if self.server.mode == "damaged" else body
+        self.server.sent_bytes += len(body[: self.server.breaks_after])
         start += self.server.mode == "wrong range"
         span = f"bytes {start}-{start + len(body) - 1}/{path.stat().st_size}"
-        return self.answer(
-            206, body[: 9 if self.server.mode == "cut" else None], **{"Content-Range": span}
-        )
+        sent = body[: 9 if self.server.mode == "cut" else None]
+        headers = {"Content-Range": span, "Content-Length": len(sent)}
+        return self.answer(206, sent[: self.server.breaks_after], **headers)
+
+    def send_xet(self, route):
+        """The only file, as one block of uncompressed chunks that each have a header of 8 bytes."""
+        hub, stride = self.server, XET_CHUNK_BYTES + 8
+        if route == ["token"]:
+            token = {"accessToken": "token", "exp": 1 << 40, "casUrl": f"{address(hub)}/xet"}
+            return self.answer(200, json.dumps(token).encode())
+        (content,) = (path.read_bytes() for path in hub.files.values())
+        chunks = [content[at:][:XET_CHUNK_BYTES] for at in range(0, len(content), XET_CHUNK_BYTES)]
+        block = b"".join((b"\0" + len(each).to_bytes(3, "little")) * 2 + each for each in chunks)
+        start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        if route == ["block"]:
+            hub.sent_bytes += len(block[start : last + 1])
+            return self.answer(206, block[start : last + 1])
+        if route[:2] != ["v1", "reconstructions"]:
+            return self.answer(404, b"")
+        first, end = start // XET_CHUNK_BYTES, min(last // XET_CHUNK_BYTES + 1, len(chunks))
+        span, length = {"start": first, "end": end}, sum(map(len, chunks[first:end]))
+        place = {"start": first * stride, "end": min(end * stride, len(block)) - 1}
+        source = {"range": span, "url": f"{address(hub)}/xet/block", "url_range": place}
+        recipe = {
+            "offset_into_first_range": start % XET_CHUNK_BYTES,
+            "terms": [{"hash": XET_HASH, "unpacked_length": length, "range": span}],
+            "fetch_info": {XET_HASH: [source]},
+        }
+        return self.answer(200, json.dumps(recipe).encode())
 
     def answer(self, status, body, **headers):
         self.send_response(status)
@@ -60,17 +96,20 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+def address(server):
+    return f"http://127.0.0.1:{server.server_port}"
+
+
 @contextmanager
 def serving(handler, tmp_path, monkeypatch):
     """A server that takes the hub's place, with an empty cache."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
-    address = f"http://127.0.0.1:{server.server_port}"
-    template = address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", address)
+    template = address(server) + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", address(server))
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setenv("HF_ENDPOINT", address)
+    monkeypatch.setenv("HF_ENDPOINT", address(server))
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
     monkeypatch.delenv("HF_HUB_CACHE", raising=False)
@@ -88,6 +127,7 @@ def disconnect(server):
 def hub(tmp_path, monkeypatch):
     with serving(Hub, tmp_path, monkeypatch) as server:
         server.files, server.sent_bytes, server.mode = {}, 0, ""
+        server.commit, server.breaks_after = COMMIT, None
         server.asked = threading.Event()
         server.handle_error = lambda *_: None
         yield server

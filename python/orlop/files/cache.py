@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -39,21 +40,28 @@ def _warn_unwritable(folder: Path, cause: str) -> None:
     )
 
 
+@contextmanager
+def exclusive(lock_path: Path, target: Path) -> Iterator[None]:
+    """Wait for any other process that is writing `target`."""
+    from filelock import FileLock, Timeout
+
+    lock_path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_path)
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        log.warning(f"Waiting for another process, which is writing {target}.")
+        held = lock.acquire()
+    with held:
+        yield
+
+
 def build_once(target: Path, write: Callable[[Path], None]) -> Path:
     """Create `target` with `write` unless it exists. Nobody ever sees a part of it."""
     if os.path.exists(target):
         return target
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(target.with_name(target.name + ".lock"))
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            held = lock.acquire(timeout=0)
-        except Timeout:
-            log.warning(f"Waiting for another process, which is writing {target}.")
-            held = lock.acquire()
-        with held:
+        with exclusive(target.with_name(target.name + ".lock"), target):
             if not target.exists():
                 with replacing(target) as draft:
                     write(draft)

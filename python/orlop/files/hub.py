@@ -3,9 +3,9 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from orlop.errors import DownloadError
 from orlop.files.atomic import NO_ROOM
@@ -61,30 +61,14 @@ class Repository:
                 )
         if self._cached_folder:
             return self._cached_folder
-        from huggingface_hub import hf_hub_download
+        from orlop.files.download import download
 
-        self._remove_abandoned()
+        cached = [folder / name for folder, names in self._snapshots() for name in names]
         for file in files:
+            report = partial(self._progress, f"Downloading {file}")
             with self._plain_errors():
-                hf_hub_download(
-                    self.name,
-                    file,
-                    revision=self._revision,
-                    token=self._token,
-                    tqdm_class=_reporter(f"Downloading {file}", self._progress),
-                )
+                download(self.name, file, self._revision, self._token, report, cached)
         return self._snapshots_folder() / str(self._revision)
-
-    def _remove_abandoned(self) -> None:
-        """The hub's client never resumes or removes what a killed download left under a random
-        name. It holds the blob's lock for as long as it writes one."""
-        from filelock import FileLock
-
-        folder = self._snapshots_folder().parent
-        for part in folder.glob("blobs/*.*.incomplete"):
-            lock = folder.parent / ".locks" / folder.name / f"{part.name.partition('.')[0]}.lock"
-            with suppress(OSError), FileLock(lock, timeout=0):
-                part.unlink()
 
     def _list(self) -> None:
         if self._offline:
@@ -131,6 +115,8 @@ class Repository:
 
         try:
             yield
+        except DownloadError:
+            raise
         except errors.GatedRepoError as error:
             raise DownloadError(
                 f"{self.name} is gated; accept its terms on Hugging Face and set HF_TOKEN"
@@ -155,18 +141,3 @@ class Repository:
 
 def _has_safetensors(files: list[str]) -> bool:
     return "config.json" in files and any(file.endswith(".safetensors") for file in files)
-
-
-def _reporter(activity: str, progress: Progress) -> Any:
-    """Return a progress bar class that draws nothing and reports to `progress`."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Reporter(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            progress(activity, int(self.n), int(max(self.total or 0, self.n)))
-
-    return Reporter

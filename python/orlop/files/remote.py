@@ -1,6 +1,5 @@
 """Reads the header of a model on Hugging Face with range requests, and none of its weights."""
 
-import re
 import tempfile
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -86,28 +85,10 @@ class _Headers(hub.Repository):
 
     def _range(self, file: str, start: int, end: int) -> tuple[bytes, int]:
         """Those bytes of a file, and its size."""
-        from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+        from huggingface_hub import hf_hub_url
+
+        from orlop.files.download import open_range
 
         url = hf_hub_url(self.name, file, revision=self._revision)
-        headers = build_hf_headers(token=self._token)
-        headers |= {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        options = {"headers": headers, "follow_redirects": True, "timeout": hub.LIST_TIMEOUT_S}
-        with self._plain_errors(), get_session().stream("GET", url, **options) as response:  # type: ignore[arg-type]
-            hf_raise_for_status(response)
-            span = response.headers.get("Content-Range", "")
-            if response.status_code != 206:
-                # A server that ignores ranges sends it all, and is left as soon as possible.
-                skipped, size_bytes = start, int(response.headers["Content-Length"])
-            elif match := re.fullmatch(rf"bytes {start}-\d+/(\d{{1,13}})", span):
-                skipped, size_bytes = 0, int(match[1])
-            else:
-                raise ValueError("the server sent other bytes than were asked for")
-            wanted, data = skipped + min(end, size_bytes) - start, bytearray()
-            for piece in response.iter_bytes():
-                data += piece
-                if len(data) >= wanted:
-                    break
-            if len(data) < wanted:
-                raise ValueError("the answer was cut short")
-        return bytes(data[skipped:wanted]), size_bytes
+        with self._plain_errors(), open_range(url, self._token, start, end) as (size_bytes, pieces):
+            return b"".join(pieces), size_bytes

@@ -1,0 +1,166 @@
+"""Downloads one file into the Hugging Face cache, and goes on where an earlier attempt stopped.
+
+The hub's own client starts again from nothing after a kill, and checks no hash over plain HTTP.
+"""
+
+import errno
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import huggingface_hub as hf
+from huggingface_hub import constants, utils
+
+from orlop.errors import DownloadError
+from orlop.files.cache import exclusive
+
+TIMEOUT_S = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 20)
+READ_BYTES = 4 << 20
+MAX_GIT_BYTES = 64 << 20
+PARTIAL = ".partial"
+
+Pieces = Generator[bytes, None, None]
+
+
+def download(
+    repository: str,
+    file: str,
+    revision: str | None,
+    token: str | None,
+    progress: Callable[[int, int], None],
+    cached: Iterable[Path],
+) -> Path:
+    """`cached` lists the repository's files in the cache, where an unfinished one may be."""
+    ask = partial(hf.hf_hub_download, repository, file, revision=revision, token=token)
+    planned = ask(dry_run=True)
+    if planned.is_cached:
+        return Path(ask(dry_run=False))
+    target, url = Path(planned.local_path), hf.hf_hub_url(repository, file, revision=revision)
+    facts = hf.get_hf_file_metadata(url, token=token, timeout=TIMEOUT_S)
+    size_bytes, etag = facts.size or 0, facts.etag or ""
+    ending = f".{hashlib.sha256(etag.encode()).hexdigest()[:16]}{PARTIAL}"
+    draft = target.with_name(target.name + ending)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with exclusive(Path(constants.HF_HUB_CACHE, ".locks", f"orlop{ending}.lock"), target):
+        if target.exists():
+            return target
+        # A change to any file of the repository makes a new revision, with a new folder.
+        for earlier in cached:
+            if earlier.name == draft.name and earlier.exists() and not draft.exists():
+                earlier.replace(draft)
+        source = partial(_over_http, url, token, size_bytes)
+        if facts.xet_file_data and not constants.HF_HUB_DISABLE_XET:
+            source = partial(_over_xet, facts.xet_file_data, token, size_bytes)
+        with draft.open("a+b") as output:
+            sound = _complete(output, source, size_bytes, etag, progress)
+        if not sound:
+            draft.unlink()
+            raise DownloadError(f"{file} of {repository} does not match its hash; try again")
+        draft.replace(target)
+    return target
+
+
+def _complete(
+    output: BinaryIO,
+    source: Callable[[int], Pieces],
+    size_bytes: int,
+    etag: str,
+    progress: Callable[[int, int], None],
+) -> bool:
+    """Append what is missing, and tell whether the whole file has the hash in `etag`."""
+    kept_bytes, done_bytes = output.seek(0, os.SEEK_END), 0
+    if size_bytes - kept_bytes > shutil.disk_usage(Path(output.name).parent).free:
+        raise OSError(errno.ENOSPC, f"it needs {(size_bytes - kept_bytes) / 1e9:.1f} GB more")
+    # A large file is named by the hash of its bytes, and a small one as git names it.
+    kind = {40: "sha1", 64: "sha256"}.get(len(etag))
+    prefixes = [b"", b"blob %d\0" % size_bytes][: 1 + (size_bytes <= MAX_GIT_BYTES)]
+    hashes = [hashlib.new(kind, prefix) for prefix in prefixes] if kind else []
+
+    def count(piece: bytes) -> None:
+        nonlocal done_bytes
+        for each in hashes:
+            each.update(piece)
+        done_bytes += len(piece)
+        progress(min(done_bytes, size_bytes), size_bytes)
+
+    output.seek(0)
+    while piece := output.read(READ_BYTES):
+        count(piece)
+    while (start := done_bytes) < size_bytes:
+        with closing(_until_broken(source(start))) as pieces:
+            for piece in pieces:
+                output.write(piece)
+                count(piece)
+        if done_bytes == start:
+            raise ValueError("the answer was cut short")
+    output.flush()
+    os.fsync(output.fileno())
+    return done_bytes == size_bytes and (not kind or etag in [h.hexdigest() for h in hashes])
+
+
+def _until_broken(pieces: Pieces) -> Pieces:
+    """A connection that breaks after it brought something is simply made again."""
+    brought = False
+    try:
+        for piece in pieces:
+            brought = True
+            yield piece
+    except Exception:
+        if not brought:
+            raise
+    finally:
+        pieces.close()
+
+
+def _over_http(url: str, token: str | None, size_bytes: int, start: int) -> Pieces:
+    with open_range(url, token, start, size_bytes) as (_, pieces):
+        yield from pieces
+
+
+def _over_xet(place: Any, token: str | None, size_bytes: int, start: int) -> Pieces:
+    import hf_xet
+
+    session = hf_xet.XetSession(config=hf_xet.XetConfig().with_config("telemetry.enabled", False))
+    with session.new_download_stream_group(
+        token_refresh_url=place.refresh_route,
+        token_refresh_headers=utils.build_hf_headers(token=token),
+    ) as group:
+        file = hf_xet.XetFileInfo(place.file_hash, size_bytes)
+        yield from group.download_stream(file, start=start, end=size_bytes)
+
+
+@contextmanager
+def open_range(
+    url: str, token: str | None, start: int, end: int
+) -> Iterator[tuple[int, Iterator[bytes]]]:
+    """The file's size, and its bytes from `start` up to `end`."""
+    headers = utils.build_hf_headers(token=token)
+    headers |= {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    with utils.http_stream_backoff(
+        "GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_S
+    ) as response:
+        utils.hf_raise_for_status(response)
+        span = response.headers.get("Content-Range", "")
+        if response.status_code != 206:
+            # A server that ignores ranges sends it all, and is left as soon as possible.
+            first, size_bytes = 0, int(response.headers["Content-Length"])
+        elif match := re.fullmatch(rf"bytes {start}-\d+/(\d{{1,13}})", span):
+            first, size_bytes = start, int(match[1])
+        else:
+            raise ValueError("the server sent other bytes than were asked for")
+        yield size_bytes, _between(response.iter_bytes(), first, start, min(end, size_bytes))
+
+
+def _between(pieces: Iterable[bytes], position: int, start: int, end: int) -> Iterator[bytes]:
+    for piece in pieces:
+        if wanted := piece[max(start - position, 0) : end - position]:
+            yield wanted
+        if (position := position + len(piece)) >= end:
+            return
+    raise ValueError("the answer was cut short")

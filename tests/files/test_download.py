@@ -1,0 +1,85 @@
+"""Downloads go on where they stopped, and are checked, over plain HTTP and over Xet."""
+
+import random
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from files import local_hub
+from files.local_hub import COMMIT, XET_CHUNK_BYTES
+from orlop.errors import DownloadError
+from orlop.files import resolve
+
+hub = local_hub.hub
+CONTENT = random.Random(0).randbytes(1 << 20)
+KEPT_BYTES = 700_001
+
+
+@pytest.fixture(autouse=True)
+def offered(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    hub.files["m.gguf"] = tmp_path / "source"
+    hub.files["m.gguf"].write_bytes(CONTENT)
+
+
+@pytest.fixture
+def unfinished(hub, tmp_path):
+    def interrupt(activity, done, total):
+        if done >= KEPT_BYTES:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        resolve("user/repo", progress=interrupt)
+    (draft,) = tmp_path.rglob("*.partial")
+    draft.write_bytes(draft.read_bytes()[:KEPT_BYTES])
+    hub.sent_bytes = 0
+    return draft
+
+
+@pytest.mark.parametrize(
+    ("mode", "extra_bytes"), [("", 0), ("xet", XET_CHUNK_BYTES), ("no ranges", KEPT_BYTES)]
+)
+def test_only_the_rest_is_fetched_and_progress_moves_forward(hub, unfinished, mode, extra_bytes):
+    hub.mode, reports = mode, []
+    path = resolve("user/repo", progress=lambda *report: reports.append(report))
+    assert path.read_bytes() == CONTENT and not unfinished.exists()
+    assert 0 <= hub.sent_bytes - (len(CONTENT) - KEPT_BYTES) <= extra_bytes
+    assert bool(hub.sent_bytes + KEPT_BYTES - len(CONTENT)) == bool(mode)
+    assert reports == sorted(reports)
+    assert reports[-1] == ("Downloading m.gguf", len(CONTENT), len(CONTENT))
+
+
+def test_a_new_revision_goes_on_with_the_same_file(hub, unfinished):
+    hub.commit = "3" * 40
+    assert resolve("user/repo").read_bytes() == CONTENT
+    assert hub.sent_bytes == len(CONTENT) - KEPT_BYTES
+
+
+def test_a_changed_file_starts_again(hub, unfinished):
+    hub.commit = "3" * 40
+    hub.files["m.gguf"].write_bytes(CONTENT[::-1])
+    assert resolve("user/repo").read_bytes() == CONTENT[::-1]
+
+
+def test_a_connection_that_keeps_breaking_loses_nothing(hub):
+    hub.breaks_after = 300_000
+    assert resolve("user/repo").read_bytes() == CONTENT
+    assert hub.sent_bytes == len(CONTENT)
+
+
+@pytest.mark.parametrize("place", ["in transit", "on disk"])
+def test_damage_is_found_and_not_kept(hub, unfinished, place):
+    if place == "on disk":
+        unfinished.write_bytes(bytes(KEPT_BYTES))
+    else:
+        hub.mode = "damaged"
+    with pytest.raises(DownloadError, match="does not match its hash"):
+        resolve("user/repo")
+    hub.mode = ""
+    assert resolve("user/repo").read_bytes() == CONTENT
+
+
+def test_other_programs_find_the_download(hub):
+    path = resolve("user/repo")
+    found = hf_hub_download("user/repo", "m.gguf", revision=COMMIT, local_files_only=True)
+    assert found == str(path)
