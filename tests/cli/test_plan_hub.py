@@ -6,6 +6,7 @@ import orlop
 from files.builders import write_gguf
 from orlop.errors import DownloadError, FileError
 from orlop.files import open_model, remote
+from orlop.files.locate import locate
 from planner.samples import EXPERTS, RIGS, hollow, tiny
 
 RIG = RIGS / "desktop-8gb.toml"
@@ -27,7 +28,7 @@ def test_the_header_is_right_wherever_the_first_request_ends(hub, monkeypatch, m
     data_start = min(tensor.offset for tensor in expected.tensors.values())
     for first_bytes in (300, *range(data_start - 48, data_start + 1, 12)):
         monkeypatch.setattr(remote, "FIRST_REQUEST_BYTES", first_bytes)
-        found = remote.open_header("user/repo")
+        found = locate("user/repo").header()
         assert (found.metadata, found.tensors) == (expected.metadata, expected.tensors)
 
 
@@ -35,10 +36,10 @@ def test_every_part_of_a_split_model_is_read(hub, tmp_path):
     write_gguf(tmp_path / "m.gguf", split_max_tensors=2, small_first_shard=True)
     hub.files = {path.name: path for path in sorted(tmp_path.glob("m-*-of-00003.gguf"))}
     *_, path = hub.files.values()
-    assert remote.open_header("user/repo").tensors == open_model(path).tensors
+    assert locate("user/repo").header().tensors == open_model(path).tensors
     del hub.files[path.name]
     with pytest.raises(DownloadError, match=f"lacks {path.name}"):
-        remote.open_header("user/repo")
+        locate("user/repo").header()
 
 
 @pytest.mark.parametrize(

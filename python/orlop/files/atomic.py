@@ -1,11 +1,10 @@
 """Writes a file so that nobody ever sees a part of it, even after a kill or a power cut."""
 
 import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -15,18 +14,17 @@ _DRAFTS = ".orlop-*.partial"
 @contextmanager
 def replacing(target: Path, mode: int = 0o666) -> Iterator[Path]:
     """Yield an empty draft, which takes the place of `target` if the block ends well."""
-    _remove_abandoned(target.parent)
+    for abandoned in target.parent.glob(_DRAFTS):
+        with suppress(OSError), _owning(abandoned):
+            pass
     draft = target.parent / _DRAFTS.replace("*", os.urandom(8).hex())
-    try:
-        with open(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), "rb") as held:
-            # Where files cannot be locked, nobody can find the draft abandoned either.
-            with suppress(OSError):
-                fcntl.flock(held, fcntl.LOCK_EX)
-            yield draft
-            os.fsync(held)
-            draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    target.parent.stat()  # A lock would create the folder if it were missing.
+    with _owning(draft):
+        draft.touch(mode, exist_ok=False)
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file)
+        draft.replace(target)
 
 
 def write_text(target: Path, text: str) -> None:
@@ -43,11 +41,13 @@ def write_text(target: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """A writer locks its draft before the first byte, and the lock ends with its process."""
-    for draft in folder.glob(_DRAFTS):
-        flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
-        with suppress(OSError), open(os.open(draft, flags), "rb") as file:
-            if os.fstat(file.fileno()).st_size:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                draft.unlink()
+@contextmanager
+def _owning(draft: Path) -> Iterator[None]:
+    """Fails while another process owns the draft. Otherwise the draft is gone afterwards."""
+    from filelock import FileLock
+
+    with FileLock(f"{draft}.lock", timeout=0) as lock, ExitStack() as leaving:
+        leaving.callback(Path(lock.lock_file).unlink, missing_ok=True)
+        leaving.callback(lock.release)
+        leaving.callback(draft.unlink, missing_ok=True)
+        yield

@@ -1,9 +1,8 @@
 """Picks and fetches files from a Hugging Face repository, through its shared local cache."""
 
 import errno
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,12 +23,12 @@ class Repository:
         self.files: list[str] = []
         self._token = token
         self._offline = offline
-        self._progress = progress
+        self.progress = progress
         self._revision: str | None = None
         self._cached_folder: Path | None = None
 
-    def gguf(self, quant: str | None, file: str | None) -> Path | None:
-        """Return the first part of the chosen GGUF, or None if there are safetensors instead."""
+    def gguf(self, quant: str | None, file: str | None) -> Path | list[str] | None:
+        """The chosen GGUF if it is cached, or else its parts' names, or None for safetensors."""
         cached = self._cached_gguf(quant or PREFERRED_QUANTS[0], file)
         # Only the whole listing tells a draft head from a model that includes one.
         if cached and (file or not may_be_companion(cached.name)):
@@ -41,13 +40,13 @@ class Repository:
                 return cached
             if quant or file:
                 raise
-            for folder, files in self._snapshots():
+            for folder, files in snapshots(self.name):
                 if _has_safetensors(files):
                     self._cached_folder, self.files = folder, files
                     return None
             raise
         if choice := choose(self.files, quant, file):
-            return self._cached_gguf(None, choice) or self.fetch(part_names(choice)) / choice
+            return self._cached_gguf(None, choice) or part_names(choice)
         if not quant and not file and _has_safetensors(self.files):
             return None
         raise DownloadError(self._nothing_matches(file or quant))
@@ -63,12 +62,22 @@ class Repository:
             return self._cached_folder
         from orlop.files.download import download
 
-        cached = [folder / name for folder, names in self._snapshots() for name in names]
+        cached = [folder / name for folder, names in snapshots(self.name) for name in names]
         for file in files:
-            report = partial(self._progress, f"Downloading {file}")
+            report = partial(self.progress, f"Downloading {file}")
             with self._plain_errors():
-                download(self.name, file, self._revision, self._token, report, cached)
-        return self._snapshots_folder() / str(self._revision)
+                path = download(self.name, file, self._revision, self._token, report, cached)
+        return path.parents[file.count("/")]
+
+    def read(self, file: str, start: int, end: int) -> tuple[bytes, int]:
+        """Those bytes of a file, and its size."""
+        from huggingface_hub import hf_hub_url
+
+        from orlop.files.download import open_range
+
+        url = hf_hub_url(self.name, file, revision=self._revision)
+        with self._plain_errors(), open_range(url, self._token, start, end) as (size_bytes, pieces):
+            return b"".join(pieces), size_bytes
 
     def _list(self) -> None:
         if self._offline:
@@ -80,20 +89,8 @@ class Repository:
         self._revision = info.sha
         self.files = [sibling.rfilename for sibling in info.siblings or ()]
 
-    def _snapshots_folder(self) -> Path:
-        from huggingface_hub import constants
-
-        return Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}", "snapshots")
-
-    def _snapshots(self) -> Iterator[tuple[Path, list[str]]]:
-        """Yield the cached revisions, newest first, each with its finished files."""
-        folders = filter(os.path.isdir, self._snapshots_folder().glob("*"))
-        for folder in sorted(folders, key=os.path.getmtime, reverse=True):
-            paths = filter(Path.is_file, folder.rglob("*"))
-            yield folder, [path.relative_to(folder).as_posix() for path in paths]
-
     def _cached_gguf(self, quant: str | None, file: str | None) -> Path | None:
-        for folder, files in self._snapshots():
+        for folder, files in snapshots(self.name):
             whole = [name for name in files if set(part_names(name)).issubset(files)]
             if choice := choose(whole, quant, file):
                 return folder / choice
@@ -137,6 +134,18 @@ class Repository:
             local = getattr(error, "errno", None) in (*NO_ROOM, errno.EACCES, errno.EROFS)
             remedy = "set HF_HOME to a folder with room" if local else "check the network and retry"
             raise DownloadError(f"cannot download {self.name}: {cause}; {remedy}") from error
+
+
+def snapshots(name: str) -> Iterator[tuple[Path, list[str]]]:
+    """Yield the cached revisions of a repository, newest first, each with its files."""
+    from huggingface_hub import constants, errors, scan_cache_dir
+
+    with suppress(errors.CacheNotFound):
+        repos = scan_cache_dir(constants.HF_HUB_CACHE).repos
+        revisions = (each for r in repos if r.cache_id == f"model/{name}" for each in r.revisions)
+        for revision in sorted(revisions, key=lambda each: each.last_modified, reverse=True):
+            folder = revision.snapshot_path
+            yield folder, [file.file_path.relative_to(folder).as_posix() for file in revision.files]
 
 
 def _has_safetensors(files: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """Turns what the user typed as MODEL into a GGUF file on this machine."""
 
 import hashlib
+import logging
 import os
 import re
 from contextlib import suppress
@@ -11,7 +12,10 @@ from orlop.files import hub
 from orlop.files.cache import build_once, cache_dir
 from orlop.files.choice import models_among
 from orlop.files.header import missing_file
+from orlop.files.remote import Remote
 from orlop.progress import Progress, silent
+
+log = logging.getLogger("orlop")
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMPORT_FORMAT = 1
@@ -34,6 +38,17 @@ def resolve(
     hf_token: str | None = None,
 ) -> Path:
     """Return the GGUF file for a path or `user/repo[:quant]`, fetching or importing it once."""
+    found = locate(model, progress, offline, hf_file, hf_token)
+    return found.fetch() if isinstance(found, Remote) else found
+
+
+def locate(
+    model: str | os.PathLike[str],
+    progress: Progress = silent,
+    offline: bool = False,
+    hf_file: str | None = None,
+    hf_token: str | None = None,
+) -> Path | Remote:
     if not os.fspath(model):
         raise UsageError("the model's name is empty; name a .gguf file, a folder or user/repo")
     path = Path(os.path.expanduser(model))
@@ -62,12 +77,13 @@ def resolve(
 
 def _from_repository(
     repository: hub.Repository, quant: str | None, file: str | None, progress: Progress
-) -> Path:
+) -> Path | Remote:
     imported = _import_path(repository.name.replace("/", "--"))
     if not quant and not file and os.path.exists(imported):
         return imported
-    if gguf_file := repository.gguf(quant, file):
-        return gguf_file
+    if found := repository.gguf(quant, file):
+        return found if isinstance(found, Path) else Remote(repository, found)
+    log.warning(f"{repository.name} has no GGUF file, so its weights are fetched and converted.")
 
     from orlop.files import importer
 

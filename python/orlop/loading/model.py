@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from .. import models
 from ..errors import UsageError
-from ..files import ModelFile, open_model, resolve
-from ..files.remote import open_header
+from ..files import ModelFile, open_model
+from ..files.locate import locate
+from ..files.remote import Remote
 from ..progress import Progress, silent
 from ..runtime import DryRun
 from .drafting import NEXTN, Drafting, check_vocabularies
@@ -38,20 +39,11 @@ class Model:
         header_only: bool = False,
     ) -> Self:
         """With `header_only`, a GGUF file on Hugging Face stays there, and can only be planned."""
-        file = None
-        if header_only and not offline and isinstance(name, str):
-            file = open_header(name, progress, hf_file, hf_token)
-            if file is None:
-                log.warning(f"{name} has no GGUF file, so its weights are fetched and converted.")
-        if file is None:
-            path = resolve(
-                checked_name(name),
-                progress=progress,
-                offline=offline,
-                hf_file=hf_file,
-                hf_token=hf_token,
-            )
-            file = open_model(path)
+        found = locate(checked_name(name), progress, offline, hf_file, hf_token)
+        if isinstance(found, Remote):
+            file = found.header() if header_only else open_model(found.fetch())
+        else:
+            file = open_model(found)
         return cls(file, DryRun(models.build(file)))
 
     def with_drafter(self, drafting: Drafting, progress: Progress = silent, **how: Any) -> Self:
