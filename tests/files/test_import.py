@@ -21,7 +21,7 @@ def folder(tmp_path):
     return tmp_path / "mon modèle"
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "GraniteMoe"])
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "GraniteMoe", "SmolLM3"])
 @pytest.mark.parametrize("shards", [1, 3])
 def test_every_value_arrives_unchanged(folder, family, shards):
     given = write_folder(folder, family, shards=shards)
@@ -102,6 +102,8 @@ def test_sentencepiece_scores_come_from_its_model_or_the_merges(folder, proto, e
         ({"rope_scaling": {"type": "longrope"}}, UnsupportedError, "longrope"),
         ({"tokenizer": {"pre_tokenizer": {"type": "Whitespace"}}}, UnsupportedError, "Whitespace"),
         ({"tensors": model_tensors("Llama") | {"x": np.ones(1)}}, UnsupportedError, "'x'"),
+        ({"family": "SmolLM3", "no_rope_layers": [0]}, UnsupportedError, "every fourth"),
+        ({"family": "SmolLM3", "use_sliding_window": True}, UnsupportedError, "sliding window"),
         ({"hidden_size": None}, FileError, "lacks 'hidden_size'"),
         ({"intermediate_size": 7}, FileError, "gate_proj"),
         ({"tie_word_embeddings": False}, FileError, "lm_head"),

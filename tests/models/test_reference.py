@@ -43,8 +43,10 @@ def test_float_weights_match_llama_cpp_closely(case, backend, tmp_path):
     expand(case.path, tmp_path / "floats.gguf")
     program = models.build(open_model(tmp_path / "floats.gguf"))
     count = len(case.tokens)
-    with backend.start(program, Settings(context=count, chunk=count, exact=True)) as runtime:
+    settings = Settings(context=1024, chunk=count, sequences=2, exact=True, threads=2)
+    with backend.start(program, settings) as runtime:
         case.check(feed(runtime, case.tokens, [count]), FLOAT_TOLERANCE)
+        case.check(feed(runtime, case.tokens, [], sequence=1), FLOAT_TOLERANCE)
 
 
 def test_exact_logits_do_not_depend_on_steps_neighbours_or_placement(case, backend):

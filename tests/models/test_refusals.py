@@ -21,7 +21,6 @@ def build(folder, table, hollow=True):
 @pytest.mark.parametrize(
     ("preset", "key", "value", "error", "cause"),
     [
-        ("deepseek2-v3", "attention.temperature_scale", 0.1, UnsupportedError, "position"),
         ("deepseek2-v3", "expert_gating_func", 4, UnsupportedError, "function 4"),
         ("deepseek2-v3", "attention.head_count", 2, FileError, "head_count"),
         ("deepseek2-v3", "rope.dimension_count", 96, FileError, "dimension_count"),
@@ -29,7 +28,10 @@ def build(folder, table, hollow=True):
         ("gemma4-e", "attention.shared_kv_layers", 3, FileError, "no cache to share"),
         ("gemma4-e", "attention.sliding_window_pattern", [True], FileError, "layer 1"),
         ("gemma4-e", "embedding_length_per_layer_input", 32, FileError, "inp_gate"),
-        ("gpt-oss", "rope.scaling.type", "longrope", UnsupportedError, "longrope"),
+        ("gpt-oss", "rope.scaling.type", "longrope", FileError, "rope_factors_long"),
+        ("phi", "attention.head_count_kv", 2, FileError, "attn_qkv"),
+        ("qwen3next", "ssm.group_count", 2, UnsupportedError, "two for each key head"),
+        ("qwen3next", "ssm.v_head_reordered", True, FileError, "v_head_reordered"),
         ("glm4moe", "nextn_predict_layers", 3, FileError, "no layers"),
         ("llama", "attention.causal", False, UnsupportedError, "embedding model"),
         ("qwen4exp-merged", "ssm.v_head_reordered", False, FileError, "v_head_reordered"),
@@ -53,7 +55,12 @@ def test_a_tensor_that_would_be_left_out(tmp_path):
 
 @pytest.mark.parametrize(
     ("preset", "name", "entry"),
-    [("gemma4-e", "inp_gate", Matrix(32, 128)), ("nemotron-h", "ssm_norm", Norm(240))],
+    [
+        ("gemma4-e", "inp_gate", Matrix(32, 128)),
+        ("nemotron-h", "ssm_norm", Norm(240)),
+        ("muse-glimmer", "attn_gate", Matrix(64, 128)),
+        ("qwen3next", "ssm_ba", Matrix(8, 128)),
+    ],
 )
 def test_a_tensor_of_half_its_size(tmp_path, preset, name, entry):
     first, *others = (table := tables()[preset]).layers

@@ -43,6 +43,7 @@ def test_every_family_keeps_all_the_text(pre):
         ("qwen35", ["aB", "'s", " ", " ", *"1234", " e\u0301"]),
         ("tekken", ["a", "B", "'s", " ", " ", *"1234", " e\u0301"]),
         ("gpt-4o", ["a", "B's", " ", " ", "123", "4", " e\u0301"]),
+        ("kimi-k2", ["a", "B's", " ", "你好", "e\u0301", "123", "4", ".\n", "/x"]),
     ],
 )
 def test_where_each_family_cuts(pre, words):

@@ -1,4 +1,4 @@
-"""The families that have DeepSeek's experts: deepseek2 in three layouts, and glm4moe."""
+"""The families that have DeepSeek's experts: deepseek2 in three layouts, mistral4 and glm4moe."""
 
 from ..tables import (
     VOCABULARY,
@@ -18,6 +18,10 @@ WIDTH, HEADS, RANK, ROTATED, PLAIN, VALUES, EXPERTS = 128, 4, 128, 32, 64, 32, 1
 DENSE = feed_forward(WIDTH, 192)
 ROUTED = {**experts(WIDTH, 64, EXPERTS), **feed_forward(WIDTH, 64, "_shexp")}
 BIASED = {**ROUTED, "exp_probs_b.bias": Bias(EXPERTS, std=0.1)}
+MERGED = {
+    **{name: ROUTED[name] for name in ROUTED if name not in ("ffn_gate_exps", "ffn_up_exps")},
+    "ffn_gate_up_exps": Matrix(EXPERTS, 2 * 64, WIDTH),
+}
 ROUTING: dict[str, Value] = {
     "feed_forward_length": 192,
     "leading_dense_block_count": 1,
@@ -123,6 +127,19 @@ TABLES = {
         {**ABSORBED, "expert_group_count": 1, "expert_group_used_count": 1},
         [{**SPLIT, **DENSE}, {**SPLIT, **BIASED}],
         draft={**DRAFT, **OWN_TABLES},
+    ),
+    "mistral4": Table(
+        "mistral4",
+        WIDTH,
+        {
+            **ABSORBED,
+            **YARN,
+            "rope.scaling.yarn_log_multiplier": 0.1,
+            "leading_dense_block_count": 0,
+            "expert_gating_func": 1,
+            "expert_weights_scale": 1.0,
+        },
+        [{**SPLIT, **MERGED}] * 2,
     ),
     "glm4moe": Table(
         "glm4moe",

@@ -1,4 +1,4 @@
-"""Mamba-2 hybrids: Nemotron-H dense and with latent experts, and Falcon-H1."""
+"""Mamba-2 hybrids: Nemotron-H dense and with latent experts, Falcon-H1, and Granite 4."""
 
 from dataclasses import replace
 
@@ -12,9 +12,11 @@ from ..tables import (
     Uniform,
     Value,
     attention,
+    experts,
     feed_forward,
     nextn,
 )
+from .llama import GRANITE
 
 WIDTH, HEADS, KV_HEADS, HEAD_DIM, INNER = 128, 4, 2, 64, 192
 EXPERTS, LATENT = 8, 64
@@ -90,7 +92,29 @@ def falcon(spec: Mamba, *, normed: bool) -> Table:
     return Table("falcon-h1", WIDTH, metadata(spec) | {"rope.freq_base": 1e11}, [layer] * 2)
 
 
+def granite(spec: Mamba) -> Table:
+    more: dict[str, Value] = {
+        "attention.head_count_kv": [0, KV_HEADS],
+        "rope.scaling.finetuned": False,
+        "expert_count": EXPERTS,
+        "expert_used_count": 3,
+        "expert_shared_feed_forward_length": INNER,
+    }
+    routed = {
+        "ffn_norm": Norm(WIDTH),
+        **experts(WIDTH, INNER, EXPERTS),
+        **feed_forward(WIDTH, INNER, "_shexp"),
+    }
+    return replace(
+        GRANITE,
+        arch="granitehybrid",
+        metadata={**GRANITE.metadata, **metadata(spec), **more},
+        layers=[{**mamba(spec), **routed}, {**ATTENTION, **routed}],
+    )
+
+
 TABLES = {
+    "granitehybrid": granite(Mamba(heads=4, groups=1)),
     "nemotron-h": nemotron("nemotron_h", {**squared_relu(WIDTH), "ffn_up.bias": Bias(INNER)}, {}),
     "nemotron-h-latent": nemotron(
         "nemotron_h_moe",

@@ -22,6 +22,7 @@ _LATENT = {
     ".ffn_latent_out.weight": ".ffn_latent_up.weight",
 }
 _TENSOR_ENDINGS = {
+    "qwen3next": _DELTA_NET,
     "qwen35": _DELTA_NET,
     "qwen35moe": _DELTA_NET,
     "gemma4": {".ffn_gate_inp.per_expert_scale": ".ffn_down_exps.scale"},
@@ -33,6 +34,29 @@ _TENSOR_ENDINGS = {
         ".attn_sinks": ".attn_sinks.weight",
         ".ffn_norm.weight": ".post_attention_norm.weight",
     },
+}
+_YARN = {
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+}
+_KEYS = {
+    "gemma3": {
+        **_YARN,
+        "rope.global.freq_base": "rope.freq_base",
+        "rope.local.freq_base": "rope.freq_base_swa",
+    },
+    "mistral3": {
+        **_YARN,
+        "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+        "rope.scaling_beta": "attention.temperature_scale",
+    },
+}
+# Its files of the Gemma 3 models that take images leave these out.
+_GEMMA3_DEFAULTS = {
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "rope.freq_base": 1e6,
+    "rope.scaling.type": "linear",
+    "rope.scaling.factor": 8.0,
 }
 
 
@@ -48,7 +72,13 @@ def translate(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors]:
             if name.endswith(old) and (usual := name.removesuffix(old) + new) not in tensors:
                 tensor = replace(tensor, name=usual)
         kept[tensor.name] = tensor
-    return _metadata(metadata, given), kept
+    keys = _metadata(metadata, given)
+    if given == "gemma3" and (table := kept.get("token_embd.weight")):
+        # The vocabulary may end with a token for images, which has no embedding.
+        listed = keys.array("tokenizer.ggml.tokens")
+        if listed and table.shape and listed[1] == table.shape[0] + 1:
+            keys["tokenizer.ggml.tokens"] = keys["tokenizer.ggml.tokens"][:-1]
+    return keys, kept
 
 
 def _metadata(metadata: Metadata, given: str) -> Metadata:
@@ -58,6 +88,9 @@ def _metadata(metadata: Metadata, given: str) -> Metadata:
         for key, value in metadata.data.items()
     )
     keys["general.architecture"] = usual
+    for old, new in _KEYS.get(given, {}).items():
+        if f"{given}.{old}" in keys:
+            keys.setdefault(f"{given}.{new}", keys[f"{given}.{old}"])
     if given == "gptoss":
         keys.setdefault("gpt-oss.rope.scaling.type", "yarn")
         keys["tokenizer.ggml.pre"] = "gpt-4o"
@@ -67,6 +100,11 @@ def _metadata(metadata: Metadata, given: str) -> Metadata:
         keys["deepseek2.attention.key_length_mla"] = head_size
         keys["deepseek2.attention.value_length_mla"] = head_size
         keys["tokenizer.ggml.pre"] = "glm4"
+    elif given == "gemma3" and "gemma3.vision.block_count" in keys:
+        for key, value in _GEMMA3_DEFAULTS.items():
+            keys.setdefault(f"gemma3.{key}", value)
+    elif given == "mistral3" and keys.get("tokenizer.ggml.pre", "default") == "default":
+        keys["tokenizer.ggml.pre"] = "tekken"
     elif given == "gemma4" and keys.get("tokenizer.ggml.model") == "llama":
         keys["tokenizer.ggml.model"] = "gemma4" if "tokenizer.ggml.merges" in keys else "llama"
     return keys

@@ -7,15 +7,22 @@ from ..files import ModelFile
 from . import (
     deepseek2,
     falcon_h1,
+    gemma3,
     gemma4,
     glm4moe,
     gpt_oss,
     granite,
     llama,
+    minimax_m2,
+    mistral3,
+    muse_glimmer,
     nemotron_h,
+    phi3,
     qwen,
+    qwen3next,
     qwen4exp,
     qwen35,
+    smollm3,
 )
 from .graph import Graph
 from .nextn import BlockGraph, Nextn
@@ -24,22 +31,41 @@ from .program import Program
 ARCHITECTURES: dict[str, Callable[[Graph], None]] = {
     "deepseek2": deepseek2.build,
     "falcon-h1": falcon_h1.build,
+    "gemma3": gemma3.build,
     "gemma4": gemma4.build,
     "glm4moe": glm4moe.build,
     "gpt-oss": gpt_oss.build,
     "granite": granite.build,
+    "granitehybrid": granite.build,
     "granitemoe": granite.build,
     "llama": llama.build,
+    "minimax-m2": minimax_m2.build,
+    "mistral3": mistral3.build,
+    "mistral4": deepseek2.build,
+    "muse-glimmer": muse_glimmer.build,
     "nemotron_h": nemotron_h.build,
     "nemotron_h_moe": nemotron_h.build,
+    "phi3": phi3.build,
     "qwen2": qwen.build,
     "qwen3": qwen.build,
     "qwen3moe": qwen.build,
+    "qwen3next": qwen3next.build,
+    "qwen3vl": qwen.build,
+    "qwen3vlmoe": qwen.build,
     "qwen35": qwen35.build,
     "qwen35moe": qwen35.build,
     "qwen4exp": qwen4exp.build,
+    "smollm3": smollm3.build,
 }
-WITH_NEXTN = ("deepseek2", "glm4moe", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen4exp")
+WITH_NEXTN = (
+    "deepseek2",
+    "glm4moe",
+    "nemotron_h_moe",
+    "qwen3next",
+    "qwen35",
+    "qwen35moe",
+    "qwen4exp",
+)
 
 
 def build(file: ModelFile) -> Program:

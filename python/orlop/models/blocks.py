@@ -1,6 +1,7 @@
 """The halves of a transformer layer, as most families have them."""
 
 from ..errors import UnsupportedError
+from .graph import Graph
 from .layer import Input, Layer, onto
 from .program import Cache, Output, Rope, View
 
@@ -23,6 +24,61 @@ def window(layer: Layer, period: int) -> int:
     return hyper.count("attention.sliding_window") if slides else 0
 
 
+def stop_before_temperature(graph: Graph) -> None:
+    """End the context where queries would start to grow with their position.
+
+    No operation applies that scale, and it is exactly 1 for the first so many tokens.
+    """
+    hyper = graph.hyper
+    if hyper.number("attention.temperature_scale", 0.0):
+        original = hyper.count("rope.scaling.original_context_length", graph.trained_context)
+        length = hyper.count("attention.temperature_length", original)
+        graph.trained_context = min(graph.trained_context, length)
+
+
+def _cache(layer: Layer, window: int = 0) -> Cache:
+    hyper, k_dim = layer.hyper, head_dim(layer)
+    kv_heads = hyper.count("attention.head_count_kv", hyper.count("attention.head_count"))
+    return Cache(kv_heads, k_dim, hyper.count("attention.value_length", k_dim), window=window)
+
+
+def attention_inputs(layer: Layer, x: Input, *, gated: bool = False) -> list[View]:
+    """Queries, keys and values from one matrix or three, and if `gated` the gates of results."""
+    gate = ["attn_gate"] if gated else []
+    heads, cache = layer.hyper.count("attention.head_count"), _cache(layer)
+    if layer.has("attn_qkv"):
+        qkv, *gates = layer.linears(x, "attn_qkv", *gate)
+        widths = heads * cache.k_dim, cache.kv_heads * cache.k_dim, cache.kv_heads * cache.v_dim
+        inputs = [*split_rows(layer, "attn_qkv", qkv, *widths), *gates]
+    else:
+        inputs = layer.linears(x, "attn_q", "attn_k", "attn_v", *gate)
+    if gated:  # a narrower gate would be spread over the heads
+        split_rows(layer, "attn_gate", inputs[-1], heads * cache.v_dim)
+    return inputs
+
+
+def split_rows(layer: Layer, name: str, whole: View, *widths: int) -> list[View]:
+    """Split the product with tensor `name`, which must have exactly so many rows."""
+    if whole.width != sum(widths):
+        problem = f"has {whole.width} rows, not {sum(widths)}"
+        raise layer.graph.tensors.refuse(layer.name(name), problem)
+    return whole.split(*widths)
+
+
+def attend(
+    layer: Layer,
+    q: Input,
+    k: Input,
+    v: Input,
+    rope: Rope | None,
+    *,
+    scale: float | None = None,
+    window: int = 0,
+) -> View:
+    """Attention over a new cache, whose sizes the metadata gives."""
+    return layer.attention(q, k, v, layer.cache(_cache(layer, window)), rope, scale)
+
+
 def self_attention(
     layer: Layer,
     x: Input,
@@ -33,24 +89,11 @@ def self_attention(
     window: int = 0,
 ) -> None:
     """Grouped-query attention. Queries and keys are normalised if the file has norms for them."""
-    heads, k_dim = layer.hyper.count("attention.head_count"), head_dim(layer)
-    kv_heads = layer.hyper.count("attention.head_count_kv", heads)
-    v_dim = layer.hyper.count("attention.value_length", k_dim)
-    if layer.has("attn_qkv"):
-        q, k, v = layer.linear(x, "attn_qkv").split(
-            heads * k_dim, kv_heads * k_dim, kv_heads * v_dim
-        )
-    else:
-        q, k, v = layer.linears(x, "attn_q", "attn_k", "attn_v")
+    q, k, v = attention_inputs(layer, x)
     normed = layer.has("attn_q_norm")
-    mixed = layer.attention(
-        layer.norm(q, "attn_q_norm") if normed else q,
-        layer.norm(k, "attn_k_norm") if normed else k,
-        v,
-        layer.cache(Cache(kv_heads, k_dim, v_dim, window=window)),
-        rope,
-        scale,
-    )
+    queries = layer.norm(q, "attn_q_norm") if normed else q
+    keys = layer.norm(k, "attn_k_norm") if normed else k
+    mixed = attend(layer, queries, keys, v, rope, scale=scale, window=window)
     layer.linear(mixed, "attn_output", into)
 
 
@@ -65,8 +108,10 @@ def feed_forward(layer: Layer, x: Input, into: Output) -> None:
             layer.feed_forward(x, "_shexp", into=into)
 
 
-def deepseek_feed_forward(layer: Layer, x: Input, residual: View, *, sigmoid: bool) -> None:
-    """Dense, or experts weighted as the metadata says. `sigmoid` is for files that do not say."""
+def deepseek_feed_forward(
+    layer: Layer, x: Input, residual: View, *, sigmoid: bool, normalise: bool = False
+) -> None:
+    """Dense, or experts weighted as the metadata says. The flags are for files that do not say."""
     hyper = layer.hyper
     if not layer.has("ffn_gate_inp"):
         layer.feed_forward(x, into=onto(residual))
@@ -81,7 +126,7 @@ def deepseek_feed_forward(layer: Layer, x: Input, residual: View, *, sigmoid: bo
         x,
         layer.linear(x, "ffn_gate_inp"),
         sigmoid=gating == _SIGMOID_GATING if gating else sigmoid,
-        normalise=hyper.flag("expert_weights_norm"),
+        normalise=hyper.flag("expert_weights_norm", normalise),
         into=onto(residual, hyper.number("expert_weights_scale", 0.0) or 1.0),
     )
     if layer.has("ffn_up_shexp"):

@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3, and what is stored as them: GLM-4.7-Flash and Kimi K2.
+"""DeepSeek V2 and V3, and what is built like them: GLM-4.7-Flash, Kimi K2 and Mistral Small 4.
 
 Keys and values come from one small latent vector for each token, and all heads share the rotated
 end of their keys.
@@ -7,20 +7,15 @@ end of their keys.
 import math
 from dataclasses import replace
 
-from ..errors import UnsupportedError
-from .blocks import deepseek_feed_forward
+from .blocks import deepseek_feed_forward, stop_before_temperature
 from .graph import Graph
 from .layer import Layer, onto
 from .program import Cache, Output, Rope, View
-from .rope import rope
+from .rope import rope, yarn_factor
 
 
 def build(graph: Graph) -> None:
-    if graph.hyper.number("attention.temperature_scale", 0.0):
-        raise UnsupportedError(
-            f"{graph.file.paths[0]} scales its attention with the position, which orlop's "
-            "deepseek2 does not; use another model"
-        )
+    stop_before_temperature(graph)
     x = graph.embed()
     for layer in graph.layers():
         layer.linear(_attention(layer, x), "attn_output", onto(x))
@@ -74,5 +69,5 @@ def _rotation(layer: Layer, k_dim: int) -> tuple[Rope, float]:
     growth = hyper.number("rope.scaling.yarn_log_multiplier", 0.0)
     if not growth or hyper.text("rope.scaling.type", "") != "yarn":
         return rotation, k_dim**-0.5
-    sharpness = 1 + growth * math.log(max(hyper.number("rope.scaling.factor", 1.0), 1.0))
+    sharpness = 1 + growth * math.log(yarn_factor(hyper))
     return replace(rotation, scale=1.0), sharpness**2 * k_dim**-0.5

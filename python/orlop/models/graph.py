@@ -33,6 +33,7 @@ class Graph:
             raise self.hyper.refuse("block_count", f"is over the limit of {MAX_LAYERS}")
         self.layer_count -= self.hyper.optional_count("nextn_predict_layers")
         self._check_is_whole_model()
+        self.trained_context = self.hyper.count("context_length")
 
     def _check_is_whole_model(self) -> None:
         path, names = self.file.paths[0], self.file.tensors
@@ -90,7 +91,7 @@ class Graph:
             layers=self._layers,
             head=self.head.ops,
             logits=self._logits,
-            trained_context=self.hyper.count("context_length"),
+            trained_context=self.trained_context,
         )
 
     def _check_all_used(self) -> None:

@@ -58,9 +58,9 @@ class Layer:
     def output(self, into: Output | None, width: int) -> Output:
         return into or Output(self.graph.value(width))
 
-    def norm(self, x: View, name: str | None) -> Operand:
+    def norm(self, x: View, name: str | None, epsilon: float | None = None) -> Operand:
         """RMS normalisation, done by the operation that reads it. Attention does it per head."""
-        epsilon = self.hyper.number("attention.layer_norm_rms_epsilon")
+        epsilon = epsilon or self.hyper.number("attention.layer_norm_rms_epsilon")
         return Operand(x, Norm(self.floats(name) if name else None, epsilon))
 
     def projection(

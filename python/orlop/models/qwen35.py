@@ -1,32 +1,26 @@
 """Qwen3.5, dense or with experts: gated delta-net, with gated attention every few layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from .blocks import head_dim
 from .graph import Graph
 from .layer import Input, Layer, onto
-from .program import Cache, Output, View
-from .recurrent import delta_net
+from .program import Cache, Output
+from .recurrent import delta_net, unzip
 from .rope import rope
 
 
-def build(graph: Graph) -> None:
+def build(graph: Graph, *, recurrent: Callable[[Layer, Input, Output], None] = delta_net) -> None:
     x = graph.embed()
     for layer in graph.layers():
-        mix = delta_net if layer.has("ssm_out") else gated_attention
+        mix = recurrent if layer.has("ssm_out") else gated_attention
         mix(layer, layer.norm(x, "attn_norm"), onto(x))
         if layer.has("ffn_gate_inp"):
             gated_experts(layer, layer.norm(x, "post_attention_norm"), onto(x))
         else:
             layer.feed_forward(layer.norm(x, "post_attention_norm"), into=onto(x))
     graph.predict(x)
-
-
-def unzip(layer: Layer, x: View, run: int) -> list[View]:
-    """The even runs of `run` values side by side, and the odd ones."""
-    out = layer.graph.value(x.width)
-    layer.emit("conv", mode="unzip", input=x, run=run, out=out)
-    return out.split(x.width // 2, x.width // 2)
 
 
 def gated_attention(layer: Layer, x: Input, into: Output) -> None:
@@ -38,7 +32,7 @@ def gated_attention(layer: Layer, x: Input, into: Output) -> None:
         zipped, k, v = layer.linear(x, "attn_qkv").split(*widths)
     else:
         zipped, k, v = layer.linears(x, "attn_q", "attn_k", "attn_v")
-    q, gate = unzip(layer, zipped, dim)
+    q, gate = unzip(layer, zipped, dim).split(zipped.width // 2, zipped.width // 2)
     mixed = layer.attention(
         layer.norm(q, "attn_q_norm"),
         layer.norm(k, "attn_k_norm"),

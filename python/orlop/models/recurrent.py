@@ -1,5 +1,6 @@
 """Layers that carry a state of fixed size from token to token, in place of a KV cache."""
 
+from .blocks import split_rows
 from .layer import Input, Layer
 from .program import Activation, Output, View
 
@@ -23,22 +24,38 @@ def conv(
     return out.view
 
 
-def _sizes(layer: Layer) -> tuple[int, int, int]:
+def unzip(layer: Layer, x: View, run: int, out: View | None = None) -> View:
+    """The even runs of `run` values, followed by the odd ones."""
+    out = out or layer.graph.value(x.width)
+    layer.emit("conv", mode="unzip", input=x, run=run, out=out)
+    return out
+
+
+def sizes(layer: Layer) -> tuple[int, int, int]:
     """The number of heads, and the widths of all values and of all keys."""
     count = layer.hyper.count
     key_width = count("ssm.group_count") * count("ssm.state_size")
     return count("ssm.time_step_rank"), count("ssm.inner_size"), key_width
 
 
-def _cut(layer: Layer, name: str, whole: View, *widths: int) -> list[View]:
-    if whole.width != sum(widths):
-        problem = f"has {whole.width} rows, not {sum(widths)}"
-        raise layer.graph.tensors.refuse(layer.name(name), problem)
-    return whole.split(*widths)
+def recur(
+    layer: Layer,
+    op: str,
+    q: View,
+    k: View,
+    v: View,
+    step: View,
+    rates: dict[str, int] | None = None,
+    **more: object,
+) -> View:
+    """Emit `delta_net` or `scan`, with the fields that only it has in `more`.
 
-
-def recur(layer: Layer, op: str, q: View, k: View, v: View, step: View, **more: object) -> View:
-    """Emit `delta_net` or `scan`, with the fields that only it has in `more`."""
+    `rates` has weights to use as `step_bias` and `rate`, in place of the file's.
+    """
+    rates = rates or {
+        "step_bias": layer.floats("ssm_dt.bias", step.width),
+        "rate": layer.floats("ssm_a", step.width),
+    }
     key_dim = layer.hyper.count("ssm.state_size")
     out = layer.graph.value(v.width)
     recurrence = {
@@ -47,8 +64,7 @@ def recur(layer: Layer, op: str, q: View, k: View, v: View, step: View, **more: 
         "v": v,
         "key_dim": key_dim,
         "step": step,
-        "step_bias": layer.floats("ssm_dt.bias", step.width),
-        "rate": layer.floats("ssm_a", step.width),
+        **rates,
         "state": layer.state(v.width * key_dim),
         "out": out,
     }
@@ -58,7 +74,7 @@ def recur(layer: Layer, op: str, q: View, k: View, v: View, step: View, **more: 
 
 def delta_net(layer: Layer, x: Input, into: Output, *, gate: Activation = "silu") -> None:
     """Gated delta-net. Each pair of its input projections may be merged into one tensor."""
-    heads, inner, keys = _sizes(layer)
+    heads, inner, keys = sizes(layer)
     grouped = not layer.hyper.flag("ssm.v_head_reordered", True)
     if grouped and heads != layer.hyper.count("ssm.group_count"):
         raise layer.hyper.refuse("ssm.v_head_reordered", "is false, which orlop cannot compute")
@@ -73,12 +89,20 @@ def delta_net(layer: Layer, x: Input, into: Output, *, gate: Activation = "silu"
     qkv, z, strength, step = (
         view
         for name, whole in zip(widths, layer.linears(x, *widths), strict=True)
-        for view in _cut(layer, name, whole, *widths[name])
+        for view in split_rows(layer, name, whole, *widths[name])
     )
     taps = layer.hyper.count("ssm.conv_kernel")
     q, k, v = conv(layer, qkv, "ssm_conv1d", taps).split(keys, keys, inner)
     epsilon = layer.hyper.number("attention.layer_norm_rms_epsilon")
     mixed = recur(layer, "delta_net", q, k, v, step, strength=strength, epsilon=epsilon)
+    finish_delta_net(layer, mixed, z, into, gate)
+
+
+def finish_delta_net(
+    layer: Layer, mixed: View, z: View, into: Output, gate: Activation = "silu"
+) -> None:
+    """Normalise each head's result, gate it with `z`, and project it."""
+    heads, inner, _ = sizes(layer)
     normed = layer.norm(mixed, "ssm_norm")
     layer.map(normed, group=inner // heads, gate=z, activation=gate, into=Output(mixed))
     layer.linear(mixed, "ssm_out", into)
@@ -86,8 +110,9 @@ def delta_net(layer: Layer, x: Input, into: Output, *, gate: Activation = "silu"
 
 def mamba(layer: Layer, x: Input, into: Output) -> None:
     """Mamba-2, whose B and C are keys and queries."""
-    heads, inner, keys = _sizes(layer)
-    z, vkq, step = _cut(layer, "ssm_in", layer.linear(x, "ssm_in"), inner, inner + 2 * keys, heads)
+    heads, inner, keys = sizes(layer)
+    projected = layer.linear(x, "ssm_in")
+    z, vkq, step = split_rows(layer, "ssm_in", projected, inner, inner + 2 * keys, heads)
     taps = layer.hyper.count("ssm.conv_kernel")
     v, k, q = conv(layer, vkq, "ssm_conv1d", taps).split(inner, keys, keys)
     mixed = recur(layer, "scan", q, k, v, step, skip=layer.floats("ssm_d", heads), gate=z)

@@ -29,13 +29,36 @@ def rope(
     frequencies = base ** -(np.arange(0, dims, 2) / dims)
     scale = 1.0
     if scaled:
-        if "rope_freqs.weight" in tensors:
-            divisors = tensors.values("rope_freqs.weight", dims // 2)
+        if name := _factors(layer):
+            divisors = tensors.values(name, dims // 2)
             # A file that is only planned for may have holes where its values should be.
             frequencies /= np.where(divisors > 0, divisors, 1.0)
         stretch, scale = _scaling(hyper, dims, base)
         frequencies /= stretch
     return Rope(tensors.computed("rope frequencies", frequencies), halves, scale)
+
+
+def _factors(layer: Layer) -> str | None:
+    """The tensor of divisors for the frequencies, if the file has one.
+
+    LongRoPE has two. A key is rotated once, before its sequence's length is known, so a model that
+    may outgrow its original context always takes the long one.
+    """
+    graph, hyper = layer.graph, layer.hyper
+    long, short = "rope_factors_long.weight", "rope_factors_short.weight"
+    if long not in graph.tensors:
+        if hyper.text("rope.scaling.type", "") == "longrope":
+            raise graph.tensors.refuse(long, "is missing, which longrope scaling needs")
+        return "rope_freqs.weight" if "rope_freqs.weight" in graph.tensors else None
+    graph.tensors.unused -= {long, short}
+    original = hyper.count("rope.scaling.original_context_length")
+    return long if graph.trained_context > original else short
+
+
+def yarn_factor(hyper: Hyper) -> float:
+    """How many times YaRN stretches the context: 1 without it."""
+    is_yarn = hyper.text("rope.scaling.type", "") == "yarn"
+    return max(hyper.number("rope.scaling.factor", 1.0), 1.0) if is_yarn else 1.0
 
 
 def _scaling(hyper: Hyper, dims: int, base: float) -> tuple[NDArray[np.float64] | float, float]:
@@ -45,7 +68,7 @@ def _scaling(hyper: Hyper, dims: int, base: float) -> tuple[NDArray[np.float64] 
     scale = hyper.number("rope.scaling.attn_factor", 1.0)
     if kind == "none":
         return 1.0, scale
-    if kind == "linear":
+    if kind in ("linear", "longrope"):
         return factor, scale
     if kind != "yarn":
         raise UnsupportedError(f"rope scaling {kind!r:.40} is not supported; use another model")

@@ -35,6 +35,16 @@ def _cased(number: str, ending: str = "") -> str:
     return "|".join((words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
 
 
+_KIMI_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_KIMI_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_KIMI = (
+    r"[\p{Han}]+",
+    f"{_LEAD}{_KIMI_UPPER}*{_KIMI_LOWER}+{_CONTRACTION}?",
+    f"{_LEAD}{_KIMI_UPPER}+{_KIMI_LOWER}*{_CONTRACTION}?",
+    _DIGITS,
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+    _SPACES,
+)
 _DEEPSEEK_V3 = (
     _DIGITS,
     "[\u4e00-\u9fa5\u3040-\u30ff]+",
@@ -67,6 +77,7 @@ _FAMILIES = {
     "qwen35": PreTokenizer((_gpt4(_DIGIT, marks=True),)),
     "tekken pixtral": PreTokenizer((_cased(_DIGIT),), whole_words=True, add_bos=True),
     "gpt-4o llama4 minimax-m2 kanana2": PreTokenizer((_cased(_DIGITS, _CONTRACTION + "?"),)),
+    "kimi-k2": PreTokenizer(("|".join(_KIMI),), whole_words=True),
     "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),
     "deepseek-coder": (
         PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HAN_AND_HANGUL, _DIGIT))

@@ -17,6 +17,7 @@ ARCHITECTURES = {
     "Qwen3ForCausalLM": "qwen3",
     "Qwen3MoeForCausalLM": "qwen3moe",
     "GraniteMoeForCausalLM": "granitemoe",
+    "SmolLM3ForCausalLM": "smollm3",
 }
 _GRANITE_SCALES = {
     "attention_multiplier": "attention.scale",
@@ -74,6 +75,8 @@ class Config:
         if self.architecture.endswith("moe"):
             self.experts = _size(given.get("num_local_experts") or given["num_experts"])
             self.expert_width = _size(given.get("moe_intermediate_size", self.ffn_width))
+        if self.architecture == "smollm3":
+            self._check_smollm3()
         if self.vocabulary > 1 << 21 or self.head_size > 1 << 12 or self.head_size % 2:
             raise ValueError("its vocab_size or head_dim is impossible")
 
@@ -83,6 +86,17 @@ class Config:
         self.metadata = self._metadata() | self._rope_metadata()
         """Keys without the architecture's prefix."""
         self.rope_factors = self._llama3_factors() if self._rope_kind == "llama3" else None
+
+    def _check_smollm3(self) -> None:
+        """llama.cpp would run any other arrangement of layers as if it were the published one."""
+        given = self._given
+        rotating = given.get("no_rope_layers", ())
+        if given.get("no_rope_layer_interval", 4) != 4 or any(
+            bool(rotates) != ((layer + 1) % 4 > 0) for layer, rotates in enumerate(rotating)
+        ):
+            raise _unsupported("of a SmolLM3 whose no_rope_layers are not every fourth layer")
+        if given.get("use_sliding_window") or "sliding_attention" in given.get("layer_types", ()):
+            raise _unsupported("of a SmolLM3 with a sliding window")
 
     def _metadata(self) -> Metadata:
         given = self._given
