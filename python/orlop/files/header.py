@@ -9,7 +9,7 @@ import math
 import os
 import stat
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -51,6 +51,13 @@ class TensorInfo:
     offset: int
     """Bytes from the start of that file."""
     nbytes: int
+    stamp: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    """Of that file when its header was read. The offset holds only while that stays the same."""
+
+
+def stamp(facts: os.stat_result) -> tuple[int, ...]:
+    """It changes whenever a file is written to or replaced."""
+    return facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
 
 class Header(NamedTuple):
@@ -110,7 +117,8 @@ class _Parser:
         self.path = path
         self.file = file
         self.left = allowance
-        self.size_bytes = os.fstat(file.fileno()).st_size
+        facts = os.fstat(file.fileno())
+        self.size_bytes, self.stamp = facts.st_size, stamp(facts)
         self.data = bytearray(file.read(_FIRST_READ_BYTES))
         self.position = 4
 
@@ -255,6 +263,6 @@ class _Parser:
                 "finish the download, or download it again"
             )
         return [
-            TensorInfo(name, kind, shape, file_index, start + offset, nbytes)
+            TensorInfo(name, kind, shape, file_index, start + offset, nbytes, self.stamp)
             for offset, nbytes, name, kind, shape in entries
         ]

@@ -8,6 +8,7 @@ from typing import Any, Self
 from .. import models
 from ..errors import UsageError
 from ..files import ModelFile, open_model
+from ..files.identity import check_unchanged
 from ..files.locate import locate
 from ..files.remote import Remote
 from ..progress import Progress, silent
@@ -24,6 +25,7 @@ class Model:
     file: ModelFile
     dry_run: DryRun
     drafter: DryRun | None = None
+    drafter_file: ModelFile | None = None
     nextn: models.Nextn | None = None
     """What `drafter` runs, if that is the model's own block."""
 
@@ -46,12 +48,16 @@ class Model:
             file = open_model(found)
         return cls(file, DryRun(models.build(file)))
 
+    def check_unchanged(self) -> None:
+        for file in filter(None, (self.file, self.drafter_file)):
+            check_unchanged(file)
+
     def with_drafter(self, drafting: Drafting, progress: Progress = silent, **how: Any) -> Self:
         """`how` is for `open`."""
         if drafting.model is not None:
             other = self.open(drafting.model, progress, **how)
             check_vocabularies(self.file, other.file)
-            return replace(self, drafter=other.dry_run)
+            return replace(self, drafter=other.dry_run, drafter_file=other.file)
         if drafting.nextn and (nextn := models.build_nextn(self.file)):
             return replace(self, drafter=DryRun(nextn.program), nextn=nextn)
         if drafting.nextn:

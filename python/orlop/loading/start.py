@@ -51,14 +51,19 @@ def _start(model: Model, job: Job, layout: Layout, progress: Progress) -> _core.
         # An emulated rig may have more cores than the machine that plays it.
         settings = replace(settings, threads=min(settings.threads, host.cores()))
     stages = [part.stage for part in layout.parts]
+    model.check_unchanged()
     loaded = runtime.start(model.dry_run, settings, stages, compiler.compile_units, progress)
-    if model.drafter is not None and (drafter := layout.drafter) is not None:
-        settings, stages = replace(drafter.settings, threads=settings.threads), [drafter.part.stage]
-        try:
+    try:
+        if model.drafter is not None and (drafter := layout.drafter) is not None:
+            settings, stages = (
+                replace(drafter.settings, threads=settings.threads),
+                [drafter.part.stage],
+            )
             runtime.start(model.drafter, settings, stages, compiler.compile_units, progress, loaded)
-        except BaseException:
-            loaded.close()
-            raise
+        model.check_unchanged()
+    except BaseException:
+        loaded.close()
+        raise
     return loaded
 
 
