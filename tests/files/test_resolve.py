@@ -4,12 +4,14 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from files.builders import write_folder, write_gguf
 from files.local_hub import COMMIT, disconnect, serving
 from orlop.errors import DownloadError, FileError, UnsupportedError
 from orlop.files import open_model, resolve
 from orlop.files.choice import choose
+from orlop.files.inventory import cached_models
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -136,8 +138,24 @@ def test_another_cached_quant_serves_only_when_the_hub_is_away(hub):
         resolve("user/repo:F16")
 
 
-def test_safetensors_are_imported_once_and_again_without_the_hub(hub):
+def test_an_import_leaves_one_copy_even_after_an_interruption(hub, tmp_path):
+    def interrupt(activity, *_):
+        if activity.startswith("Importing"):
+            raise KeyboardInterrupt
+
     write_folder(hub.folder, "Qwen3Moe", shards=2)
+    with pytest.raises(KeyboardInterrupt):
+        resolve("user/repo", progress=interrupt)
+    assert [(model.name, model.kind) for model in cached_models()] == [("user/repo", "unfinished")]
+    resolve("user/repo")
+    assert [(model.name, model.kind) for model in cached_models()] == [("user/repo", "import")]
+    assert not list((tmp_path / "hub").rglob("*.safetensors"))
+
+
+def test_weights_of_other_programs_are_kept_and_imported_again_without_the_hub(hub):
+    write_folder(hub.folder, "Qwen3Moe", shards=2)
+    for weights in hub.folder.glob("*.safetensors"):
+        hf_hub_download("user/repo", weights.name, revision=COMMIT)
     path = resolve("user/repo")
     hub.requests.clear()
     assert resolve("user/repo") == path

@@ -10,7 +10,7 @@ import typer
 
 from ..errors import Error, printable
 from ..interrupts import INTERRUPTED
-from . import bench, doctor, plan, probe, run, serve
+from . import bench, cache, doctor, plan, probe, run, serve
 from .options import with_groups
 from .terminal import show_notices
 
@@ -21,8 +21,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (run.run, plan.plan, probe.probe, bench.bench, doctor.doctor):
+for command in (
+    run.run,
+    plan.plan,
+    probe.probe,
+    bench.bench,
+    doctor.doctor,
+    cache.pull,
+    cache.rm,
+):
     app.command()(with_groups(command))
+app.command("list")(cache.list_models)
 serve.register(app)
 
 

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orlop.errors import DownloadError
 from orlop.files.atomic import NO_ROOM
 from orlop.files.choice import PREFERRED_QUANTS, choose, may_be_companion, models_among, quant_of
 from orlop.files.model import part_names
 from orlop.progress import Progress
+
+if TYPE_CHECKING:
+    from huggingface_hub import CachedRepoInfo
 
 LIST_TIMEOUT_S = 20
 
@@ -136,16 +140,33 @@ class Repository:
             raise DownloadError(f"cannot download {self.name}: {cause}; {remedy}") from error
 
 
-def snapshots(name: str) -> Iterator[tuple[Path, list[str]]]:
-    """Yield the cached revisions of a repository, newest first, each with its files."""
+def cached_repositories() -> list["CachedRepoInfo"]:
     from huggingface_hub import constants, errors, scan_cache_dir
 
     with suppress(errors.CacheNotFound):
-        repos = scan_cache_dir(constants.HF_HUB_CACHE).repos
-        revisions = (each for r in repos if r.cache_id == f"model/{name}" for each in r.revisions)
-        for revision in sorted(revisions, key=lambda each: each.last_modified, reverse=True):
-            folder = revision.snapshot_path
-            yield folder, [file.file_path.relative_to(folder).as_posix() for file in revision.files]
+        return [r for r in scan_cache_dir(constants.HF_HUB_CACHE).repos if r.repo_type == "model"]
+    return []
+
+
+def snapshots(name: str) -> list[tuple[Path, list[str]]]:
+    return next((snapshots_of(repo) for repo in cached_repositories() if repo.repo_id == name), [])
+
+
+def snapshots_of(repo: "CachedRepoInfo") -> list[tuple[Path, list[str]]]:
+    """The cached revisions, newest first, each with its files."""
+    return [
+        (at.snapshot_path, [f.file_path.relative_to(at.snapshot_path).as_posix() for f in at.files])
+        for at in sorted(repo.revisions, key=lambda revision: revision.last_modified, reverse=True)
+    ]
+
+
+def delete(paths: list[Path]) -> None:
+    """Remove files from the cache, with any blobs that nothing else links to."""
+    from huggingface_hub import constants, scan_cache_dir
+
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
+    files = (file for repo in cache.repos for at in repo.revisions for file in at.files)
+    cache.delete_files(*(file for file in files if file.file_path in paths)).execute()
 
 
 def _has_safetensors(files: list[str]) -> bool:

@@ -1,25 +1,17 @@
 """Turns what the user typed as MODEL into a GGUF file on this machine."""
 
-import hashlib
-import logging
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from orlop.errors import FileError, UsageError
-from orlop.files import hub
-from orlop.files.cache import build_once, cache_dir
+from orlop.files import hub, imports
 from orlop.files.choice import models_among
 from orlop.files.header import missing_file
 from orlop.files.remote import Remote
 from orlop.progress import Progress, silent
 
-log = logging.getLogger("orlop")
-
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-IMPORT_FORMAT = 1
-"""Part of the name of each imported file. Raise it when the importer's output changes."""
 
 _REPOSITORY = re.compile(
     r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?"
@@ -60,7 +52,7 @@ def locate(
             return _from_folder(path, progress)
         if os.path.exists(path):
             if path.suffix == ".safetensors" and path.with_name("config.json").exists():
-                return _import_folder(path.parent, progress)
+                return imports.import_folder(path.parent, progress)
             return path
     if not match or os.path.islink(path):
         raise missing_file(path)
@@ -72,35 +64,23 @@ def locate(
                 f"{path} does not exist; check the path, or write hf.co/{model} for the repository"
             )
     repository = hub.Repository(match["repo"], hf_token, offline, progress)
-    return _from_repository(repository, match["quant"], hf_file, progress)
+    return _from_repository(repository, match["quant"], hf_file)
 
 
 def _from_repository(
-    repository: hub.Repository, quant: str | None, file: str | None, progress: Progress
+    repository: hub.Repository, quant: str | None, file: str | None
 ) -> Path | Remote:
-    imported = _import_path(repository.name.replace("/", "--"))
+    imported = imports.of_repository(repository.name)
     if not quant and not file and os.path.exists(imported):
         return imported
     if found := repository.gguf(quant, file):
         return found if isinstance(found, Path) else Remote(repository, found)
-    log.warning(f"{repository.name} has no GGUF file, so its weights are fetched and converted.")
-
-    from orlop.files import importer
-
-    def write(target: Path) -> None:
-        folder = repository.fetch(["config.json"])
-        importer.check_config(folder)
-        repository.fetch([name for name in importer.SMALL_FILES if name in repository.files])
-        plan = importer.Import(folder, repository.name.partition("/")[2])
-        repository.fetch(importer.weight_files(folder))
-        plan.write(target, progress)
-
-    return build_once(imported, write)
+    return imports.import_repository(repository)
 
 
 def _from_folder(folder: Path, progress: Progress) -> Path:
     if (folder / "config.json").exists() and any(folder.glob("*.safetensors")):
-        return _import_folder(folder, progress)
+        return imports.import_folder(folder, progress)
     if (folder / "adapter_config.json").exists():
         raise FileError(f"{folder} is a LoRA adapter; merge it into its base model and name that")
     models = models_among(path.name for path in folder.glob("*.gguf"))
@@ -111,33 +91,3 @@ def _from_folder(folder: Path, progress: Progress) -> Path:
     raise FileError(
         f"{folder} holds no .gguf file and no safetensors with a config.json; name the model's file"
     )
-
-
-def _import_folder(folder: Path, progress: Progress) -> Path:
-    from orlop.files import importer
-
-    folder = folder.resolve()
-    # A snapshot in the Hugging Face cache is named by its hash.
-    name = folder.parents[1].name.split("--")[-1] if folder.match("snapshots/*") else folder.name
-    facts = {path.name: path.stat() for path in importer.source_files(folder)}
-    stamps = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in facts.items()]
-    place = _digest(str(folder))
-    imported = _import_path(f"{name[:48]}-{place}-{_digest(stamps)}")
-
-    def write(target: Path) -> None:
-        plan = importer.Import(folder, name)
-        # Nothing leads to an earlier import of this folder any more, and its space may be needed.
-        for earlier in imported.parent.glob(f"*-{place}-*.gguf"):
-            with suppress(OSError):
-                earlier.unlink()
-        plan.write(target, progress)
-
-    return build_once(imported, write)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
-
-
-def _import_path(name: str) -> Path:
-    return cache_dir() / "models" / f"v{IMPORT_FORMAT}" / f"{name}.gguf"
