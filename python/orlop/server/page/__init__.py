@@ -14,8 +14,8 @@ def _document() -> tuple[str, str]:
     folder = resources.files(__name__)
     html = folder.joinpath("index.html").read_text("utf-8")
     policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
-    for tag, name in (("style", "page.css"), ("script", "page.js")):
-        text = folder.joinpath(name).read_text("utf-8")
+    for tag, names in (("style", ["page.css"]), ("script", ["markdown.js", "page.js"])):
+        text = "".join(folder.joinpath(name).read_text("utf-8") for name in names)
         html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
         digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
         policy += f"; {tag}-src 'sha256-{digest}'"

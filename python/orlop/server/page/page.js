@@ -1,4 +1,3 @@
-"use strict";
 // Whatever comes from the server enters the page as a text node, and never as HTML.
 
 const REFRESH_MS = 1000;
@@ -9,13 +8,6 @@ const base = location.pathname.replace(/\/+$/, "");
 const byId = (id) => document.getElementById(id);
 let conversation = [];
 let reply = null;
-
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  node.append(...children);
-  return node;
-}
 
 const row = (...cells) => element("tr", "", ...cells.map((cell) => element("td", "", cell)));
 const count = (value, digits = 0) => value.toLocaleString("en", { maximumFractionDigits: digits });
@@ -102,6 +94,14 @@ async function answer(text) {
   thinking.hidden = true;
   log.append(element("div", "turn user", text), element("div", "turn", thinking, content, note));
   log.scrollTop = log.scrollHeight;
+  let written = "";
+  let frame = 0;
+  const draw = () => {
+    const following = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
+    showMarkdown(content, written);
+    if (following) log.scrollTop = log.scrollHeight;
+    frame = 0;
+  };
   const earlier = conversation;
   const asked = { role: "user", content: text };
   const body = JSON.stringify({ messages: [...earlier, asked], stream: true, return_progress: true });
@@ -109,29 +109,33 @@ async function answer(text) {
     const response = await call("/v1/chat/completions", { method: "POST", body, signal: reply.signal });
     for await (const chunk of chunks(response)) {
       if (chunk.error) throw new Error(chunk.error.message);
-      const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
       const [{ delta, finish_reason }] = chunk.choices;
       const progress = chunk.prompt_progress;
       if (delta.reasoning_content) {
         thought.append(delta.reasoning_content);
         thinking.hidden = false;
       }
-      if (delta.content) content.append(delta.content);
+      written += delta.content ?? "";
       if (progress) note.textContent = `Reading: ${count(progress.processed)} of ${count(progress.total)} tokens`;
       else if (chunk.timings) note.textContent = summary(chunk.timings, finish_reason);
       else if (!delta.role) note.textContent = "";
-      if (following) log.scrollTop = log.scrollHeight;
+      frame ||= requestAnimationFrame(draw);
     }
   } catch (error) {
     const stopped = error.name === "AbortError";
     note.textContent = stopped ? "Stopped" : error.message;
     note.classList.toggle("failed", !stopped);
   }
-  if (content.textContent) {
-    earlier.push(asked, { role: "assistant", content: content.textContent, reasoning_content: thought.textContent });
-  }
+  if (written) earlier.push(asked, { role: "assistant", content: written, reasoning_content: thought.textContent });
 }
 
+byId("log").addEventListener("click", ({ target }) => {
+  if (!target.matches(".copy")) return;
+  const code = target.closest("figure").querySelector("code");
+  // A page that came over plain HTTP from another machine has no clipboard, but can still select.
+  getSelection().selectAllChildren(code);
+  navigator.clipboard?.writeText(code.textContent).catch(() => {});
+});
 byId("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
   const text = byId("text").value.trim();
