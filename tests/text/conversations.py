@@ -59,8 +59,8 @@ def result(id, content):
     return said("tool", content, tool_call_id=id)
 
 
-def read(parser, pieces):
-    return collect([event for piece in pieces for event in parser.push(piece)] + parser.finish())
+def read(parser, pieces, cut=None):
+    return collect([event for piece in pieces for event in parser.push(piece)] + parser.finish(cut))
 
 
 def calls_of(reply):

@@ -5,25 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orlop.text import formats
 from orlop.text.events import ArgumentsDelta, CallStart, ContentDelta, Reply, ToolCall
-from orlop.text.formats import ANALYSIS, HARMONY, THINK
-from orlop.text.parser import ReplyParser
-from text.conversations import ARGUMENTS, SCHEMAS, calls_of, read
-
-FORMATS = {format.name: format for format in (*formats.CALL_FORMATS, HARMONY)}
-REASONING = {"harmony": ANALYSIS, "gemma4": formats.REASONING_FORMATS[1]}
-every_format = pytest.mark.parametrize("name", FORMATS)
-
-
-def parser(name, tools=SCHEMAS, **options):
-    return ReplyParser(FORMATS[name], tools, REASONING.get(name, THINK), **options)
-
-
-def parse(name, text, **options):
-    whole = read(parser(name, **options), [text])
-    assert read(parser(name, **options), text) == whole
-    return whole
+from orlop.text.formats import THINK
+from text.conversations import ARGUMENTS, calls_of, read
+from text.replies import FORMATS, REASONING, every_format, parse, parser, reply_with
 
 
 def fragments(name):
@@ -36,14 +21,14 @@ def fragments(name):
 
 @every_format
 @settings(max_examples=40, deadline=None)
-@given(data=st.data(), hold=st.booleans())
-def test_damaged_text_reads_the_same_however_it_is_divided(name, data, hold):
+@given(data=st.data(), hold=st.booleans(), cut=st.none() | st.booleans())
+def test_damaged_text_reads_the_same_however_it_is_divided(name, data, hold, cut):
     words = fragments(name)
     edits = st.tuples(st.integers(0, len(words) - 1), st.sampled_from(words) | st.text(max_size=2))
     for at, word in data.draw(st.lists(edits, max_size=4)):
         words[at] = word
     text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=5)) + words)
-    reply = parse(name, text[: data.draw(st.integers(0, 2 * len(text)))], hold_calls=hold)
+    reply = parse(name, text[: data.draw(st.integers(0, 2 * len(text)))], cut, hold_calls=hold)
     assert all(isinstance(arguments, dict) for _, arguments in calls_of(reply))
 
 
@@ -61,13 +46,13 @@ VALUES = st.recursive(
 def test_a_written_call_reads_back(name, path, lines, count):
     calls = [("edit", {"lines": lines, "path": path, "count": count}), ("ping", {})]
     calls = calls[: 1 + FORMATS[name].parallel]
-    reply = parse(name, FORMATS[name].write(calls))
+    reply = parse(name, reply_with(name, calls))
     assert (calls_of(reply), reply.content) == (calls, "")
 
 
 @every_format
 def test_a_cut_call_is_never_reported_as_whole(name):
-    text = FORMATS[name].write([("edit", ARGUMENTS)])
+    text = reply_with(name, [("edit", ARGUMENTS)])
     for end in range(len(text)):
         reply = read(parser(name, hold_calls=True), [text[:end]])
         assert calls_of(reply) in ([], [("edit", ARGUMENTS)])
@@ -76,11 +61,12 @@ def test_a_cut_call_is_never_reported_as_whole(name):
 
 
 @every_format
-def test_a_string_argument_streams(name):
-    text = FORMATS[name].write([("edit", {"path": "abcdef"})])
-    events = parser(name).push(text[: text.index("def")])
+def test_a_long_argument_streams(name):
+    text, reader = reply_with(name, [("edit", {"path": "abc" * 100 + "def"})]), parser(name)
+    events = reader.push(text[: text.index("def")])
     assert events[0] == CallStart(0, "edit")
-    assert "".join(e.text for e in events if isinstance(e, ArgumentsDelta)) == '{"path": "abc'
+    assert "".join(event.text for event in events[1:]) == '{"path": "' + "abc" * 100
+    assert reader.push("de") == [ArgumentsDelta(0, "de")]
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4", "harmony"])
@@ -156,6 +142,8 @@ def test_slips_in_json_are_mended(written, meant):
         ({"type": "array"}, "['a', None]", ["a", None]),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
         ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "none", "none"),
+        ({"type": ["string", "number"]}, "1.10", "1.10"),
         ({"$ref": "#/$defs/word"}, "1", "1"),
         ({}, "1.5", 1.5),
         ({}, "NaN", "NaN"),
@@ -184,10 +172,13 @@ def test_whole_arguments_can_be_sent_as_json_in_utf8(layout):
     assert calls('{"a": 1e999}') == calls(json.dumps('{"a":' * 200 + "1" + "}" * 200)) == []
 
 
-def test_a_malformed_call_is_text_if_none_of_it_was_sent():
-    text = '<tool_call>{"name": "edit", "arguments": {"a": 1 2}}</tool_call>'
-    assert parse("hermes", text, hold_calls=True) == Reply("", text)
-    assert parse("hermes", text).calls == [ToolCall("edit", '{"a": 1', complete=False)]
+def test_a_malformed_call_is_text_even_if_some_of_it_was_sent():
+    text = '<tool_call>{"name": "edit", "arguments": {"a": "%s" 2}}</tool_call>'
+    short, long = text % "b", text % ("b" * 200)
+    assert parse("hermes", short) == Reply("", short)
+    assert parse("hermes", long, hold_calls=True) == Reply("", long)
+    sent = ToolCall("edit", '{"a": "' + "b" * 200 + '"', complete=False)
+    assert parse("hermes", long + CALL, one_call=True) == Reply("", long, [sent, *PING])
 
 
 def test_options():

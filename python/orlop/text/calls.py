@@ -1,33 +1,44 @@
 """Reads tool calls in any `CallFormat`."""
 
 import json
-import os.path
 import re
 from collections.abc import Mapping
 
 from orlop.text.events import EventWriter
-from orlop.text.formats import CallFormat, Parameter, first_word, to_json
+from orlop.text.formats import CallFormat, first_word
 from orlop.text.scanner import SPACES, Scanner, Step
-from orlop.text.schemas import Schema, properties, types_of
-from orlop.text.values import copy_value, escaping, read_key, strict_json, typed
+from orlop.text.schemas import Schema
+from orlop.text.tagged import TaggedReader
+from orlop.text.tool_schemas import Parameters
+from orlop.text.values import copy_value, read_key, strict_json
 
-_NAME = re.compile(r'[^\s<>{}\[\]"]*')
-_KEY = re.compile(r'[^<>"\n]*')
-_ARGUMENT_KEYS = ('"arguments"', '"parameters"')
+_NAME = re.compile(r"""[^\s<>{}\[\]()"']*""")
+_ARGUMENT_KEYS = ('"arguments"', '"parameters"', '"args"')
 
 
 class CallReader:
-    """`tools` maps each offered name to the schema of its arguments."""
+    """`tools` maps each offered name to the schema of its arguments.
+
+    With `eager`, a call's closing tags end it at once, with no wait for what follows them.
+    """
 
     def __init__(
-        self, scanner: Scanner, out: EventWriter, format: CallFormat, tools: Mapping[str, Schema]
+        self,
+        scanner: Scanner,
+        out: EventWriter,
+        format: CallFormat,
+        tools: Mapping[str, Schema],
+        eager: bool = False,
     ) -> None:
         self._scanner, self._out, self._format, self._tools = scanner, out, format, tools
+        self._eager = eager
+        self._start = 0
+        """Where the text starts that is not yet part of a whole call."""
 
     def read(self, marker: str) -> Step[str]:
         """Read the calls that start at `marker`, and return the text that proved to be none."""
         scanner, format = self._scanner, self._format
-        scanner.record()
+        self._start = scanner.position
         doubtful = marker != format.trigger or not marker
         if format.arguments_key:
             yield from scanner.take(marker)
@@ -38,16 +49,27 @@ class CallReader:
 
     def read_json(self, name: str) -> Step[str]:
         """Read the arguments of a call whose name has been read, and return what `read` does."""
-        self._scanner.record()
+        self._start = self._scanner.position
         return self._leftover((yield from self._json_call(name)))
 
+    def tool(self, name: object, doubtful: bool = False) -> str:
+        """Return the tool that a name means, or "". A `doubtful` call needs an offered tool."""
+        if not isinstance(name, str):
+            return ""
+        bare = name.strip().removeprefix("functions.")
+        meant = (name, bare, re.sub(r"(:\d+|\W*(json|commentary))$", "", bare))
+        unknown = bare if not doubtful and bare.isprintable() else ""
+        return next((name for name in meant if name in self._tools), unknown)
+
     def _leftover(self, whole: bool) -> str:
-        text = self._scanner.recorded()
-        return "" if whole or self._out.break_call(cut=self._scanner.exhausted) else text
+        scanner = self._scanner
+        if whole or self._out.break_call(cut=scanner.exhausted and scanner.cut is not False):
+            return ""
+        return scanner.since(self._start)
 
     def _end_call(self) -> None:
         self._out.end_call()
-        self._scanner.record()
+        self._start = self._scanner.position
 
     def _objects(self, doubtful: bool) -> Step[bool]:
         """Models mix up one object, several and a list, so each is read in every format."""
@@ -67,37 +89,42 @@ class CallReader:
         scanner, out = self._scanner, self._out
         if not (yield from scanner.expect("{")):
             return False
-        named, arguments = False, None
+        name, arguments, others = "", None, {}
         while not (closed := (yield from scanner.expect("}"))):
             key = yield from read_key(scanner)
             if key is None or (doubtful and key not in ('"name"', '"type"', *_ARGUMENT_KEYS)):
                 break
             yield from scanner.span(SPACES)
             wanted = key in _ARGUMENT_KEYS and arguments is None
-            streams = wanted and named and (yield from scanner.peek()) == "{"
+            streams = wanted and name and (yield from scanner.peek()) == "{"
             parts: list[str] = []
             if not (yield from copy_value(scanner, out.arguments if streams else parts.append)):
                 break
             if wanted:
                 if (arguments := "" if streams else _object_text("".join(parts))) is None:
                     break
-            elif key == '"name"' and not named:
-                name = json.loads("".join(parts))
-                if not (named := isinstance(name, str) and self._accepts(name, doubtful)):
+            elif key == '"name"' and not name:
+                if not (name := self.tool(json.loads("".join(parts)), doubtful)):
                     break
                 out.start_call(name)
+            else:
+                others[key] = "".join(parts)
             if not (yield from scanner.expect(",")):
                 closed = yield from scanner.expect("}")
                 break
         # Whole arguments make a whole call, even if the brace after them is missing.
-        if not named or (arguments is None and not closed):
+        if not name or (arguments is None and not closed):
             return False
-        out.arguments("{}" if arguments is None else arguments)
+        listed = Parameters(self._tools.get(name, {})).listed
+        if arguments is None:
+            # The arguments were written beside the name.
+            ours = (key for key in others if key not in ('"id"', '"type"') or key[1:-1] in listed)
+            arguments = "{" + ", ".join(f"{key}: {others[key]}" for key in ours) + "}"
+        elif any(json.loads(key) in listed for key in others.keys() - {'"id"', '"type"'}):
+            return False
+        out.arguments(arguments)
         self._end_call()
         return True
-
-    def _accepts(self, name: str, doubtful: bool) -> bool:
-        return name in self._tools or bool(name and not doubtful and name.isprintable())
 
     def _named_calls(self, doubtful: bool) -> Step[bool]:
         scanner, format = self._scanner, self._format
@@ -112,92 +139,37 @@ class CallReader:
 
     def _named_call(self, doubtful: bool) -> Step[bool]:
         scanner, format = self._scanner, self._format
-        if not (yield from scanner.expect(format.short_open if doubtful else format.open)):
+        opener = format.short_open if doubtful else format.open
+        if not (yield from scanner.expect(opener.removesuffix('"'))):
             return False
         yield from scanner.span(SPACES)
-        name = yield from scanner.span(_NAME)
+        quote = yield from scanner.take('"', "'")
+        name = self.tool((yield from scanner.span(_NAME)), doubtful)
+        yield from scanner.take(quote)
         if (yield from scanner.take(format.id_open)):
             yield from scanner.span(_NAME)
-        if not self._accepts(name, doubtful) or not (yield from scanner.expect(format.named)):
+        if not name or not (yield from scanner.expect(format.named.removeprefix('"'))):
             return False
         if format.parameter:
-            return (yield from self._tagged_call(name, format.parameter))
-        if whole := (yield from self._json_call(name)):
-            yield from scanner.expect(format.close)
+            reader = TaggedReader(scanner, self._out, format, self._tools, name, self._eager)
+            if whole := (yield from reader.read()):
+                self._end_call()
+        else:
+            whole = yield from self._json_call(name)
+        for word in format.close.split() if whole else ():
+            yield from scanner.expect(word)
         return whole
 
     def _json_call(self, name: str) -> Step[bool]:
-        yield from self._scanner.span(SPACES)
-        if (yield from self._scanner.peek()) != "{":
+        scanner, quote = self._scanner, self._format.quote
+        yield from scanner.span(SPACES)
+        if not (yield from scanner.ahead("{", "(" * bool(quote))):
             return False
         self._out.start_call(name)
-        if whole := (yield from copy_value(self._scanner, self._out.arguments, self._format.quote)):
+        is_text = Parameters(self._tools.get(name, {})).is_text if quote else None
+        if whole := (yield from copy_value(scanner, self._out.arguments, quote, is_text)):
             self._end_call()
         return whole
-
-    def _tagged_call(self, name: str, tags: Parameter) -> Step[bool]:
-        scanner, out, close = self._scanner, self._out, self._format.close
-        follows = first_word(tags.open), first_word(close)
-        yield from scanner.span(SPACES)
-        if not (marker := (yield from scanner.ahead(*follows))):
-            return False
-        out.start_call(name)
-        out.arguments("{")
-        schema, comma = self._tools.get(name, {}), ""
-        while marker == follows[0]:
-            if not (yield from scanner.expect(tags.open)):
-                return False
-            key = (yield from scanner.span(_KEY)).strip()
-            types = yield from self._value_types(tags, schema, key)
-            if types is None:
-                return False
-            out.arguments(f"{comma}{to_json(key)}: ")
-            marker, comma = (yield from self._tagged_value(tags, types, follows)), ", "
-        if marker:
-            out.arguments("}")
-            self._end_call()
-            yield from scanner.expect(close)
-        return bool(marker)
-
-    def _value_types(self, tags: Parameter, schema: Schema, key: str) -> Step[set[str] | None]:
-        """Read from a key to its value."""
-        scanner = self._scanner
-        if tags.json_middle:
-            shared = os.path.commonprefix([tags.middle, tags.json_middle])  # noqa: RUF071
-            text, other = tags.middle[len(shared) :], tags.json_middle[len(shared) :]
-            found = (yield from scanner.expect(shared)) and (yield from scanner.take(text, other))
-            return ({"string"} if found == text else set()) if found else None
-        if not (yield from scanner.expect(tags.middle)):
-            return None
-        yield from scanner.take("\n" * tags.middle.endswith("\n"))
-        return types_of(properties(schema).get(key), schema)
-
-    def _tagged_value(
-        self, tags: Parameter, types: set[str], follows: tuple[str, str]
-    ) -> Step[str]:
-        """Nothing is escaped, so a closing tag counts only before one of `follows`. Return it."""
-        scanner, out = self._scanner, self._out
-        closers = tags.close.rstrip(), tags.close.strip()
-        parts: list[str] = []
-        streams = types == {"string"}
-        sink = escaping(out.arguments) if streams else parts.append
-        out.arguments('"' * streams)
-        held = ""
-        while closer := (yield from scanner.until(closers, sink)):
-            gap = yield from scanner.span(SPACES)
-            if marker := (yield from scanner.ahead(*follows)):
-                out.arguments('"' if streams else typed("".join(parts), types))
-                return marker
-            text, held = held + closer + gap, ""
-            if (
-                gap.endswith("\n")
-                and closers[0][0] == "\n"
-                and (yield from scanner.ahead(closers[1]))
-            ):
-                # That line break is padding if the next tag is the one that counts.
-                text, held = text[:-1], "\n"
-            sink(text)
-        return ""
 
 
 def _object_text(value: str) -> str | None:

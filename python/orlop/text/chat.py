@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orlop.errors import Error, TemplateError, UsageError
 from orlop.files import ModelFile
-from orlop.text.masking import ControlTexts, Mask, map_strings
+from orlop.text.masking import MarkerTexts, Mask, map_strings
 from orlop.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
+
+BUILT_IN_TEMPLATES = {
+    "chatml": (
+        "{% for message in messages %}"
+        "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    ),
+}
+"""The sources of the templates that `--chat-template` can name."""
 
 
 @contextmanager
@@ -72,20 +82,25 @@ class ChatTemplate:
         tools: Tools = None,
         **variables: Any,
     ) -> list[int]:
-        """Return the prompt as tokens. Nothing in `messages` or `tools` becomes a control token."""
+        """Return the prompt as tokens. No text that is passed in becomes a marker token."""
         data = _conversation(messages, tools)
         mask = self.mask((data, variables))
-        text = self._render(variables | map_strings(data, mask.hide), add_generation_prompt)
-        return self.encode_masked(text, mask)
+        hidden = map_strings(variables | data, mask.hide)
+        for message in hidden["messages"]:
+            # Templates look for these in the assistant's own text, to find its reasoning.
+            if message["role"] == "assistant" and isinstance(message.get("content"), str):
+                for tag in ("<think>", "</think>"):
+                    message["content"] = message["content"].replace(mask.hide(tag), tag)
+        return self.encode_masked(self._render(hidden, add_generation_prompt), mask)
 
     def mask(self, context: Any) -> Mask:
         """Return the mask for one prompt. `context` is all the data that may reach it."""
-        return Mask(self._controls, (context, self.source, self.tool_source))
+        return Mask(self._markers, (context, self.source, self.tool_source))
 
     def encode_masked(self, text: str, mask: Mask) -> list[int]:
         """Tokenize a prompt whose data went through `mask.hide`."""
         tokenizer = self.tokenizer
-        parts = tokenizer.control_pattern.split(text)
+        parts = tokenizer.marker_pattern.split(text)
         parts[::2] = map(mask.reveal, parts[::2])
         ids = tokenizer.encode_parts(parts)
         if tokenizer.add_bos and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
@@ -98,6 +113,8 @@ class ChatTemplate:
         tokenizer = self.tokenizer
         ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         given = {name: tokenizer.decode([] if id is None else [id]) for name, id in ends.items()}
+        given["datetime"] = self._now.strftime("%b %d %Y")
+        given["date_string"] = self._now.strftime("%d %b %Y")
         variables = {"strftime_now": lambda layout: self._now.strftime(layout), **variables}
         template = self._tool_template if "tools" in variables else self._template
         with _plain_errors("failed", "check the messages, or use --raw"):
@@ -117,9 +134,9 @@ class ChatTemplate:
         return self._compile(self.tool_source) if self.tool_source else self._template
 
     @cached_property
-    def _controls(self) -> ControlTexts:
+    def _markers(self) -> MarkerTexts:
         switches = "'/think'" in self.source or '"/think"' in self.source
-        return ControlTexts(self.tokenizer.controls, self.tokenizer.control_pattern, switches)
+        return MarkerTexts(self.tokenizer.markers, switches)
 
 
 def _conversation(messages: Messages, tools: Tools) -> dict[str, Any]:

@@ -21,6 +21,8 @@ class Dialect:
     calls: CallFormat
     reasoning: ReasoningFormat | None
     lists_tools: bool
+    walks_schemas: bool
+    """Whether it writes a tool's schema in a notation of its own, and so can lose parts of it."""
     renders_calls: bool
     renders_results: bool
     parallel_calls: bool
@@ -37,6 +39,8 @@ class Dialect:
     user_after_results: bool
     thinking_parts: bool
     """Whether reasoning must come back as a part of the content."""
+    thought_spacing: tuple[str, str, str]
+    """The white space after the marker that opens reasoning, and around the one that closes it."""
     thinking_switch: bool
     efforts: tuple[str, ...]
     openers: tuple[tuple[int, ...], ...]
@@ -142,6 +146,7 @@ class _Probe:
             calls=calls,
             reasoning=reasoning,
             lists_tools=lists,
+            walks_schemas=lists and not self._prints_schemas(),
             renders_calls=shown is not None,
             renders_results="ProbeResult" in once and bool(shown or lists),
             parallel_calls=not shown or twice.count("value") > once.count("value"),
@@ -155,10 +160,32 @@ class _Probe:
             alternates=alternates,
             user_after_results="ProbeNext" in self.with_tools([*loop, _NEXT]),
             thinking_parts=bool(reasoning and reasoning.open + "ProbeThought" in in_parts),
+            thought_spacing=self._thought_spacing(reasoning, parts),
             thinking_switch=self.text([_USER]) != self.text([_USER], enable_thinking=False),
             efforts=("low", "medium", "high") if harmony else _efforts(source),
             openers=self._openers(),
         )
+
+    def _prints_schemas(self) -> bool:
+        schema = {**_SCHEMA, "$defs": {"Probe": {"anyOf": [{"const": "ProbeWord"}]}}}
+        tool = {"type": "function", "function": {**_FUNCTION, "parameters": schema}}
+        text = _squeezed(self.text([_USER], tools=[tool]))
+        return "ProbeWord" in text and '"properties":{"key":{' in text
+
+    def _thought_spacing(
+        self, format: ReasoningFormat | None, parts: list[Message]
+    ) -> tuple[str, str, str]:
+        if format:
+            marks = (format.open, "ProbeThought", format.close, "")
+            pattern = r"(\s*)".join(map(re.escape, marks))
+            for messages in (
+                [_USER, {**_ANSWER, **_THOUGHT}],
+                [_USER, {**_ANSWER, "content": parts}],
+                _exchange(_ARGUMENTS, _ID, **_THOUGHT),
+            ):
+                if match := re.search(pattern, self.text(messages, add_generation_prompt=False)):
+                    return match[1], match[2], match[3]
+        return "", "", ""
 
     def _keeps_system(self, messages: list[Message]) -> bool:
         before = self.with_tools(messages, add_generation_prompt=False)
@@ -193,4 +220,6 @@ class _Probe:
 def _efforts(source: str) -> tuple[str, ...]:
     """Return the levels that the template names. With fewer than two, it may take any."""
     named = tuple(level for level in EFFORTS if re.search(f"""["']{level}["']""", source))
-    return () if "reasoning_effort" not in source else named if named[1:] else EFFORTS
+    if "reasoning_effort" not in source and "reasoning_strength" not in source:
+        return ()
+    return named if named[1:] else EFFORTS

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+MAX_HELD_CHARACTERS = 128
+"""A call streams once its arguments pass this, so a short one that is malformed is only text."""
+
 
 @dataclass(frozen=True, slots=True)
 class ReasoningDelta:
@@ -74,13 +77,17 @@ def collect(events: Iterable[Event]) -> Reply:
 class EventWriter:
     """Numbers the calls, and drops the white space that only separates the parts of a reply."""
 
-    def __init__(self, *, hold_calls: bool, one_call: bool, trim_start: bool) -> None:
-        self.calls = 0
-        """How many calls have ended."""
+    def __init__(
+        self, *, hold_calls: bool = True, one_call: bool = False, trim_start: bool = False
+    ) -> None:
         self._hold_calls, self._one_call = hold_calls, one_call
         self._events: list[Event] = []
+        self._index = 0
+        self._surplus = False
+        """Whether further calls are dropped, since only one was allowed."""
         self._call: list[Event] | None = None
-        """Where the open call's events go."""
+        """Where the open call's events go: a list that holds them back, or `_events`."""
+        self._characters = 0
         self._spaces: list[str] = []
         self._trimming = trim_start
         self._kinds: set[type] = set()
@@ -90,11 +97,16 @@ class EventWriter:
         self._events.clear()
         return events
 
+    @property
+    def in_call(self) -> bool:
+        return self._call is not None
+
     def reasoning(self, text: str) -> None:
         self._text(ReasoningDelta, text)
 
-    def content(self, text: str) -> None:
-        self._text(ContentDelta, text)
+    def content(self, text: str) -> int:
+        """Return how much of the text's end is content, and not space that precedes it."""
+        return self._text(ContentDelta, text)
 
     def divide(self) -> None:
         """End one part of the reply."""
@@ -107,43 +119,46 @@ class EventWriter:
             self._events.append(ContentDelta("".join(self._spaces)))
 
     def start_call(self, name: str) -> None:
-        self._call = [] if self._hold_calls or self._surplus else self._events
-        self._call.append(CallStart(self.calls, name))
+        self._call, self._characters = [CallStart(self._index, name)], 0
 
     def arguments(self, text: str) -> None:
         if text and self._call is not None:
-            self._call.append(ArgumentsDelta(self.calls, text))
+            self._call.append(ArgumentsDelta(self._index, text))
+            self._characters += len(text)
+            if self._characters > MAX_HELD_CHARACTERS and not self._hold_calls:
+                self._send_call()
 
     def end_call(self, complete: bool = True) -> None:
-        call, self._call = self._call or [], None
-        if not self._surplus:
-            self._events += call if self._hold_calls else []
-            self._events.append(CallEnd(self.calls, complete))
-        self.calls += 1
+        self._send_call()
+        if self._call is self._events:
+            self._events.append(CallEnd(self._index, complete))
+            self._index += 1
+        self._call = None
+        self._surplus |= self._one_call and complete
         self.divide()
 
     def break_call(self, cut: bool) -> bool:
-        """Give up the open call, if any. Return False if its text must be sent as text instead."""
-        if self._call is None or (self._hold_calls and not cut):
-            self._call = None
-            return False
-        self.end_call(complete=False)
-        return True
+        """Give up the open call, if any. Return False if its text must be sent as text."""
+        reported = cut and self._call is not None
+        if reported or self._call is self._events:
+            self.end_call(complete=False)
+        self._call = None
+        return reported
 
-    @property
-    def _surplus(self) -> bool:
-        return self._one_call and self.calls > 0
+    def _send_call(self) -> None:
+        if self._call is not None and self._call is not self._events and not self._surplus:
+            self._events += self._call
+            self._call = self._events
 
-    def _text(self, kind: type[ReasoningDelta | ContentDelta], text: str) -> None:
-        if self._trimming:
-            if not (text := text.lstrip()):
-                return
+    def _text(self, kind: type[ReasoningDelta | ContentDelta], text: str) -> int:
+        if self._trimming and (text := text.lstrip()):
             self._trimming = False
             # Two parts of one kind would otherwise run together.
-            text = "\n\n" * (kind in self._kinds) + text
+            self._spaces += ["\n\n"] * (kind in self._kinds)
         if body := text.rstrip():
             self._events.append(kind("".join(self._spaces) + body))
             self._spaces.clear()
             self._kinds.add(kind)
         if len(body) < len(text):
             self._spaces.append(text[len(body) :])
+        return len(text)

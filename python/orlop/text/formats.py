@@ -88,6 +88,18 @@ class CallFormat:
 
 
 @dataclass(frozen=True)
+class Headers:
+    starts: tuple[str, ...]
+    """Markers that start a header, even if the message before it was not closed."""
+    ends: tuple[str, ...]
+    """Markers that end a header."""
+    thought: str
+    """A pattern that is found in the header of reasoning, however garbled."""
+    words: str = ""
+    """A pattern for the words of a header, which tell where it ends if its end is missing."""
+
+
+@dataclass(frozen=True)
 class ReasoningFormat:
     sign: str
     """What shows in a template's source that its model reasons this way."""
@@ -101,6 +113,10 @@ class ReasoningFormat:
     """What must follow `close`."""
     answer: str = ""
     """What must come before the content."""
+    short_open: str = ""
+    """The part of `open` that is enough to start reasoning, when the model garbles the rest."""
+    headers: Headers | None = None
+    """Set if a reply is several messages, each with a header that says what it holds."""
 
 
 def first_word(marker: str) -> str:
@@ -236,10 +252,24 @@ ANALYSIS = ReasoningFormat(
     "<|end|>",
     resume="<|start|>assistant",
     answer="<|channel|>final<|message|>",
+    headers=Headers(
+        ("<|start|>", "<|channel|>"),
+        ("<|message|>",),
+        # The last channel counts, and one that is unknown is taken for reasoning.
+        thought=r"(analysis|<\|channel\|>)(?!.*final)(?!.*comment)|analysis(?!.*final)",
+        words=r"assistant|analysis|commentary|final|<\|constrain\|>|json|to=[\w.-]+",
+    ),
 )
 REASONING_FORMATS = (
     ANALYSIS,
-    ReasoningFormat("<|channel>", "<|channel>thought", "<channel|>", ("<channel|>",), reopens=True),
+    ReasoningFormat(
+        "<|channel>",
+        "<|channel>thought",
+        "<channel|>",
+        noise=("<channel|>",),
+        reopens=True,
+        short_open="<|channel>",
+    ),
     ReasoningFormat("[THINK]", "[THINK]", "[/THINK]"),
     replace(THINK, sign="<response></response>", noise=("<response>", "</response>")),
     THINK,

@@ -90,6 +90,7 @@ def _spelled(message: Message, dialect: Dialect) -> Message:
         if not dialect.renders_results:
             return {"role": "user", "content": as_user_text(message["content"]), "result": True}
         message["tool_call_id"] = _id(message["tool_call_id"], dialect)
+    message.pop("thought_closed", None)
     thought, calls = message.pop("reasoning_content", ""), message.pop("tool_calls", [])
     if calls and not dialect.renders_calls:
         pairs = ((call["function"]["name"], call["function"]["arguments"]) for call in calls)

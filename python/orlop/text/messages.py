@@ -100,6 +100,8 @@ def _add_reply(message: Message, given: Mapping[str, Any], number: int) -> None:
     if block := _THINK.match(message["content"]):
         thoughts.append(block[1].strip())
         message["content"] = message["content"][block.end() :]
+        # This only matters if the reply continues the message.
+        message["thought_closed"] = True
     if thought := next((text for text in thoughts if text and isinstance(text, str)), ""):
         message["reasoning_content"] = thought
     calls, ids = [], set()

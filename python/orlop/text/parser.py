@@ -2,16 +2,22 @@
 
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from orlop.text.calls import CallReader
-from orlop.text.events import Event, EventWriter
-from orlop.text.formats import HARMONY, CallFormat, ReasoningFormat
+from orlop.text.events import Event, EventWriter, collect
+from orlop.text.formats import ANALYSIS, HARMONY, CallFormat, Headers, ReasoningFormat
 from orlop.text.scanner import SPACES, Scanner, Step
 from orlop.text.schemas import Schema
 
-_HEADER_STARTS = ("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "to=")
-_MESSAGE_ENDS = ("<|end|>", "<|start|>", *HARMONY.stops)
-_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+_RECIPIENT = re.compile(r"to=\s*([^\s<{]+)")
+_LABEL = re.compile("[A-Za-z]*")
+
+
+class _Header(NamedTuple):
+    thought: bool
+    tool: str
+    """The tool whose arguments follow as JSON, or ""."""
 
 
 class ReplyParser:
@@ -31,80 +37,220 @@ class ReplyParser:
         hold_calls: bool = False,
         one_call: bool = False,
     ) -> None:
+        self.settled = 0
+        """The position in the text up to which `is_answer` will not change."""
+        self._answer: list[range] = []
+        reasoning = ANALYSIS if calls is HARMONY else reasoning
         self._format, self._tools, self._reasoning = calls, tools, reasoning
+        self._headers = reasoning.headers if reasoning else None
+        self._triggers: tuple[str, ...] = ()
+        if tools and calls is not HARMONY:
+            self._triggers = tuple(filter(None, (calls.trigger, calls.short_open)))
         self._scanner = Scanner()
         trim_start = reasoning is not None and not continued
         self._out = EventWriter(hold_calls=hold_calls, one_call=one_call, trim_start=trim_start)
         self._calls = CallReader(self._scanner, self._out, calls, tools)
-        self._steps = self._messages() if calls is HARMONY else self._parts(in_reasoning)
+        self._steps = self._reply(in_reasoning, continued)
 
     def push(self, text: str) -> list[Event]:
         self._scanner.feed(text)
         next(self._steps, None)
+        if self._out.in_call:
+            self.settled = self._scanner.position
         return self._out.take()
 
-    def finish(self) -> list[Event]:
-        """Return what was held back. An open call ends with `complete=False`."""
-        self._scanner.ended = True
+    def finish(self, cut: bool | None = None) -> list[Event]:
+        """Return what was held back. `cut` says whether a limit ended the reply, if that is known.
+
+        An open call ends with `complete=False`. If the model ended the reply, it is text instead.
+        """
+        self._scanner.ended, self._scanner.cut = True, cut
         return self.push("")
 
-    def _parts(self, in_reasoning: bool) -> Step[None]:
-        scanner, out, format, reasoning = self._scanner, self._out, self._format, self._reasoning
-        yield from scanner.span(SPACES, out.content)
-        if reasoning and ((yield from scanner.take(reasoning.open)) or in_reasoning):
-            yield from self._reason(reasoning)
-        if self._tools and not format.trigger:
-            yield from scanner.span(SPACES, out.content)
-            if (yield from scanner.peek()) == "{":
-                out.content((yield from self._calls.read("")))
+    def is_answer(self, start: int, end: int) -> bool:
+        """Whether the text between two positions is all content, apart from any call."""
+        return any(start in span and end <= span.stop for span in reversed(self._answer))
 
-        triggers = (format.trigger, format.short_open) if self._tools else ()
-        noise = reasoning.noise if reasoning else ()
-        opener = reasoning.open if reasoning and reasoning.reopens else ""
-        markers = (*triggers, *noise, *format.stops, opener)
-        while marker := (yield from scanner.before(markers, out.content)):
-            if marker in triggers:
-                out.content((yield from self._calls.read(marker)))
-                continue
-            yield from scanner.take(marker)
-            if reasoning and marker == opener:
-                yield from self._reason(reasoning)
+    def _say(self, text: str) -> None:
+        self.settled = end = self._scanner.position
+        start = end - self._out.content(text)
+        if self._answer and self._answer[-1].stop == start:
+            start = self._answer.pop().start
+        self._answer.append(range(start, end))
+
+    def _think(self, text: str) -> None:
+        self.settled = self._scanner.position
+        self._out.reasoning(text)
+
+    def _reply(self, in_reasoning: bool, continued: bool) -> Step[None]:
+        scanner, out, reasoning = self._scanner, self._out, self._reasoning
+        if reasoning and in_reasoning:
+            if not continued:
+                yield from scanner.span(SPACES)
+                yield from self._opening(reasoning)
+            yield from self._reason(reasoning)
+        if reasoning and self._headers:
+            yield from self._messages(reasoning, self._headers, in_reasoning, continued)
+            return out.finish()
+        if reasoning and (in_reasoning or not continued):
+            yield from self._leading_thoughts(reasoning)
+        if self._tools and not self._format.trigger:
+            yield from scanner.span(SPACES, self._say)
+            if (yield from scanner.peek()) == "{":
+                self._say((yield from self._calls.read("")))
+        openers = (reasoning.open, reasoning.short_open) if reasoning and reasoning.reopens else ()
+        while (yield from self._content(openers)) and reasoning:
+            yield from self._opening(reasoning)
+            out.divide()
+            yield from self._reason(reasoning)
         out.finish()
 
-    def _reason(self, reasoning: ReasoningFormat) -> Step[None]:
-        scanner, out, format = self._scanner, self._out, self._format
-        trigger = format.trigger if self._tools and format.interrupts else ""
-        calls = out.calls
-        out.divide()
-        while out.calls == calls:
-            marker = yield from scanner.before((reasoning.close, trigger), out.reasoning)
-            if marker in (reasoning.close, ""):
+    def _content(self, ends: tuple[str, ...]) -> Step[str]:
+        """Read text and calls up to one of `ends`. Return it unread, or "" at the reply's end."""
+        scanner = self._scanner
+        noise = self._reasoning.noise if self._reasoning else ()
+        markers = (*ends, *self._triggers, *noise, *self._format.stops)
+        while (marker := (yield from scanner.before(markers, self._say))) and marker not in ends:
+            if marker in self._triggers:
+                self._say((yield from self._calls.read(marker)))
+            else:
+                yield from scanner.take(marker)
+        return marker
+
+    def _leading_thoughts(self, format: ReasoningFormat) -> Step[None]:
+        while True:
+            yield from self._scanner.span(SPACES)
+            if (yield from self._opening(format)) or (yield from self._bare_label(format)):
+                yield from self._reason(format)
+            elif not (yield from self._scanner.take(format.close)):
+                return
+
+    def _opening(self, format: ReasoningFormat) -> Step[bool]:
+        """Read the marker that opens reasoning, though it be doubled or have another label."""
+        scanner, opened = self._scanner, False
+        while marker := (yield from scanner.take(format.open, format.short_open)):
+            opened, start = True, scanner.position
+            if marker != format.open:
+                yield from scanner.take(" ")
+                yield from scanner.span(_LABEL)
+                if (yield from scanner.peek()) != "\n":
+                    scanner.seek(start)
+        return opened
+
+    def _bare_label(self, format: ReasoningFormat) -> Step[bool]:
+        """Read a label that has lost its marker, if a closing marker proves it to be one."""
+        scanner, start = self._scanner, self._scanner.position
+        label = format.open.removeprefix(format.short_open) + "\n"
+        if not format.short_open or not (yield from scanner.take(label)):
+            return False
+        closed = yield from scanner.before((format.close,), len)
+        scanner.seek(start + len(label) * bool(closed))
+        return bool(closed)
+
+    def _reason(self, format: ReasoningFormat) -> Step[None]:
+        """Read reasoning and its end."""
+        scanner, out, headers = self._scanner, self._out, self._headers
+        starts = headers.starts if headers else ()
+        ends = (format.close, *self._format.stops)
+        quoted_until = 0
+        while True:
+            marker = yield from scanner.before((*ends, *starts, *self._triggers), self._think)
+            start = scanner.position
+            if not marker or marker in ends:
+                yield from scanner.take(marker)
                 break
-            out.reasoning((yield from self._calls.read(marker)))
-        yield from scanner.expect(reasoning.close)
+            if start >= quoted_until:
+                if headers and marker in starts:
+                    header = yield from self._header(format, headers)
+                    yield from scanner.span(SPACES)
+                    calls = header.tool or (yield from scanner.ahead(*self._triggers))
+                    scanner.seek(start)
+                    if not calls:
+                        break
+                if (yield from self._last_calls(format, ends)):
+                    break
+                quoted_until = scanner.position
+                scanner.seek(start)
+            self._think((yield from scanner.take(marker)))
         out.divide()
 
-    def _messages(self) -> Step[None]:
-        """Read gpt-oss's reply: messages, each with a header that gives a channel or a tool."""
+    def _last_calls(self, format: ReasoningFormat, ends: tuple[str, ...]) -> Step[bool]:
+        """Read calls inside reasoning. They count only if nothing but the thought's end follows."""
+        scanner, headers, start = self._scanner, self._headers, self._scanner.position
+        held = EventWriter()
+        reader = CallReader(scanner, held, self._format, self._tools, eager=True)
+        starts = headers.starts if headers else ()
+        while marker := (yield from scanner.ahead(*self._triggers, *starts)):
+            before = scanner.position
+            if headers and marker in starts:
+                tool = (yield from self._header(format, headers)).tool
+                unread = (yield from reader.read_json(tool)) if tool else ""
+            else:
+                unread = yield from reader.read(marker)
+            if unread or scanner.position == before:
+                return False
+            yield from scanner.span(SPACES)
+        # An unfinished example can run on through the thought's end and into a real call.
+        after = scanner.since(start).partition(format.close)[2]
+        end, closed = scanner.position, False
+        while (yield from scanner.take(*ends)):
+            closed = True
+            yield from scanner.span(SPACES)
+        calls = collect(held.take()).calls
+        if (
+            (yield from scanner.peek())
+            or (scanner.cut and not closed)
+            or not (calls and all(call.complete for call in calls))
+            or any(trigger in after for trigger in self._triggers)
+        ):
+            scanner.seek(end)
+            return False
+        for call in calls:
+            self._out.start_call(call.name)
+            self._out.arguments(call.arguments)
+            self._out.end_call()
+        return True
+
+    def _messages(
+        self, format: ReasoningFormat, headers: Headers, in_reasoning: bool, continued: bool
+    ) -> Step[None]:
+        """Read messages, each with a header that says whether it is reasoning, text or a call."""
         scanner, out = self._scanner, self._out
-        while True:
-            yield from scanner.span(SPACES, out.content)
-            parts: list[str] = []
-            if (yield from scanner.ahead(*_HEADER_STARTS)):
+        headed = in_reasoning
+        if not continued and not headed:
+            # The prompt has begun the first header, but a model may go straight to its answer.
+            yield from scanner.span(SPACES)
+            start = scanner.position
+            yield from scanner.span(re.compile(r"[\w.-]*"))
+            markers = (*headers.starts, *headers.ends, *self._triggers, "<|constrain|>", " to=")
+            headed = bool((yield from scanner.ahead(*markers)))
+            scanner.seek(start)
+            headed |= bool((yield from scanner.ahead("to=")))
+        while (yield from scanner.peek()):
+            header = (yield from self._header(format, headers)) if headed else _Header(False, "")
+            headed = True
+            if header.tool:
+                self._say((yield from self._calls.read_json(header.tool)))
+            elif header.thought:
+                yield from self._reason(format)
+                continue
+            if marker := (yield from self._content((format.close, *headers.starts))):
                 out.divide()
-                yield from scanner.until(("<|message|>",), parts.append)
-            header = "".join(parts)
-            recipient = _RECIPIENT.search(header)
-            reasons = "<|channel|>analysis" in header
-            if recipient and self._tools:
-                out.content((yield from self._calls.read_json(recipient[1])))
-                reasons = False
-            marker = yield from scanner.before(
-                _MESSAGE_ENDS, out.reasoning if reasons else out.content
-            )
-            if marker or reasons:
-                out.divide()
-            if not marker:
-                return out.finish()
-            if marker != "<|start|>":
+            if marker == format.close:
                 yield from scanner.take(marker)
+
+    def _header(self, format: ReasoningFormat, headers: Headers) -> Step[_Header]:
+        scanner, start = self._scanner, self._scanner.position
+        markers = (*headers.ends, format.close, *self._format.stops, *self._triggers)
+        marker = yield from scanner.before(markers, len)
+        if marker in headers.ends and marker not in self._triggers:
+            yield from scanner.take(marker)
+        elif not marker.startswith(self._triggers) and (marker or not scanner.cut):
+            words = "|".join(filter(None, [headers.words, *map(re.escape, headers.starts)]))
+            known = re.match(rf"(?:\s*(?:{words}))*", scanner.since(start))
+            scanner.seek(start + (known.end() if known else 0))
+        text = scanner.since(start)
+        thought = re.search(headers.thought, text, re.IGNORECASE | re.DOTALL) is not None
+        names = _RECIPIENT.findall(text) if self._tools and self._format is HARMONY else []
+        tools = (self._calls.tool(name, not name.startswith("functions.")) for name in names)
+        return _Header(thought, next(filter(None, tools), ""))

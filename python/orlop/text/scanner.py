@@ -1,11 +1,11 @@
 """Reads text that is still arriving.
 
 A reading step is a generator that yields when it needs more text. No step decides on less text than
-would settle the matter, so results do not depend on how the text is divided. Only the start of a
-marker is ever read twice, which keeps the time linear.
+would settle the matter, so results do not depend on how the text is divided.
 """
 
 import functools
+import io
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -30,28 +30,42 @@ class Scanner:
     def __init__(self) -> None:
         self.ended = False
         """Whether all the text has been fed."""
+        self.cut: bool | None = None
+        """Whether a limit ended the text, and not the model. None if that is unknown."""
+        self._fed = io.StringIO(newline="")
         self._text = ""
-        self._at = 0
-        self._recorded: list[str] | None = None
-        self._recorded_from = 0
+        """What has been fed, from the position `_start`. It has been read up to `_at`."""
+        self._start = self._at = 0
 
     def feed(self, text: str) -> None:
-        if self._recorded is not None:
-            self._recorded.append(self._text[self._recorded_from : self._at])
-        self._text = self._text[self._at :] + text
-        self._at = self._recorded_from = 0
+        self._fed.seek(0, io.SEEK_END)
+        self._fed.write(text)
+        self._start, self._text, self._at = self.position, self._text[self._at :] + text, 0
 
     @property
     def exhausted(self) -> bool:
         return self.ended and self._at == len(self._text)
 
-    def record(self) -> None:
-        self._recorded, self._recorded_from = [], self._at
+    @property
+    def position(self) -> int:
+        return self._start + self._at
 
-    def recorded(self) -> str:
-        """Stop recording, and return all that was read since `record`."""
-        parts, self._recorded = self._recorded or [], None
-        return "".join(parts) + self._text[self._recorded_from : self._at]
+    def seek(self, position: int) -> None:
+        """Go to a position in the text that has been fed."""
+        if position < self._start:
+            self._fed.seek(position)
+            self._start, self._text = position, self._fed.read()
+        self._at = position - self._start
+
+    def since(self, position: int) -> str:
+        self._fed.seek(position)
+        return self._fed.read(self.position - position)
+
+    def rest(self) -> Step[str]:
+        """Wait for the end of the text, and return all that is left without reading it."""
+        while not self.ended:
+            yield
+        return self._text[self._at :]
 
     def peek(self) -> Step[str]:
         """Return the next character without reading it, or "" at the end."""

@@ -8,6 +8,15 @@ from collections.abc import Iterable
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 """The values of `tokenizer.ggml.token_type`."""
 
+BRACKETS = "<[\uff5c"
+"""Nearly every marker token holds one of these."""
+
+# Gemma has these as user-defined tokens, and was trained on pages that use them.
+_HTML = re.compile(
+    r"</?(table|caption|thead|tbody|tfoot|t[rhd]|h[1-6]|blockquote|strong|em|[abius]|su[bp]|code"
+    r"|html|body|img|span|bbox|ul|li|div|iframe|footer)>"
+)
+
 # A file names one end token, but chat models often stop with another.
 _ENDINGS = (
     "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>",
@@ -32,6 +41,11 @@ def mark_endings(ids: dict[str, int], types: list[int]) -> set[int]:
     if "<|call|>" in found or "<|calls|>" in found:
         found.pop("<|end|>", None)
     return set(found.values())
+
+
+def is_plain_text(piece: str) -> bool:
+    """Whether a user-defined token is ordinary text, such as a run of spaces, and not a marker."""
+    return len(piece) < 3 or set(BRACKETS).isdisjoint(piece) or bool(_HTML.fullmatch(piece))
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

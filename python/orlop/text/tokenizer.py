@@ -13,7 +13,16 @@ from orlop.text.byte_level import ByteLevel
 from orlop.text.piece_cache import PieceCache
 from orlop.text.pretokenizers import PRE_TOKENIZERS
 from orlop.text.sentencepiece import SentencePiece
-from orlop.text.special import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED, any_of, mark_endings
+from orlop.text.special import (
+    BYTE,
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    USER_DEFINED,
+    any_of,
+    is_plain_text,
+    mark_endings,
+)
 
 log = logging.getLogger("orlop")
 
@@ -83,6 +92,8 @@ class Tokenizer:
     """Tokens that the model's makers say must never be sampled."""
     controls: dict[str, int]
     """The control tokens, which `encode` recognises only with `special=True`."""
+    markers: dict[str, int]
+    """The control tokens, and the user-defined ones that are markup, such as `<tool_call>`."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -116,6 +127,11 @@ class Tokenizer:
         self._literals = {self._pieces[t]: t for t, kind in marked if kind == USER_DEFINED}
         self.control_pattern = any_of(self.controls)
         self._literal_pattern = any_of(self._literals)
+        texts = set(filter(is_plain_text, self._literals))
+        self.markers = self.controls | {k: t for k, t in self._literals.items() if k not in texts}
+        self.marker_pattern = any_of(self.markers)
+        self._text_pattern = any_of(texts)
+        self._marker_ids = {t for t in self.markers.values() if self._types[t] != UNKNOWN}
         self._cache = PieceCache()
         # Phi-3's markers swallow the white space after them, which GGUF has no key for.
         phi3 = re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE)
@@ -184,17 +200,21 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise UsageError(f"cannot tokenize {type(text).__name__}; pass a string")
-        return self.encode_parts(self.control_pattern.split(text) if special else [text])
+        parts = self.control_pattern.split(text) if special else [text]
+        return self._encode_parts(parts, self._literal_pattern)
 
     def encode_parts(self, parts: list[str]) -> list[int]:
-        """Tokenize plain text (at even indices) and the control tokens between (at odd ones)."""
+        """Tokenize plain text (at even indices) and the markers between (at odd ones)."""
+        return self._encode_parts(parts, self._text_pattern)
+
+    def _encode_parts(self, parts: list[str], literals: re.Pattern[str]) -> list[int]:
         ids: list[int] = []
         marker = ""
         for outer, part in enumerate(parts):
             if outer % 2:
-                ids.append(self.controls[marker := part])
+                ids.append(self.markers[marker := part])
                 continue
-            for inner, text in enumerate(self._literal_pattern.split(part)):
+            for inner, text in enumerate(literals.split(part)):
                 if inner % 2:
                     ids.append(self._literals[marker := text])
                     continue
@@ -224,7 +244,17 @@ class Tokenizer:
         return self._types[token] in (CONTROL, USER_DEFINED)
 
     def _encode_piece(self, text: str) -> list[int]:
-        return self._model.encode(_SURROGATE.sub("\ufffd", text))
+        ids = self._model.encode(_SURROGATE.sub("\ufffd", text))
+        if self._marker_ids.isdisjoint(ids):
+            return ids
+        # Some vocabularies' merges lead from plain text to a marker, which is then spelled out.
+        spelled = (
+            [id for character in self._pieces[token] for id in self.encode_inside(character)]
+            if token in self._marker_ids
+            else [token]
+            for token in ids
+        )
+        return [id for run in spelled for id in run]
 
     def token_bytes(self, token: int) -> bytes:
         """Return what one token spells, which may be a part of a character."""

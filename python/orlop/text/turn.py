@@ -1,25 +1,34 @@
 """Prepares one turn of a conversation: the prompt, the constraint and the reader of the reply."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from orlop.errors import TemplateError
+from orlop.errors import TemplateError, UsageError
 from orlop.text.chat import ChatTemplate, Messages, Tools
+from orlop.text.continuation import State, end_prompt, take_begun
 from orlop.text.dialect import EFFORTS, Dialect, Message, dialect_of
 from orlop.text.events import Reply, collect
-from orlop.text.formats import ReasoningFormat
 from orlop.text.grammar import Grammar, Thinking, ToolChoice, reply_grammar
 from orlop.text.history import describe_tools, fit_history
-from orlop.text.masking import map_strings
+from orlop.text.masking import Mask, map_strings
 from orlop.text.messages import plain_messages, plain_tools
 from orlop.text.parser import ReplyParser
+from orlop.text.reply import ReplyDecoder
 from orlop.text.schemas import check_data
+from orlop.text.tokenizer import Tokenizer
+from orlop.text.tool_listing import disguise_keywords, fit_tool
+
+log = logging.getLogger("orlop")
 
 _RESERVED = ("self", "messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+_DROPS_REASONING = ("clear_thinking", "truncate_history_thinking", "drop_thinking")
+_KEEPS_REASONING = ("preserve_thinking", "preserved_thinking", "keep_past_thinking")
 
 
 @dataclass(frozen=True)
@@ -47,15 +56,20 @@ class Turn:
     in_reasoning: bool
     """Whether the prompt leaves the reasoning block open."""
     _parser: Callable[..., ReplyParser] = field(repr=False, compare=False)
+    _tokenizer: Tokenizer = field(repr=False, compare=False)
 
     def parser(self, *, hold_calls: bool = False) -> ReplyParser:
-        """With `hold_calls`, a call's events wait for its end, and a malformed call is content."""
+        """With `hold_calls`, a call's events wait for its end, however long it is."""
         return self._parser(hold_calls=hold_calls)
 
-    def parse(self, text: str) -> Reply:
-        """Read a whole reply."""
+    def parse(self, text: str, *, cut: bool | None = None) -> Reply:
+        """Read a whole reply. `cut` says whether a limit ended it, if that is known."""
         parser = self.parser(hold_calls=True)
-        return collect(parser.push(text) + parser.finish())
+        return collect(parser.push(text) + parser.finish(cut))
+
+    def decoder(self, stop: Sequence[str] = ()) -> ReplyDecoder:
+        """Return a decoder for which `stop` strings count only in the answer."""
+        return ReplyDecoder(self._tokenizer, stop, self.parser())
 
 
 def prepare_turn(
@@ -64,19 +78,24 @@ def prepare_turn(
     *,
     tools: Tools = None,
     tool_choice: str | Mapping[str, Any] | None = None,
+    allowed_tools: Collection[str] | None = None,
     parallel_tool_calls: bool = True,
     reasoning: Reasoning | None = None,
     schema: Mapping[str, Any] | None = None,
     gbnf: str | None = None,
     variables: Mapping[str, Any] | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool | str | None = None,
     check_length: Callable[[int], None] | None = None,
 ) -> Turn:
     """Take everything in the shapes of OpenAI's chat API, and fit it to the template.
 
     Pass messages as the client sent them: content parts, images, `developer` and late `system`
     messages, `reasoning_content`, and arguments as a string (even a cut one) or an object.
-    `tool_choice` is "auto", "none", "required" or {"function": {"name": ...}}. `schema={}` asks for
-    any JSON. `variables` reach the template. A last message from the assistant is continued.
+    `tool_choice` is "auto", "none", "required" or {"function": {"name": ...}}. Only `allowed_tools`
+    may be called, though the prompt shows all but those with `defer_loading`. `schema={}` asks for
+    any JSON. `variables` reach the template. A last message from the assistant is continued, unless
+    `continue_final_message` is False, or is None and there is no generation prompt.
     `check_length` gets the prompt's count of characters, and may raise to spare the tokenizer.
     Bad input raises UsageError or TemplateError.
     """
@@ -86,24 +105,24 @@ def prepare_turn(
         reasoning or Reasoning(),
     )
     history, offered = plain_messages(messages), plain_tools(tools)
-    choice = ToolChoice.read(offered, tool_choice, parallel_tool_calls)
-    if gbnf and not choice.required:
+    choice = ToolChoice.read(_allowed(offered, allowed_tools), tool_choice, parallel_tool_calls)
+    if (gbnf and not choice.required) or not choice.schemas:
         choice = ToolChoice({}, forbidden=bool(offered))
     settings = _variables(dialect, reasoning, variables or {})
     thinks, format = bool(settings["enable_thinking"]), dialect.reasoning
 
-    mask = template.mask((history, offered, settings))
-    history, hidden_tools = map_strings((history, offered), mask.hide)
-    last = history[-1]
-    continued = last["role"] == "assistant" and "tool_calls" not in last
-    begun = history.pop()["content"] if continued else ""
-    text = _render(template, dialect, history, hidden_tools, settings)
-    state = _reasoning_state(text, format)
-    if format and state == "open" and (begun or not thinks):
-        text, state = text.rstrip() + format.close, "closed"
-    answer_prefix = format.answer if format and not begun else ""
-    if begun:
-        text, state = text + (format.answer if format else "") + begun, "closed"
+    if continue_final_message is None and not add_generation_prompt:
+        continue_final_message = False
+    begun = take_begun(history, format, continue_final_message)
+    settings["add_generation_prompt"] = add_generation_prompt or bool(continue_final_message)
+
+    mask = template.mask((history, offered, settings, begun))
+    begun = replace(begun, thought=mask.hide(begun.thought), content=mask.hide(begun.content))
+    text = _render(template, dialect, mask, history, offered, settings)
+    state: State = ""
+    if settings["add_generation_prompt"]:
+        text, state = end_prompt(text, dialect, begun, thinks)
+    answer_prefix = format.answer if format and not begun.content else ""
     if check_length:
         check_length(len(text))
     ids = template.encode_masked(text, mask)
@@ -125,17 +144,28 @@ def prepare_turn(
         prefix=answer_prefix,
     )
 
-    parser = partial(
+    parser = functools.partial(
         ReplyParser,
         dialect.calls,
         choice.schemas,
         format,
         in_reasoning=state == "open",
-        continued=bool(begun),
+        continued=bool(begun.content or (begun.thought.strip() and state == "open")),
         one_call=not parallel_tool_calls,
     )
     checkpoints = _message_starts(ids, dialect)
-    return Turn(ids, mask.reveal(text), checkpoints, end_ids, grammar, state == "open", parser)
+    text = mask.reveal(text)
+    return Turn(ids, text, checkpoints, end_ids, grammar, state == "open", parser, tokenizer)
+
+
+def _allowed(tools: list[dict[str, Any]], names: Collection[str] | None) -> list[dict[str, Any]]:
+    if names is None:
+        return tools
+    if unknown := set(names) - {tool["function"]["name"] for tool in tools}:
+        raise UsageError(
+            f"tool_choice allows {min(unknown)!r}, which is not a tool; add it to tools"
+        )
+    return [tool for tool in tools if tool["function"]["name"] in names]
 
 
 def _variables(dialect: Dialect, reasoning: Reasoning, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,33 +182,57 @@ def _variables(dialect: Dialect, reasoning: Reasoning, given: Mapping[str, Any])
         wanted = EFFORTS.index(effort)
         nearest = min(dialect.efforts, key=lambda level: abs(EFFORTS.index(level) - wanted))
         variables["reasoning_effort"] = nearest
-    return variables
+    if isinstance(variables.get("reasoning_effort"), str):
+        variables.setdefault("reasoning_strength", variables["reasoning_effort"])
+    # A template that drops old reasoning changes the prompt's middle, which loses the cache.
+    keeps = bool(variables.setdefault("preserve_reasoning", True))
+    switches = dict.fromkeys(_KEEPS_REASONING, keeps) | dict.fromkeys(_DROPS_REASONING, not keeps)
+    return switches | variables
 
 
 def _render(
     template: ChatTemplate,
     dialect: Dialect,
+    mask: Mask,
     history: list[Message],
     tools: list[dict[str, Any]],
     variables: dict[str, Any],
 ) -> str:
+    """Return the prompt, with everything that came from the client hidden by `mask`."""
+    tools = [_listed(tool) for tool in tools if not tool["function"].get("defer_loading")]
+    history, variables = map_strings((history, variables), mask.hide)
     if not tools or dialect.lists_tools:
+        fitted = tools
+        if dialect.walks_schemas:
+            fitted = [disguise_keywords(fit_tool(template, tool), mask.disguise) for tool in tools]
         try:
-            return template.render(fit_history(history, dialect), tools=tools, **variables)
-        except TemplateError:
-            # Templates that walk a schema fail on shapes that they did not expect.
+            hidden = map_strings(fitted, mask.hide)
+            return template.render(fit_history(history, dialect), tools=hidden, **variables)
+        except TemplateError as error:
             if not tools:
                 raise
-    described = fit_history(history, dialect, describe_tools(tools, dialect.calls))
-    return template.render(described, **variables)
+            failure = mask.reveal(str(error)).rpartition(";")[0]
+    else:
+        failure = ""
+    instructions = describe_tools(map_strings(tools, mask.hide), dialect.calls)
+    text = template.render(fit_history(history, dialect, instructions), **variables)
+    if failure:
+        log.warning(f"with these tools {failure}, so they are described in the system prompt")
+    else:
+        _note_described(weakref.ref(template))
+    return text
 
 
-def _reasoning_state(prompt: str, format: ReasoningFormat | None) -> str:
-    """Return "open", "closed", or "" if the model is left to decide."""
-    end = prompt.rstrip()
-    if format and end.endswith(format.open):
-        return "open"
-    return "closed" if format and end.endswith(format.close) else ""
+@functools.lru_cache(8)
+def _note_described(_: "weakref.ref[ChatTemplate]") -> None:
+    """Logs once for each template."""
+    log.warning("the chat template does not list tools, so they are described in the system prompt")
+
+
+def _listed(tool: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the keys that are meant for the server."""
+    function = {key: value for key, value in tool["function"].items() if key != "defer_loading"}
+    return {**tool, "function": function}
 
 
 def _message_starts(ids: list[int], dialect: Dialect) -> list[int]:

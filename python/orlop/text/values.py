@@ -4,16 +4,17 @@ import ast
 import json
 import math
 import re
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any
 
 from orlop.text.formats import to_json
 from orlop.text.scanner import SPACES, Scanner, Sink, Step
 from orlop.text.schemas import MAX_DEPTH, check_data, type_of
 
-_PLAIN = re.compile(r'[^"\\]*')
+_PLAIN = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _WORD = re.compile(r"[\w.+-]*")
-_BARE_KEY = re.compile(r'[^:,{}\[\]<"\n]*')
+_BARE_KEY = re.compile(r'[^:=,{}\[\]()<"\n]*')
+_BARE_TEXT = re.compile(r"[^,{}\[\]()<\n]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _CLOSERS = {"{": "}", "[": "]"}
@@ -32,22 +33,29 @@ def escaping(sink: Sink) -> Sink:
     return lambda text: sink(to_json(text)[1:-1])
 
 
-def copy_value(scanner: Scanner, sink: Sink, quote: str = "") -> Step[bool]:
+def copy_value(
+    scanner: Scanner, sink: Sink, quote: str = "", is_text: Callable[[str], bool] | None = None
+) -> Step[bool]:
     """Copy one value, and return whether it was whole. Reading stops at the first fault.
 
-    Slips with one meaning are mended: bare keys, a last comma, Python's constants, and a line break
-    or a lone backslash in a string.
+    Slips with one meaning are mended: bare keys, single quotes, `=` for a colon, a last comma,
+    Python's constants, and a line break or a lone backslash in a string. With `is_text` the value
+    is a call's arguments. They may be in round brackets, and a key for which it holds may have a
+    string without quotes.
     """
     closers: list[str] = []
+    key: str | None = ""
     while True:
         yield from scanner.span(SPACES)
-        if opener := (yield from scanner.take("{", "[")):
+        if opener := (yield from scanner.take("{", "[", "(" * bool(is_text and not closers))):
             if len(closers) == MAX_DEPTH:
                 return False
-            closers.append(_CLOSERS[opener])
-            sink(opener)
-        elif not (yield from _copy_scalar(scanner, sink, quote)):
-            return False
+            closers.append(_CLOSERS.get(opener, ")"))
+            sink(opener.replace("(", "{"))
+        else:
+            bare = bool(is_text and key and len(closers) == 1 and is_text(json.loads(key)))
+            if not (yield from _copy_scalar(scanner, sink, quote, bare)):
+                return False
         first = bool(opener)
         while closers:
             separated = first or (yield from scanner.expect(","))
@@ -55,7 +63,7 @@ def copy_value(scanner: Scanner, sink: Sink, quote: str = "") -> Step[bool]:
                 if not separated:
                     return False
                 break
-            sink(closers.pop())
+            sink(closers.pop().replace(")", "}"))
             first = False
         else:
             return True
@@ -68,26 +76,30 @@ def read_key(scanner: Scanner, quote: str = "") -> Step[str | None]:
     """Read a key and its colon, and return the key as JSON."""
     yield from scanner.span(SPACES)
     parts: list[str] = []
-    if (yield from scanner.ahead('"', quote)):
+    if (yield from scanner.ahead(*_PLAIN, quote)):
         whole = yield from _copy_scalar(scanner, parts.append, quote)
     else:
         bare = (yield from scanner.span(_BARE_KEY)).strip()
         whole, parts = bool(bare), [to_json(bare)]
-    return "".join(parts) if whole and (yield from scanner.expect(":")) else None
+    yield from scanner.span(SPACES)
+    return "".join(parts) if whole and (yield from scanner.take(":", "=")) else None
 
 
-def _copy_scalar(scanner: Scanner, sink: Sink, quote: str) -> Step[bool]:
-    opener = yield from scanner.take('"', quote)
+def _copy_scalar(scanner: Scanner, sink: Sink, quote: str, bare: bool = False) -> Step[bool]:
+    opener = yield from scanner.take(*_PLAIN, quote)
     if not opener:
-        word = yield from scanner.span(_WORD)
-        if text := (word if _is_number(word) else _CONSTANTS.get(word.lower(), "")):
-            sink(text)
+        word = (yield from scanner.span(_BARE_TEXT if bare else _WORD)).strip()
+        if bare and word not in ("", "null", "None"):
+            text = to_json(word)
+        else:
+            text = word if _is_number(word) else _CONSTANTS.get(word.lower(), "")
+        sink(text)
         return bool(text)
     sink('"')
     if opener == quote:
         whole = bool((yield from scanner.until((quote,), escaping(sink))))
     else:
-        whole = yield from _copy_escaped(scanner, sink)
+        whole = yield from _copy_escaped(scanner, sink, opener)
     if whole:
         sink('"')
     return whole
@@ -99,19 +111,19 @@ def _is_number(word: str) -> bool:
     return match is not None and (match.lastindex == 1 or math.isfinite(float(word)))
 
 
-def _copy_escaped(scanner: Scanner, sink: Sink) -> Step[bool]:
+def _copy_escaped(scanner: Scanner, sink: Sink, quote: str) -> Step[bool]:
     raw = escaping(sink)
     while True:
-        yield from scanner.span(_PLAIN, raw)
+        yield from scanner.span(_PLAIN[quote], raw)
         if (character := (yield from scanner.character())) != "\\":
-            return character == '"'
+            return character == quote
         escape = yield from scanner.character()
         while escape[:1] == "u" and len(escape) < 5:
             if not (digit := (yield from scanner.take(*"0123456789abcdefABCDEF"))):
                 break
             escape += digit
         valid = len(escape) == 5 or escape in ('"', "\\", "/", "b", "f", "n", "r", "t")
-        (sink if valid else raw)("\\" + escape)
+        (sink if valid else raw)(escape if escape == quote == "'" else "\\" + escape)
 
 
 def strict_json(value: Any) -> str:
@@ -129,6 +141,9 @@ def typed(text: str, types: Set[str]) -> str:
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return to_json(text)
     allowed = kind in types or (kind == "integer" and "number" in types)
+    if "string" in types and kind not in ("array", "object"):
+        # Where text is allowed too, "none", "1.10" and " 3" are text: no template prints them.
+        allowed &= text in (encoded, str(value))
     return encoded if kind != "string" and (allowed or "string" not in types) else to_json(text)
 
 

@@ -1,0 +1,33 @@
+"""Writes and reads replies in each format."""
+
+import pytest
+
+from orlop.text import formats
+from orlop.text.parser import ReplyParser
+from text.conversations import SCHEMAS, read
+
+FORMATS = {format.name: format for format in (*formats.CALL_FORMATS, formats.HARMONY)}
+REASONING = {
+    "harmony": formats.ANALYSIS,
+    "gemma4": next(format for format in formats.REASONING_FORMATS if format.reopens),
+}
+every_format = pytest.mark.parametrize("name", FORMATS)
+
+
+def reasoning_of(name):
+    return REASONING.get(name, formats.THINK)
+
+
+def reply_with(name, calls):
+    return FORMATS[name].write(calls)
+
+
+def parser(name, tools=SCHEMAS, **options):
+    return ReplyParser(FORMATS[name], tools, reasoning_of(name), **options)
+
+
+def parse(name, text, cut=None, **options):
+    """Read the text whole and a character at a time, which must agree."""
+    whole = read(parser(name, **options), [text], cut)
+    assert read(parser(name, **options), text, cut) == whole
+    return whole
