@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from files.builders import write_folder
 from files.local_hub import COMMIT
 from orlop.cli import main
-from orlop.files import resolve
+from orlop.files import open_model, resolve
 from planner.samples import DENSE, EXPERTS, tiny
 
 
@@ -46,6 +46,20 @@ def test_models_are_pulled_listed_and_removed(orlop, tmp_path):
     orlop("rm", "user/repo")
     files = (path for path in (tmp_path / "hub").rglob("*") if path.is_file())
     assert sum(path.stat().st_size for path in files) < 1000
+
+
+@pytest.mark.parametrize("command", ["run -p Hi", "pull"])
+@pytest.mark.parametrize("lacking", ["architecture", "pre-tokenizer"])
+def test_what_cannot_run_is_refused_from_its_header(orlop, hub, tmp_path, command, lacking):
+    model = open_model(tiny(DENSE))
+    key = "general.architecture" if lacking == "architecture" else "tokenizer.ggml.pre"
+    old = model.metadata[key].encode()
+    before, _, after = tiny(DENSE).read_bytes().partition(key.encode())
+    path = hub.files["m-Q4_K_M.gguf"] = tmp_path / "odd.gguf"
+    path.write_bytes(before + key.encode() + after.replace(old, b"z" * len(old), 1))
+    said = orlop(*command.split(), "user/repo", status=1).err
+    assert lacking in said and "zzz" in said and "orlop-header" not in said
+    assert not listed(orlop)
 
 
 def test_an_unfinished_download_is_shown_and_can_be_removed(orlop):

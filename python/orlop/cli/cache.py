@@ -1,12 +1,13 @@
 """`orlop list`, `pull` and `rm`: the models in the caches."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument
 
 from ..errors import printable
 from .options import Json, Source
+from .overrides import Overrides
 from .terminal import Meter, notice
 
 
@@ -31,8 +32,20 @@ def list_models(as_json: Json = False) -> None:
 
 def pull(source: Source) -> None:
     """Download or import a model without loading it, and print its file's path."""
+    from ..files import resolve
+
     with Meter() as meter:
-        print(source.open(meter).file.paths[0])
+        if source.hf_file is None:
+            path = Overrides().open(source, {}, meter).file.paths[0]
+        else:
+            # A file that is asked for by name may be a companion, which does not open as a model.
+            how: dict[str, Any] = {
+                "offline": source.offline,
+                "hf_token": source.hf_token,
+                "progress": meter,
+            }
+            path = resolve(source.name(), hf_file=source.hf_file, **how)
+    print(path)
 
 
 def rm(

@@ -74,26 +74,21 @@ class Source:
     ] = None
     offline: Annotated[bool, Option("--offline", help="Use only cached downloads.")] = False
 
-    def open(
-        self, progress: Progress, default: str | None = None, header_only: bool = False
-    ) -> "Model":
-        from ..loading import Model
-
+    def name(self, default: str | None = None) -> str:
         repo = None if self.hf_repo is None else hub_name(self.hf_repo)
         names = [name for name in (self.model, self.model_option, repo) if name is not None]
         if len(names) > 1:
             raise UsageError("the model is named twice; give one of MODEL, -m and -hf")
-        name = names[0] if names else default
-        if name is None:
+        if (name := names[0] if names else default) is None:
             raise UsageError("no model is named; give a GGUF file or user/repo[:quant]")
-        return Model.open(
-            name,
-            progress,
-            offline=self.offline,
-            hf_file=self.hf_file,
-            hf_token=self.hf_token,
-            header_only=header_only,
-        )
+        return name
+
+    def open(self, progress: Progress, default: str | None = None, **how: Any) -> "Model":
+        """`how` is for `Model.open`."""
+        from ..loading import Model
+
+        how |= {"offline": self.offline, "hf_file": self.hf_file, "hf_token": self.hf_token}
+        return Model.open(self.name(default), progress, **how)
 
     def add_drafter(
         self, model: "Model", job: "Job", progress: Progress, header_only: bool = False

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ..errors import UsageError
-from .options import option
+from ..progress import Progress
+from .options import Source, option
 from .serve_options import items, one_of, read_text
 
 if TYPE_CHECKING:
@@ -59,6 +60,20 @@ class Overrides:
         if template is not None:
             changes |= {TEMPLATE_KEY: template, f"{TEMPLATE_KEY}.tool_use": None}
         return changes
+
+    def open(
+        self,
+        source: Source,
+        changes: dict[str, Any],
+        progress: Progress,
+        default: str | None = None,
+    ) -> "Model":
+        from ..text import Tokenizer
+
+        def check(header: "Model") -> None:
+            Tokenizer.from_file(self.apply(header, changes).file)
+
+        return self.apply(source.open(progress, default, check=check), changes)
 
     def apply(self, model: "Model", changes: dict[str, Any]) -> "Model":
         from .. import models

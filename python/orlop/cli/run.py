@@ -114,7 +114,7 @@ def run(
     history = [] if system is None else [{"role": "system", "content": system}]
 
     with Meter() as meter:
-        model = overrides.apply(source.open(meter, default=f"hf.co/{STARTER_MODEL}"), changes)
+        model = overrides.open(source, changes, meter, f"hf.co/{STARTER_MODEL}")
         model = source.add_drafter(model, job, meter)
         if prompt is None and not (sys.stdin and sys.stdin.isatty()):
             prompt = _piped_prompt(raw)

@@ -95,7 +95,7 @@ def serve(
     )
 
     def load(progress: Progress) -> Service:
-        model = source.add_drafter(overrides.apply(source.open(progress), changes), job, progress)
+        model = source.add_drafter(overrides.open(source, changes, progress), job, progress)
         own_template = overrides.template is not None or overrides.template_file is not None
         engine = load_engine(model, job, progress, own_template, caching.serving())
         meter.clear()

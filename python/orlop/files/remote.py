@@ -47,9 +47,10 @@ class Remote(NamedTuple):
                 _fetch_header(repository, part, Path(folder, name))
             repository.progress(activity, len(parts), len(parts))
             try:
-                return HeaderOnly(**vars(open_model(Path(folder, parts[0]))))
+                file = open_model(Path(folder, parts[0]))
             except Error as error:
                 raise type(error)(str(error).replace(folder, repository.name)) from error
+        return HeaderOnly(**vars(file) | {"paths": [Path(repository.name, part) for part in parts]})
 
 
 def _fetch_header(repository: Repository, file: str, path: Path) -> None:

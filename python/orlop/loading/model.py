@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from ..files.identity import check_unchanged
 from ..files.locate import locate
 from ..files.remote import Remote
 from ..progress import Progress, silent
-from ..runtime import DryRun
+from ..runtime import DryRun, Settings
 from .drafting import NEXTN, Drafting, check_vocabularies
 
 log = logging.getLogger("orlop")
@@ -39,13 +40,22 @@ class Model:
         hf_file: str | None = None,
         hf_token: str | None = None,
         header_only: bool = False,
+        check: Callable[[Self], None] = lambda _: None,
     ) -> Self:
-        """With `header_only`, a GGUF file on Hugging Face stays there, and can only be planned."""
+        """A GGUF file on Hugging Face is downloaded only if its header builds and passes `check`.
+
+        With `header_only` it stays there, and can only be planned.
+        """
         found = locate(checked_name(name), progress, offline, hf_file, hf_token)
         if isinstance(found, Remote):
-            file = found.header() if header_only else open_model(found.fetch())
-        else:
-            file = open_model(found)
+            header = found.header()
+            model = cls(header, DryRun(models.build(header)))
+            if header_only:
+                return model
+            model.dry_run.layer_costs(Settings(context=1, chunk=1))
+            check(model)
+            found = found.fetch()
+        file = open_model(found)
         return cls(file, DryRun(models.build(file)))
 
     def check_unchanged(self) -> None:
