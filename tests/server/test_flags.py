@@ -9,6 +9,7 @@ from orlop import cli
 from orlop.cli import serve_line
 from orlop.loading import Job, Model
 from orlop.server import run
+from orlop.text.chat import BUILT_IN_TEMPLATES
 from planner.samples import DENSE, rig_file, tiny
 from served import CHAT
 from server.scripted import HELLO, hosted
@@ -75,8 +76,8 @@ def test_variables_work_and_the_command_line_wins(start):
     assert (seen.settings.metrics, seen.settings.slots) == (True, False)
     assert (seen.settings.access.host, seen.settings.access.keys) == ("::1", ("a", "b"))
     assert "LLAMA_ARG_FLASH_ATTN has no effect" in seen.log
-    assert "--no-jinja" in start("--no-jinja").log
-    assert "LLAMA_ARG_JINJA is refused" in start(LLAMA_ARG_JINJA="0").log
+    assert start("--no-jinja", "--chat-template", "chatml").status == 0
+    assert "LLAMA_ARG_JINJA has no effect" in start(LLAMA_ARG_JINJA="0").log
 
 
 def test_a_suggestion_ends_its_own_sentence(start):
@@ -84,10 +85,10 @@ def test_a_suggestion_ends_its_own_sentence(start):
 
 
 def test_refusals_are_listed_together(start):
-    line = "--context-shift --lora-scaled a:1 --mirostat 2 --host 0.0.0.0 --chat-template chatml"
+    line = "--context-shift --lora-scaled a:1 --mirostat 2 --host 0.0.0.0 --chat-template vicuna"
     seen = start(*line.split(), "-ctk", "q5_1")
     assert (seen.status, seen.settings) == (1, None)
-    for words in ("--context-shift", "--lora-scaled", "--mirostat", "--no-auth", "chatml", "q5_1"):
+    for words in ("--context-shift", "--lora-scaled", "--mirostat", "--no-auth", "vicuna", "q5_1"):
         assert words in seen.log
 
 
@@ -140,6 +141,12 @@ def test_flags_are_defaults_that_a_request_overrides(start, loaded):
     assert plain.grammar is not None
     assert (other.sampling["temperature"], other.max_tokens, other.ignore_eos) == (1, 2, False)
     assert other.sampling["top_k"] == 7
+
+
+def test_chatml_is_built_in(start):
+    line = (tiny(DENSE), "--emulate", rig_file(), "-c", 256, "--chat-template", "chatml")
+    with start(*line).load(lambda *_: None).engine as engine:
+        assert engine.template.source == BUILT_IN_TEMPLATES["chatml"]
 
 
 def test_flags_change_the_model(start, loaded, tmp_path):

@@ -26,7 +26,7 @@ class Overrides:
     """As in llama.cpp, a rope or YaRN number that is 0 or negative leaves the file's own."""
 
     template: Annotated[
-        str | None, option("--chat-template", metavar="JINJA", help="Replaces the model's.")
+        str | None, option("--chat-template", metavar="JINJA", help="chatml, or a template.")
     ] = None
     template_file: Annotated[
         str | None, option("--chat-template-file", metavar="FILE", help="The same, from a file.")
@@ -51,10 +51,15 @@ class Overrides:
         changes = dict(map(_pair, items(self.keys)))
         template = self.template
         if template is not None and "{{" not in template and "{%" not in template:
-            raise UsageError(
-                f"--chat-template {template:.40} is refused: orlop has no built-in templates; "
-                "leave it out to use the model's, or give one with --chat-template-file"
-            )
+            from ..text.chat import BUILT_IN_TEMPLATES
+
+            if template not in BUILT_IN_TEMPLATES:
+                raise UsageError(
+                    f"--chat-template {template:.40} is refused: orlop has only "
+                    f"{', '.join(BUILT_IN_TEMPLATES)} built in; leave it out to use the model's, "
+                    "or give one with --chat-template-file"
+                )
+            template = BUILT_IN_TEMPLATES[template]
         if self.template_file is not None:
             template = read_text("--chat-template-file", self.template_file)
         if template is not None:

@@ -10,6 +10,7 @@ NO_EFFECT = {
     "orlop always fits the model to the machine": "-fit|--fit=",
     "requests are always batched continuously": "-cb|--cont-batching -nocb|--no-cont-batching",
     "kernels are always warmed while the model loads": "--warmup --no-warmup",
+    "the model's own Jinja template is always used": "--no-jinja",
     "history is never discarded": "--no-context-shift --keep=",
     "orlop reuses the longest matching prefix that it holds anywhere": (
         "--cache-reuse= --swa-full -sps|--slot-prompt-similarity= --cache-idle-slots "
@@ -57,7 +58,6 @@ NO_EFFECT = {
 
 REFUSED = {
     "it discards history silently; raise -c, and let the client compact": "--context-shift",
-    "templates are always Jinja; give one with --chat-template-file": "--no-jinja",
     "orlop reads text only; leave it out": "-mm|--mmproj= -mmu|--mmproj-url=",
     "adapters are not implemented; merge it into the model": "--lora-init-without-apply --lora*=",
     "control vectors are not implemented; leave it out": "--control-vector*=",
