@@ -14,6 +14,7 @@ from functools import cache
 import gguf
 import numpy as np
 
+from block_types import BLOCK_SIZES, dequantize
 from orlop.files import ModelFile, TensorInfo
 from orlop.models.graph import Graph
 from orlop.models.program import Output
@@ -71,11 +72,12 @@ def rms_norm(x, weight=1.0, epsilon=1e-6):
 @cache
 def random_blocks(type_name):
     """Blocks of random bits that happen to hold weights of a sensible size, and those weights."""
-    quant = gguf.GGMLQuantizationType[type_name]
-    length, size = gguf.GGML_QUANT_SIZES[quant]
+    length, size = BLOCK_SIZES[type_name]
     blocks = np.random.default_rng(0).integers(0, 256, ((1 << 21) // length, size), np.uint8)
+    if type_name == "NVFP4":  # or few blocks would have all four scales small
+        blocks[:, :4] %= 24
     with np.errstate(all="ignore"):
-        values = gguf.dequantize(blocks, quant).astype(float)
+        values = dequantize(blocks, type_name).astype(float)
         spread = values.std(axis=1)
         sensible = (spread > 0.03) & (spread < 0.12) & (abs(values.mean(axis=1)) < spread)
     return blocks[sensible], values[sensible]

@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Quant
 from numpy.typing import NDArray
 
-from .blocks import POOL_ENTRIES, SUPER_BLOCK, Bytes, Tensor, float_tensor, random_pool
+from .blocks import POOL_ENTRIES, SUPER_BLOCK, Bytes, Picks, Tensor, float_tensor, random_pool
 
 VOCABULARY = 512
 
@@ -30,7 +30,7 @@ class Matrix:
         self.shape, self.std, self.quant = shape, gain * shape[-1] ** -0.5, Quant[quant]
 
     def tensor(self, name: str, rng: np.random.Generator) -> Tensor:
-        def chunks() -> Iterator[Bytes]:
+        def chunks() -> Iterator[Bytes | Picks]:
             if self.quant in (Quant.Q4_K, Quant.Q6_K):
                 picks = rng.integers(POOL_ENTRIES, size=math.prod(self.shape) // SUPER_BLOCK)
                 yield random_pool(rng, self.quant, self.std)[picks]

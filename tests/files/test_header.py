@@ -33,8 +33,8 @@ def raw_tensor(name, row=32, type_id=0, offset=0):
 
 
 def test_block_sizes_are_those_of_the_gguf_package():
-    for id, (name, *sizes) in TENSOR_TYPES.items():
-        kind = gguf.GGMLQuantizationType(id)
+    for kind in set(gguf.GGMLQuantizationType) - {gguf.GGMLQuantizationType.Q8_1}:
+        name, *sizes = TENSOR_TYPES[kind]
         assert (name, *sizes) == (kind.name, *gguf.GGML_QUANT_SIZES[kind])
 
 

@@ -53,6 +53,11 @@ class Block:
             for (name, shape), type_name in zip(shapes.items(), types, strict=True)
             if type_name
         }
+        for name, type_name in zip(shapes, types, strict=True):
+            if type_name == "NVFP4":
+                scales = sketch.rng.uniform(0.5, 2, experts or 1)
+                scales = sketch.tensor(f"ffn_{name}{suffix}.scale", scales)
+                self.matrices[name][0][:] *= scales.reshape(*lead, 1, 1)
 
     def __call__(self, x, expert=...):
         return self.after_norm(rms_norm(x, self.norm), expert)
@@ -118,6 +123,7 @@ def test_dense(backend, tmp_path, activation, types, hidden):
     [
         ("silu", ("Q4_K", "Q4_K", "Q6_K"), 256),
         ("relu2", (None, "Q8_0", "F32"), 72),
+        ("silu", ("NVFP4", "NVFP4", "Q2_0"), 192),
     ],
 )
 def test_experts(backend, tmp_path, activation, types, hidden):

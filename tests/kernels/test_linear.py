@@ -1,16 +1,13 @@
-import gguf
 import numpy as np
 import pytest
 
-from harness import FLOAT_TYPES, Sketch, error, rms_norm
+from block_types import BLOCK_SIZES
+from harness import Sketch, error, rms_norm
+from orlop import _core
 from orlop.models.layer import onto
 from orlop.models.program import Output
 
-TYPES = (
-    *FLOAT_TYPES,
-    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4"),
-    *("IQ4_XS", "IQ4_NL", "IQ3_S", "IQ3_XXS", "IQ2_XS", "IQ2_S", "IQ2_XXS", "IQ1_S", "IQ1_M"),
-)
+TYPES = _core.weight_types()
 # Rounding inputs to 8 bits costs about 0.006.
 TOLERANCE = 0.015
 
@@ -42,8 +39,8 @@ def several(folder, x, parts):
 @pytest.mark.parametrize("type_name", TYPES)
 def test_every_weight_of_every_type(backend, tmp_path, type_name):
     """Inputs of a single one are never rounded, so each result is one weight."""
-    block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
-    columns = {1: 72, 32: 96, 256: 256}[block]
+    block, _ = BLOCK_SIZES[type_name]
+    columns = {1: 72, 32: 96, 64: 192, 128: 128, 256: 256}[block]
     sketch = Sketch(tmp_path, np.eye(columns), 7)
     w = sketch.random("w", (7, columns), type_name)
     sketch.layer.linear(sketch.x, "w", into=Output(sketch.y))
@@ -55,8 +52,9 @@ def test_every_weight_of_every_type(backend, tmp_path, type_name):
 def test_long_rows_of_every_type(backend, tmp_path, type_name):
     if backend.simulated and type_name not in ("F32", "BF16", "Q5_0", "Q6_K"):
         pytest.skip("too slow to build for the simulator")
-    block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
-    x = inputs(1100 if on_gpu(backend) else 150, {1: 1000, 32: 704, 256: 2304}[block])
+    block, _ = BLOCK_SIZES[type_name]
+    columns = {1: 1000, 32: 704, 64: 640, 128: 640, 256: 2304}[block]
+    x = inputs(1100 if on_gpu(backend) else 150, columns)
     outputs = 2100 if on_gpu(backend) else 260
     sketch = Sketch(tmp_path, x, outputs)
     w = sketch.random("w", (outputs, x.shape[1]), type_name)
@@ -72,6 +70,8 @@ def test_norm_bias_scale_and_sum_at_every_step_size(backend, tmp_path, outputs):
     sketch = Sketch(tmp_path, x, outputs, initial=initial)
     weight, bias = sketch.random("norm", (576,)), sketch.random("w.bias", (outputs,))
     w = sketch.random("w", (outputs, 576), "Q8_0")
+    if outputs == 300:
+        w *= sketch.tensor("w.scale", [0.7])
     sketch.layer.linear(sketch.layer.norm(sketch.x, "norm"), "w", into=onto(sketch.y, 0.5))
     expected = initial + 0.5 * (rms_norm(x, weight) @ w.T + bias)
     assert error(sketch.run(backend, steps), expected) < TOLERANCE

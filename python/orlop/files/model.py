@@ -65,7 +65,7 @@ def _to_floats(raw: NDArray[np.uint8], tensor: TensorInfo) -> NDArray[np.float32
 
     try:
         return np.asarray(gguf.dequantize(raw, gguf.GGMLQuantizationType[tensor.type]), np.float32)
-    except NotImplementedError:
+    except (NotImplementedError, KeyError):
         raise UnsupportedError(
             f"tensor {tensor.name!r} is {tensor.type}, which orlop cannot read; "
             "use a common quantisation such as Q4_K_M or Q8_0"

@@ -11,6 +11,8 @@ from .program import Cache, Op, Output, Program, View
 from .tensors import Tensors
 
 MAX_LAYERS = 512
+CALIBRATION = (".input_scale", ".k_scale", ".v_scale")
+"""Fixed ranges for activations and KV in 4-bit or 8-bit floats. orlop finds its own as it runs."""
 
 
 class Graph:
@@ -47,6 +49,11 @@ class Graph:
         if not self.hyper.flag("attention.causal", True):
             raise UnsupportedError(
                 f"{path} is an embedding model, which cannot generate text; use a chat model"
+            )
+        if "prism.hadamard.version" in self.file.metadata:
+            raise UnsupportedError(
+                f"{path} has weights with a Hadamard rotation, which orlop cannot undo; "
+                "use another quantisation of this model"
             )
 
     def value(self, width: int) -> View:
@@ -97,7 +104,7 @@ class Graph:
     def _check_all_used(self) -> None:
         """Leaving a tensor out would give wrong answers with no sign of it."""
         for name in sorted(self.tensors.unused):
-            if self._must_use(name):
+            if self._must_use(name) and not name.endswith(CALIBRATION):
                 raise UnsupportedError(
                     f"{self.file.paths[0]} has a tensor {name} that orlop's "
                     f"{self.file.architecture} does not use; try another file of this model"

@@ -71,13 +71,14 @@ class Layer:
         experts: int = 1,
         part: tuple[int, int] = (0, 1),
     ) -> Projection:
-        tensors = self.graph.tensors
-        weight = tensors.matrix(self.name(name), rows, columns, experts, part)
-        if part != (0, 1) or not self.has(f"{name}.bias"):
-            return Projection(weight)
-        return Projection(
-            weight, tensors.floats(self.name(f"{name}.bias"), self.rows(weight), experts)
-        )
+        """A matrix with its bias and its scale, if the file has them."""
+        tensors, whole = self.graph.tensors, self.name(name)
+        weight, bias = tensors.matrix(whole, rows, columns, experts, part), None
+        if part == (0, 1) and self.has(f"{name}.bias"):
+            bias = tensors.floats(self.name(f"{name}.bias"), self.rows(weight), experts)
+        if name == "ffn_down_exps" and bias is None:
+            return Projection(weight)  # The router applies this scale, at no cost.
+        return Projection(weight, bias, tensors.scale(whole, experts, part))
 
     def rows(self, weight: int) -> int:
         return self.graph.tensors.weights[weight].rows
@@ -201,6 +202,7 @@ class Layer:
         x, count = operand(x), logits.width
         groups = self.hyper.optional_count("expert_group_count")
         out = self.output(into, x.view.width)
+        biased = self.has("ffn_down_exps.bias")
         self.emit(
             "experts",
             input=x,
@@ -210,7 +212,7 @@ class Layer:
             normalise=normalise,
             groups=(groups, self.hyper.count("expert_group_used_count")) if groups > 1 else None,
             choice_bias=self.optional_floats("exp_probs_b.bias", count),
-            expert_scales=self.optional_floats("ffn_down_exps.scale", count),
+            expert_scales=None if biased else self.optional_floats("ffn_down_exps.scale", count),
             block=self._block("_exps", x.view.width, out, count, activation),
             meanwhile=[],
             out=out,

@@ -73,6 +73,8 @@ class Output:
 class Projection:
     weight: int
     bias: int | None = None
+    scale: int | None = None
+    """One factor for each expert, which is applied before the bias."""
 
 
 @dataclass(frozen=True)

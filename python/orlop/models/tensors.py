@@ -95,6 +95,19 @@ class Tensors:
             name, Weight(name, tensor.type, experts, 1, found // experts, True, source)
         )
 
+    def scale(self, matrix: str, experts: int = 1, part: tuple[int, int] = (0, 1)) -> int | None:
+        """The factor of each of a matrix's experts, which NVFP4 files keep in a tensor beside it.
+
+        A tensor of that name with another size is something else, such as Gemma 4's router norm.
+        """
+        name = matrix.removesuffix(".weight") + ".scale"
+        if name not in self or math.prod(self.file.tensors[name].shape) != experts:
+            return None
+        tensor = self.info(name)
+        stride = tensor.nbytes // experts
+        source = {"file": tensor.file, "offset": tensor.offset, "expert_stride": stride}
+        return self._add((name, part), Weight(name, tensor.type, experts, 1, 1, True, source))
+
     def values(self, name: str, count: int) -> NDArray[np.float32]:
         """A small tensor's values, for what is worked out before loading."""
         if (found := math.prod(self.info(name).shape)) != count:

@@ -148,6 +148,11 @@ template <int GROUPS> struct Sums {
         }
     }
 
+    DEVICE void scale(float first, float second) {
+#pragma unroll
+        for (int i = 0; i < 8 * GROUPS; i++) of[i / 8][i / 4 % 2][i % 4] *= i & 4 ? second : first;
+    }
+
     // Leaves the total with the first of each SPLIT warps. The sums take the place of the inputs.
     DEVICE void gather() {
         float *mine = (float *)dynamic_shared() + threadIdx.x, *flat = &of[0][0][0];
@@ -314,6 +319,7 @@ template <int GROUPS, bool AGAIN = false> DEVICE void run(const Matmul &p, const
     if (SPLIT > 1) sums.gather();
     if (first_step() || output >= part.outputs) return;
 
+    if (SCALED) sums.scale(first.scale(), second.scale());
     const float bias[4] = {first.bias_of(weight_row(0)), first.bias_of(weight_row(1)),
                            second.bias_of(weight_row(2)), second.bias_of(weight_row(3))};
     if constexpr (HIDDEN) store_hidden<AGAIN>(p, part, tile, output, sums, bias);

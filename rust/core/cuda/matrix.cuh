@@ -4,26 +4,35 @@
 
 constexpr int MAX_PARTS = 4;
 
+#ifndef SCALED
+#define SCALED 0
+#endif
+
 #ifdef COLUMNS
 template <class Q> constexpr u32 ROW_BYTES = COLUMNS / Q::WEIGHTS * Q::BYTES;
 template <class Q> constexpr u32 ROW_PIECES = COLUMNS / Q::WEIGHTS * Q::PIECES;
 #endif
 
 struct Matrix {
-    const u8 *data, *bias;
-    u64 expert_stride, bias_stride;
+    const u8 *data, *bias, *scale;
+    u64 expert_stride, bias_stride, scale_stride;
 };
 
 // The matrix of one expert, or a dense one.
 struct Weights {
     const u8 *data;
-    const float *bias;
+    const float *bias, *own_scale;
     DEVICE float bias_of(u32 row) const { return bias ? bias[row] : 0.f; }
+    // Multiplies each product before its bias is added. SCALED is set if any matrix has one.
+    DEVICE float scale() const { return SCALED && own_scale ? *own_scale : 1.f; }
 };
 
 DEVICE Weights locate(const Matrix &matrix, u32 expert, u64 base) {
-    const u8 *bias = matrix.bias ? matrix.bias + (base + expert * matrix.bias_stride) : nullptr;
-    return {matrix.data + (base + expert * matrix.expert_stride), (const float *)bias};
+    const auto floats = [&](const u8 *first, u64 stride) {
+        return (const float *)(first ? first + (base + expert * stride) : nullptr);
+    };
+    return {matrix.data + (base + expert * matrix.expert_stride),
+            floats(matrix.bias, matrix.bias_stride), floats(matrix.scale, matrix.scale_stride)};
 }
 
 // One matrix of a launch, computed by `blocks` consecutive blocks.

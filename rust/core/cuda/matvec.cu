@@ -261,6 +261,7 @@ template <class A, class B, bool GATED> DEVICE void run(const Matvec &p, const P
             if (ROWS == 1 || my_row == i / 2) mine[i % 2] = sum;
         }
         if (!stores) continue;
+        if (SCALED) mine[0] *= first.scale(), mine[1] *= second.scale();
         const float value = fmaf(my_half ? mine[1] : mine[0], factor, first.bias_of(output));
         const float result = GATED ? activate(Activation(ACTIVATION),
                                               fmaf(mine[1], factor, second.bias_of(output)), value)

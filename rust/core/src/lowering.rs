@@ -293,7 +293,19 @@ impl<'a> Lowering<'a> {
         let (addr, expert_stride) = self.place(projection.weight);
         let (bias, bias_stride) =
             projection.bias.map_or(Ok((0, 0)), |id| self.expert_floats(id, experts, rows))?;
-        Ok(Matrix { addr, quant: weight.quant, rows, columns, bias, expert_stride, bias_stride })
+        let (scale, scale_stride) =
+            projection.scale.map_or(Ok((0, 0)), |id| self.expert_floats(id, experts, 1))?;
+        Ok(Matrix {
+            addr,
+            quant: weight.quant,
+            rows,
+            columns,
+            bias,
+            scale,
+            expert_stride,
+            bias_stride,
+            scale_stride,
+        })
     }
 
     /// The number of different tokens.

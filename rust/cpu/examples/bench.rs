@@ -41,7 +41,7 @@ impl Bench {
 
     fn matrix(&mut self, quant: Quant, rows: usize, columns: usize) -> Matrix {
         let data = self.cold(rows * quant.row_bytes(columns));
-        Matrix { data, quant, rows, columns, bias: std::ptr::null() }
+        Matrix::plain(data, quant, rows, columns)
     }
 
     fn linear(&mut self, matrix: Matrix, count: usize) {

@@ -65,8 +65,8 @@ pub fn measure(threads: usize) -> Rates {
         let x = Rows { data: x.as_mut_ptr(), stride: COLUMNS, width: COLUMNS };
         let out = Rows { data: out.as_mut_ptr(), stride: rows, width: rows };
         best_seconds(budget, |round| {
-            let (data, bias) = (data.at(round % 8 * slice_bytes), std::ptr::null());
-            let matrix = Matrix { data, quant: Quant::Q4_K, rows, columns: COLUMNS, bias };
+            let matrix =
+                Matrix::plain(data.at(round % 8 * slice_bytes), Quant::Q4_K, rows, COLUMNS);
             let target = Target { rows: out, scale: 1.0, accumulate: false };
             // SAFETY: a slice holds at least `rows` rows, and `x` and `out` hold `count`.
             unsafe { linear(&mut pool, x, count, &[(matrix, target)]) }

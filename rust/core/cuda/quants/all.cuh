@@ -4,6 +4,9 @@
 #include "quants/iq4_nl.cuh"
 #include "quants/iq4_xs.cuh"
 #include "quants/mxfp4.cuh"
+#include "quants/nvfp4.cuh"
+#include "quants/q1_0.cuh"
+#include "quants/q2_0.cuh"
 #include "quants/q2_k.cuh"
 #include "quants/q3_k.cuh"
 #include "quants/q4_0.cuh"
@@ -14,6 +17,8 @@
 #include "quants/q5_k.cuh"
 #include "quants/q6_k.cuh"
 #include "quants/q8_0.cuh"
+#include "quants/tq1_0.cuh"
+#include "quants/tq2_0.cuh"
 
 // A grid is generated only for the units that name its type.
 #ifdef USES_IQ1_M

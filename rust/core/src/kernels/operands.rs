@@ -172,22 +172,28 @@ pub struct Matrix {
     pub columns: usize,
     /// `rows` floats, or zero.
     pub bias: Addr,
+    /// A float that multiplies each product before its bias is added, or zero.
+    pub scale: Addr,
     /// Bytes from one expert's `addr` to the next one's.
     pub expert_stride: u64,
     /// The same for `bias`.
     pub bias_stride: u64,
+    /// The same for `scale`.
+    pub scale_stride: u64,
 }
 
 impl Matrix {
     /// The matrix of `expert`, whose entry in the routing table (if there is one) is `base`.
     pub fn on_cpu(&self, expert: usize, base: Addr) -> cpu::Matrix {
         let data = base + self.addr + expert as u64 * self.expert_stride;
-        let bias = match self.bias {
-            0 => 0,
-            bias => base + bias + expert as u64 * self.bias_stride,
+        let floats = |first: Addr, stride: u64| match first {
+            0 => std::ptr::null(),
+            _ => (base + first + expert as u64 * stride) as *const f32,
         };
+        let bias = floats(self.bias, self.bias_stride);
+        let scale = floats(self.scale, self.scale_stride);
         let Self { quant, rows, columns, .. } = *self;
-        cpu::Matrix { data: data as *const u8, quant, rows, columns, bias: bias as *const f32 }
+        cpu::Matrix { data: data as *const u8, quant, rows, columns, bias, scale }
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Block {
 impl Block {
     pub fn weights(&self) -> impl Iterator<Item = WeightId> {
         let projections = [self.gate, Some(self.up), Some(self.down)].into_iter().flatten();
-        projections.flat_map(|projection| [Some(projection.weight), projection.bias]).flatten()
+        projections.flat_map(|each| [Some(each.weight), each.bias, each.scale]).flatten()
     }
 
     pub(super) fn kernel(

@@ -38,7 +38,8 @@ impl HeadLinear {
             "tensor {} has heads whose size is no multiple of 4; use another model",
             weight.name
         );
-        let matrix = step.matrix(Projection { weight: self.weight, bias: None }, shape)?;
+        let projection = Projection { weight: self.weight, bias: None, scale: None };
+        let matrix = step.matrix(projection, shape)?;
         let operands = Heads {
             input: step.rows(self.input)?,
             out: step.rows(self.out)?,

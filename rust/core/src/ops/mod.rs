@@ -95,6 +95,8 @@ pub struct Output {
 pub struct Projection {
     pub weight: WeightId,
     pub bias: Option<WeightId>,
+    /// One float for each expert, which multiplies the product before the bias is added.
+    pub scale: Option<WeightId>,
 }
 
 #[derive(Deserialize)]

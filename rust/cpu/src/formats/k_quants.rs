@@ -24,7 +24,7 @@ unsafe fn four_bits<S: Simd>(span: Span, offset: usize, quarter: usize) -> S::I 
 
 /// Each 32 bytes from `offset` hold four planes of two bits. They go to bit `to` and the next.
 #[inline(always)]
-unsafe fn two_bits<S: Simd>(span: Span, offset: usize, quarter: usize, to: i32) -> S::I {
+pub(super) unsafe fn two_bits<S: Simd>(span: Span, offset: usize, quarter: usize, to: i32) -> S::I {
     let from = 4 * (quarter as i32 % 2) - to;
     S::field(S::load_twice(span.at(offset + 32 * (quarter / 2))), from, from + 2, 3 << to)
 }

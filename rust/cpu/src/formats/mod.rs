@@ -4,6 +4,7 @@
 mod floats;
 mod grids;
 mod k_quants;
+mod low_bits;
 mod small;
 mod tables;
 
@@ -13,7 +14,7 @@ pub(crate) use tables::table;
 
 use crate::simd::{Isa, Simd, unrolled, vectorised, with_simd};
 
-/// Kernels take this many weights at a time: one large block, or eight small ones.
+/// Kernels take this many weights at a time: one large block, or several small ones.
 pub(crate) const SPAN: usize = 256;
 
 /// The bytes of one span. A row of small blocks may end in a short one.
@@ -46,7 +47,7 @@ impl Span {
 /// A block format in which `weight = scale * (code - ZERO) - min`, and a code is an unsigned byte.
 /// Its functions need the span to be readable, and the instruction set to be present.
 pub(crate) trait Format: 'static {
-    /// Weights in a block: 32 or [`SPAN`].
+    /// Weights in a block: 32, 64, 128 or [`SPAN`].
     const LEN: usize;
     const BYTES: usize;
     /// Weights that share a scale: 16 or 32.
@@ -131,6 +132,11 @@ types! {
     MXFP4: blocks small::Mxfp4,
     IQ1_S: blocks grids::Iq1S,
     IQ1_M: blocks grids::Iq1M,
+    NVFP4: blocks small::Nvfp4,
+    Q2_0: blocks low_bits::Q2_0,
+    Q1_0: blocks low_bits::Q1_0,
+    TQ2_0: blocks low_bits::Tq2_0,
+    TQ1_0: blocks low_bits::Tq1_0,
 }
 
 /// The weights and the bytes in a block.

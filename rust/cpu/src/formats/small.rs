@@ -1,14 +1,14 @@
-//! Formats with blocks of 32 weights. Two blocks make a quarter of a span.
+//! Formats with small blocks. Two blocks of 32 weights, or one of 64, make a quarter of a span.
 
 use super::{Format, Span, block_format, each_byte};
 use crate::simd::Simd;
 
-/// The f16 at `offset` in each of the span's blocks.
+/// For each 32 weights of the span, the f16 at `offset` in their block.
 #[inline(always)]
-unsafe fn each_f16<S: Simd, Q: Format>(span: Span, offset: usize) -> S::F {
+pub(super) unsafe fn each_f16<S: Simd, Q: Format>(span: Span, offset: usize) -> S::F {
     let mut bits = [0; 8];
     for index in 0..8 {
-        bits[index] = span.block::<Q>(index).read(offset);
+        bits[index] = span.block::<Q>(32 * index / Q::LEN).read(offset);
     }
     S::from_f16(bits)
 }
@@ -119,5 +119,21 @@ block_format! {
     }
     fn codes(span: Span, quarter: usize) -> S::I {
         S::look_up(FP4_CODES, four_bits::<S, Self>(span, quarter))
+    }
+}
+
+block_format! {
+    /// Four scales that are 8-bit floats, and then for each of them 8 bytes of 4-bit floats.
+    Nvfp4 { len: 64, bytes: 36, group: 16, top: 24, zero: 12 }
+    fn scales(span: Span) -> S::F {
+        let mut bytes = [0; 4];
+        for index in 0..4 {
+            bytes[index] = span.block::<Self>(index).read(0);
+        }
+        // The codes are doubled, so this is half of the 256 that restores a scale.
+        S::mul(S::from_ue4m3(bytes), S::splat(128.0))
+    }
+    fn codes(span: Span, quarter: usize) -> S::I {
+        S::look_up(FP4_CODES, S::load_short_nibbles(span.block::<Self>(quarter).at(4)))
     }
 }

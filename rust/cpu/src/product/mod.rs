@@ -50,6 +50,8 @@ pub struct Matrix {
     pub columns: usize,
     /// One for each row, or null.
     pub bias: *const f32,
+    /// One factor for all the weights, or null.
+    pub scale: *const f32,
 }
 
 // SAFETY: it is only addresses, and nothing writes through them.
@@ -58,6 +60,11 @@ unsafe impl Send for Matrix {}
 unsafe impl Sync for Matrix {}
 
 impl Matrix {
+    /// A matrix with no bias and no scale.
+    pub fn plain(data: *const u8, quant: Quant, rows: usize, columns: usize) -> Matrix {
+        Matrix { data, quant, rows, columns, bias: std::ptr::null(), scale: std::ptr::null() }
+    }
+
     fn check(&self, columns: usize) {
         assert_eq!(self.columns, columns, "a matrix does not fit its input");
         let whole = columns > 0 && columns.is_multiple_of(self.quant.block_len());

@@ -202,6 +202,14 @@ impl<'a> Share<'a> {
         } else {
             self.kernels.by_panels(&band, inputs, sums, bench.panels);
         }
+        if !self.matrix.scale.is_null() {
+            let scale = self.matrix.scale.read_unaligned();
+            for input in 0..self.count {
+                for i in 0..rows {
+                    *sums.add(input * BAND + i) *= scale;
+                }
+            }
+        }
         if !self.matrix.bias.is_null() {
             for input in 0..self.count {
                 for i in 0..rows {

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Simd, operations};
+use super::{LONE_PAIRS, Simd, operations};
 
 pub(crate) struct Avx2;
 
@@ -73,6 +73,14 @@ unsafe fn byte_mask(bits: u64) -> I {
         let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32((bits >> (32 * h)) as i32), own_byte);
         _mm256_cmpeq_epi8(_mm256_and_si256(bytes, own_bit), own_bit)
     })
+}
+
+/// The halves whose values [`Simd::from_ue4m3`] gives.
+#[inline(always)]
+pub(super) unsafe fn ue4m3_halves(bytes: [u32; 4]) -> __m256i {
+    let (bytes, nan) = (transmute::<[u32; 4], __m128i>(bytes), _mm_set1_epi8(127));
+    let kept = _mm_andnot_si128(_mm_cmpeq_epi8(bytes, nan), _mm_and_si128(bytes, nan));
+    _mm256_slli_epi16::<7>(_mm256_cvtepu8_epi16(kept))
 }
 
 #[inline]
@@ -187,6 +195,10 @@ impl Simd for Avx2 {
             let bytes = both!(h => _mm_cvtsi64_si128([first, second][h] as i64));
             both!(h => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes[h])))
         }
+        fn from_ue4m3(bytes: [u32; 4]) -> F {
+            let halves = transmute::<__m256i, [__m128i; 2]>(ue4m3_halves(bytes));
+            both!(h => _mm256_cvtph_ps(halves[h]))
+        }
         fn from_bits(v: I) -> F { both!(h => _mm256_castsi256_ps(v[h])) }
         fn from_i32(v: I) -> F { both!(h => _mm256_cvtepi32_ps(v[h])) }
 
@@ -205,6 +217,26 @@ impl Simd for Avx2 {
                 let shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4));
                 _mm256_and_si256(shifted, _mm256_set1_epi8(15))
             })
+        }
+        fn load_short_nibbles(from: *const u8) -> I {
+            both!(h => {
+                let lanes = _mm256_broadcastsi128_si256(_mm_loadu_si128(from.add(16 * h).cast()));
+                let twice = _mm256_castpd_si256(_mm256_permute_pd::<12>(_mm256_castsi256_pd(lanes)));
+                let shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 4, 0, 4));
+                _mm256_and_si256(shifted, _mm256_set1_epi8(15))
+            })
+        }
+        fn load_bit_pairs(from: *const u8) -> I {
+            // Each word takes its byte twice, and then the byte's high nibble twice.
+            let own = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            let own = _mm256_mullo_epi32(own, _mm256_set1_epi8(1));
+            let order = _mm256_add_epi32(own, _mm256_set1_epi32(0x0808_0000));
+            Self::look_up(LONE_PAIRS, both!(h => {
+                let bytes = _mm256_set1_epi64x(from.add(8 * h).cast::<i64>().read_unaligned());
+                let nibbles = _mm256_srlv_epi64(bytes, _mm256_setr_epi64x(0, 4, 0, 4));
+                let spread = _mm256_shuffle_epi8(nibbles, order);
+                _mm256_and_si256(spread, _mm256_set1_epi16(0x0C03))
+            }))
         }
         fn from_u32(words: [u32; 16]) -> I { transmute::<[u32; 16], I>(words) }
         fn from_u64(words: [u64; 8]) -> I { transmute::<[u64; 8], I>(words) }
@@ -232,6 +264,15 @@ impl Simd for Avx2 {
         fn top_sevens(from: *const u8) -> u64 {
             let tops = _mm_srli_epi16::<9>(_mm_loadu_si128(from.cast()));
             _mm_cvtsi128_si64(_mm_packus_epi16(tops, tops)) as u64
+        }
+        fn ternary_digits(v: I, powers: I) -> I {
+            let (high, three) = (_mm256_set1_epi16(-256), _mm256_set1_epi16(3));
+            both!(h => {
+                let even = _mm256_mullo_epi16(v[h], _mm256_slli_epi16::<8>(powers[h]));
+                let odd = _mm256_mullo_epi16(_mm256_and_si256(v[h], high), powers[h]);
+                let odd = _mm256_slli_epi16::<8>(_mm256_mulhi_epu16(odd, three));
+                _mm256_or_si256(_mm256_mulhi_epu16(even, three), odd)
+            })
         }
         fn look_up(table: [u8; 16], v: I) -> I {
             let table = _mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(table));

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Simd, operations};
+use super::{LONE_PAIRS, Simd, operations};
 
 pub(crate) struct Avx512;
 
@@ -143,6 +143,7 @@ impl Simd for Avx512 {
         fn from_i8(first: u64, second: u64) -> F {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_set_epi64x(second as i64, first as i64)))
         }
+        fn from_ue4m3(bytes: [u32; 4]) -> F { _mm512_cvtph_ps(super::avx2::ue4m3_halves(bytes)) }
         fn from_bits(v: I) -> F { _mm512_castsi512_ps(v) }
         fn from_i32(v: I) -> F { _mm512_cvtepi32_ps(v) }
 
@@ -162,6 +163,19 @@ impl Simd for Avx512 {
             let shifted = _mm512_srlv_epi64(both, Self::from_u64([0, 0, 4, 4, 0, 0, 4, 4]));
             _mm512_and_si512(shifted, _mm512_set1_epi8(15))
         }
+        fn load_short_nibbles(from: *const u8) -> I {
+            let bytes = _mm512_castsi256_si512(_mm256_loadu_si256(from.cast()));
+            let twice = _mm512_permutexvar_epi64(Self::from_u64([0, 0, 1, 1, 2, 2, 3, 3]), bytes);
+            let shifted = _mm512_srlv_epi64(twice, Self::from_u64([0, 4, 0, 4, 0, 4, 0, 4]));
+            _mm512_and_si512(shifted, _mm512_set1_epi8(15))
+        }
+        fn load_bit_pairs(from: *const u8) -> I {
+            let own = Self::from_u32([0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]);
+            let bytes = _mm512_broadcast_i32x4(_mm_loadu_si128(from.cast()));
+            let spread = _mm512_shuffle_epi8(bytes, _mm512_mullo_epi32(own, _mm512_set1_epi8(1)));
+            let nibbles = _mm512_srlv_epi16(spread, _mm512_set1_epi32(4 << 16));
+            Self::look_up(LONE_PAIRS, _mm512_and_si512(nibbles, _mm512_set1_epi16(0x0C03)))
+        }
         fn from_u32(words: [u32; 16]) -> I { transmute::<[u32; 16], I>(words) }
         fn from_u64(words: [u64; 8]) -> I { transmute::<[u64; 8], I>(words) }
         fn field(v: I, first: i32, second: i32, mask: u8) -> I {
@@ -177,6 +191,13 @@ impl Simd for Avx512 {
             _mm512_mask_sub_epi8(v, bits, _mm512_setzero_si512(), v)
         }
         fn top_sevens(from: *const u8) -> u64 { super::avx2::Avx2::top_sevens(from) }
+        fn ternary_digits(v: I, powers: I) -> I {
+            let (high, three) = (_mm512_set1_epi16(-256), _mm512_set1_epi16(3));
+            let even = _mm512_mullo_epi16(v, _mm512_slli_epi16::<8>(powers));
+            let odd = _mm512_mullo_epi16(_mm512_and_si512(v, high), powers);
+            let odd = _mm512_slli_epi16::<8>(_mm512_mulhi_epu16(odd, three));
+            _mm512_or_si512(_mm512_mulhi_epu16(even, three), odd)
+        }
         fn look_up(table: [u8; 16], v: I) -> I {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(transmute::<[u8; 16], __m128i>(table)), v)
         }

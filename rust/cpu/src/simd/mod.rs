@@ -8,6 +8,10 @@ pub(crate) mod portable;
 
 use std::sync::OnceLock;
 
+/// For a nibble that keeps only one of its two bit pairs, the value of that pair.
+#[cfg(target_arch = "x86_64")]
+const LONE_PAIRS: [u8; 16] = [0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0];
+
 /// An instruction set that this machine has: [`Isa::available`] is the only source of values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Isa {
@@ -158,6 +162,9 @@ pub(crate) trait Simd: 'static {
     unsafe fn from_f16(bits: [u16; 8]) -> Self::F;
     /// Eight signed bytes for each half.
     unsafe fn from_i8(first: u64, second: u64) -> Self::F;
+    /// 1/256 of 16 floats with four bits of exponent and three of mantissa. The top bit of a byte
+    /// is ignored, and the byte 127, which stands for NaN, gives zero.
+    unsafe fn from_ue4m3(bytes: [u32; 4]) -> Self::F;
     unsafe fn from_i32(v: Self::I) -> Self::F;
     unsafe fn from_bits(v: Self::I) -> Self::F;
 
@@ -169,6 +176,10 @@ pub(crate) trait Simd: 'static {
     unsafe fn load_twice(from: *const u8) -> Self::I;
     /// For each half, the low nibbles of 16 bytes and then their high nibbles.
     unsafe fn load_nibbles(first: *const u8, second: *const u8) -> Self::I;
+    /// For each 8 of 32 bytes, their low nibbles and then their high nibbles.
+    unsafe fn load_short_nibbles(from: *const u8) -> Self::I;
+    /// The four bit pairs of each of 16 bytes, lowest first.
+    unsafe fn load_bit_pairs(from: *const u8) -> Self::I;
     unsafe fn from_u32(words: [u32; 16]) -> Self::I;
     unsafe fn from_u64(words: [u64; 8]) -> Self::I;
     /// Shifts each byte right, by a count for each half (left if negative), and keeps `mask`.
@@ -181,6 +192,8 @@ pub(crate) trait Simd: 'static {
     unsafe fn negate_where(v: Self::I, bits: u64) -> Self::I;
     /// The top seven bits of eight 16-bit words, one to a byte.
     unsafe fn top_sevens(from: *const u8) -> u64;
+    /// `(byte * power % 256) * 3 / 256` for each byte, with a 16-bit power for each two bytes.
+    unsafe fn ternary_digits(v: Self::I, powers: Self::I) -> Self::I;
     /// Replaces each byte, which must be under 16, with its entry.
     unsafe fn look_up(table: [u8; 16], v: Self::I) -> Self::I;
 

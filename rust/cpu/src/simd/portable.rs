@@ -96,6 +96,10 @@ impl Simd for Portable {
         }
         fn from_f16(bits: [u16; 8]) -> F { transmute::<[[f32; 8]; 2], F>([bits.map(widen); 2]) }
         fn from_i8(first: u64, second: u64) -> F { Self::load_i8([first, second].as_ptr().cast()) }
+        fn from_ue4m3(bytes: [u32; 4]) -> F {
+            let bytes = transmute::<[u32; 4], [u8; 16]>(bytes);
+            bytes.map(|x| widen(if x == 127 { 0 } else { u16::from(x & 127) << 7 }))
+        }
         fn from_bits(v: I) -> F { transmute::<I, F>(v) }
         fn from_i32(v: I) -> F { words(v).map(|x| x as f32) }
 
@@ -110,6 +114,14 @@ impl Simd for Portable {
             let [a, b]: [[u8; 16]; 2] = [*first.cast(), *second.cast()];
             let split = |bytes: [u8; 16]| [bytes.map(|x| x & 15), bytes.map(|x| x >> 4)];
             transmute::<[[[u8; 16]; 2]; 2], I>([split(a), split(b)])
+        }
+        fn load_short_nibbles(from: *const u8) -> I {
+            let words = from.cast::<[u64; 4]>().read_unaligned();
+            Self::from_u64(from_fn(|i| words[i / 2] >> (4 * (i % 2)) & 0x0F0F_0F0F_0F0F_0F0F))
+        }
+        fn load_bit_pairs(from: *const u8) -> I {
+            let nibbles = from.cast::<[u8; 16]>().read().map(|x| u32::from(x) * 0x1001);
+            Self::from_u32(nibbles.map(|x| (x | x << 6) & 0x0303_0303))
         }
         fn from_u32(words: [u32; 16]) -> I { transmute::<[u32; 16], I>(words) }
         fn from_u64(words: [u64; 8]) -> I { transmute::<[u64; 8], I>(words) }
@@ -127,6 +139,10 @@ impl Simd for Portable {
         }
         fn top_sevens(from: *const u8) -> u64 {
             u64::from_le_bytes(from_fn(|i| *from.add(2 * i + 1) >> 1))
+        }
+        fn ternary_digits(v: I, powers: I) -> I {
+            let fronts: I = from_fn(|i| v[i].wrapping_mul(powers[i & !1]));
+            fronts.map(|x| ((u16::from(x) * 3) >> 8) as u8)
         }
         fn look_up(table: [u8; 16], v: I) -> I { v.map(|x| table[usize::from(x & 15)]) }
 

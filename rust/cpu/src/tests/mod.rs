@@ -87,6 +87,7 @@ impl Weights {
             rows: self.values.len() / self.columns,
             columns: self.columns,
             bias: if self.bias.is_empty() { std::ptr::null() } else { self.bias.as_ptr() },
+            scale: std::ptr::null(),
         }
     }
 

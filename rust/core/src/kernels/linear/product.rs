@@ -38,13 +38,16 @@ pub struct Product<'a> {
 struct MatrixParams {
     data: Addr,
     bias: Addr,
+    scale: Addr,
     expert_stride: u64,
     bias_stride: u64,
+    scale_stride: u64,
 }
 
 impl From<Matrix> for MatrixParams {
-    fn from(Matrix { addr, bias, expert_stride, bias_stride, .. }: Matrix) -> Self {
-        Self { data: addr, bias, expert_stride, bias_stride }
+    fn from(matrix: Matrix) -> Self {
+        let Matrix { addr, bias, scale, expert_stride, bias_stride, scale_stride, .. } = matrix;
+        Self { data: addr, bias, scale, expert_stride, bias_stride, scale_stride }
     }
 }
 
@@ -99,6 +102,9 @@ impl<'a> Product<'a> {
             .define("EXPERTS", u8::from(self.routing.is_some()));
         if let Some(gate) = self.gate {
             unit = unit.define("GATE", gate.quant.name());
+        }
+        if self.matrices().any(|matrix| matrix.scale != 0) {
+            unit = unit.define("SCALED", 1);
         }
         GRID_MACROS
             .iter()
