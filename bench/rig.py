@@ -11,6 +11,7 @@ Sweeps:
 import argparse
 import json
 import logging
+import math
 import re
 import subprocess
 import sys
@@ -19,12 +20,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
+from context_sweep import context_sweep
 from orlop.cli.charts import line_chart
 from orlop.engine import load_engine
-from orlop.engine.benchmark import Size, benchmark, context_sweep
+from orlop.engine.benchmark import Size, benchmark
 from orlop.errors import Error, PlanError
 from orlop.loading import Job, Model, make_job_plan
 from orlop.machine import Machine, probe, rig_tables
@@ -153,10 +156,11 @@ class Rig:
         """On one split throughout, so that only the choice of layers differs."""
         shares = self.shares
         for count in self.args.kv_layers if self.machine.gpus else ():
-            turns, slowest = (
-                self.measure(f"{count}, {name}", kv_gpu_layers=count, shares=shares, kv_in_turns=t)
-                for name, t in (("taking turns", True), ("slowest link first", False))
-            )
+            limits = {"kv_gpu_layers": count, "shares": shares}
+            # Cards whose links count as alike take turns, which is the policy of other engines.
+            with patch("orlop.planner.rules.ALIKE", math.inf):
+                turns = self.measure(f"{count}, taking turns", **limits)
+            slowest = self.measure(f"{count}, slowest link first", **limits)
             if "refused" not in turns | slowest:
                 slowest["gain"] = slowest["decode_tps"] / turns["decode_tps"]
             yield {**turns, "x": count, "line": "taking turns"}

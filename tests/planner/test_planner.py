@@ -245,27 +245,6 @@ def test_a_saved_plan_comes_back_the_same(preset, vram_gib, limits):
     assert restore(saved, preset, machine).to_dict() == {**saved, "notes": []}
 
 
-@pytest.mark.parametrize("resident", [False, True])
-def test_a_plan_that_was_saved_with_the_least_reserve_opens(monkeypatch, resident):
-    preset, machine = "nemotron3-30b-a3b", desktop(card(80 if resident else 8))
-    with monkeypatch.context() as patch:
-        patch.setattr("orlop.planner.layout.KERNELS_BYTES", 0)
-        saved = plan(preset, machine, 4096).to_dict()
-    tight = replace(machine.gpus[0], free_bytes=saved["devices"][0]["peak_bytes"])
-    restored = restore(saved, preset, desktop(tight))
-    assert restored.to_dict()["layers"] == saved["layers"]
-    assert resident or restored.layout.gpu_peak_bytes(0) <= tight.free_bytes
-    assert not restored.notices
-
-
-def test_a_saved_plan_that_leaves_too_little_to_map_its_experts_says_so(monkeypatch):
-    preset, machine = "qwen3.8-flash-next", desktop(card(6), host_gib=128)
-    with monkeypatch.context() as patch:
-        patch.setattr("orlop.planner.layout.PINNED_PER_TABLE_BYTE", 1 << 40)
-        saved = plan(preset, machine, 4096).to_dict()
-    assert any("to map what it pins" in note for note in restore(saved, preset, machine).notices)
-
-
 def test_a_saved_plan_is_checked():
     machine = desktop(card(8))
     saved = plan(EXPERTS, machine, 4096).to_dict()

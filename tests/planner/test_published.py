@@ -16,15 +16,15 @@ SLOWEST_FIRST = {0: 4.34, 2: 5.20, 4: 6.50, 8: 12.97, 16: 17.77}
 
 
 @pytest.mark.parametrize(("turns", "published"), [(True, TAKING_TURNS), (False, SLOWEST_FIRST)])
-def test_kv_residency_on_a_4070_and_a_3060(turns, published):
+def test_kv_residency_on_a_4070_and_a_3060(monkeypatch, turns, published):
     # That engine copies and then computes, and the rig's links are the rates that it reached.
     efficiency = replace(EXPECTED, decode_overlap=0, link=1)
     rig, model = read_rig(RIGS / "4070-3060.toml"), hollow(HYBRID).dry_run
+    if turns:
+        monkeypatch.setattr("orlop.planner.rules.ALIKE", float("inf"))
 
     def step_s(layers):
-        limits = Constraints(
-            kv_gpu_layers=layers, shares=(1, 1), cpu_share=False, kv_in_turns=turns
-        )
+        limits = Constraints(kv_gpu_layers=layers, shares=(1, 1), cpu_share=False)
         layout = make_plan(model, rig, Workload(DEPTH), limits).layout
         return sum(CostModel(layout, 1, efficiency).decode(DEPTH).values())
 

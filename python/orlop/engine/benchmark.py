@@ -25,7 +25,7 @@ from ..planner import Plan
 from ..planner.cost import CostModel
 from ..planner.efficiency import IDEAL
 from ..planner.options import RANDOM_SKEW
-from ..progress import Progress, silent
+from ..progress import Progress
 from ..runtime import Cuda
 from .engine import with_ratios
 from .sampling import make_sampler
@@ -36,7 +36,6 @@ log = logging.getLogger("orlop")
 MEDIANS = ("prefill_tps", "decode_tps", "expert_hit_rate", "host_bytes_per_token")
 PROFILE_EVERY = 16
 """The steps between keep the expert cache and the CPU's share as they are in a plain run."""
-SWEEP_WARM_UP_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def benchmark(
     runtime, plan = start(model, job, plan, progress)
     load_s = time.perf_counter() - began
     try:
-        bench = _Bench(model, plan, runtime, size)
+        bench = Bench(model, plan, runtime, size)
         results = []
         for run in range(runs):
             progress("Measuring", run, runs)
@@ -106,30 +105,6 @@ def benchmark(
     }
 
 
-def context_sweep(model: Model, job: Job, points: int, steps: int) -> Iterator[dict[str, float]]:
-    """Decode speed at evenly spaced depths of one sequence, which grows to fill the context."""
-    runtime, plan = start(model, job, make_job_plan(model, job), silent)
-    try:
-        context = min(plan.layout.settings.context, model.dry_run.program.trained_context)
-        bench, costs = (
-            _Bench(model, plan, runtime, Size(0, steps)),
-            CostModel(plan.layout, RANDOM_SKEW),
-        )
-        span = steps + SWEEP_WARM_UP_STEPS
-        for point in range(points + 1):
-            end = max(context * point // points, runtime.length(0) + span + 1)
-            if end > context:
-                return
-            result = bench.grow(end - span - runtime.length(0))
-            yield {
-                "depth": end,
-                **result,
-                "predicted_decode_tps": 1 / sum(costs.decode(end - steps / 2).values()),
-            }
-    finally:
-        runtime.close()
-
-
 def speeds(costs: CostModel, size: Size) -> dict[str, float]:
     """What the cost model expects of one run."""
     sequences = costs.layout.settings.sequences
@@ -140,7 +115,7 @@ def speeds(costs: CostModel, size: Size) -> dict[str, float]:
     }
 
 
-class _Bench:
+class Bench:
     def __init__(self, model: Model, plan: Plan, runtime: _core.Runtime, size: Size) -> None:
         settings = plan.layout.settings
         self.layout = plan.layout
@@ -161,18 +136,18 @@ class _Bench:
 
     def run(self) -> dict[str, float]:
         self._clear()
-        prompts = [self._tokens(self.size.prompt) for _ in self.sequences]
-        steps = list(self._decode_steps(self.size.generated))
+        prompts = [self.tokens(self.size.prompt) for _ in self.sequences]
+        steps = list(self.decode_steps(self.size.generated))
 
         began = time.perf_counter()
         for sequence, prompt in enumerate(prompts):
-            self._prefill(sequence, prompt)
+            self.prefill(sequence, prompt)
             self.runtime.sample(0, self.samplers[sequence])
             self.first_token_s = self.first_token_s or _process_age_s()
         prefill_s = time.perf_counter() - began
         self._note_vram()
 
-        decode_s = self._decode_s(steps)
+        decode_s = self.decode_s(steps)
         self._note_vram()
 
         return {
@@ -181,23 +156,7 @@ class _Bench:
             **with_ratios(self.runtime.stats()),
         }
 
-    def grow(self, tokens: int) -> dict[str, float]:
-        """Add a prompt to the first sequence, and decode after it."""
-        prompt, began = self._tokens(tokens), time.perf_counter()
-        self._prefill(0, prompt)
-        prefill_s = time.perf_counter() - began
-        # The first steps win back the slabs that the prompt borrowed.
-        self._decode_s(list(self._decode_steps(SWEEP_WARM_UP_STEPS)))
-        decode_s = self._decode_s(list(self._decode_steps(self.size.generated)))
-        stats = with_ratios(self.runtime.stats())
-        return {
-            "decode_tps": self.size.generated / decode_s,
-            "prefill_tps": tokens / prefill_s,
-            "host_bytes_per_token": stats["host_bytes_per_token"],
-            "host_kv_bytes": sum(stats["host_kv_bytes"]),
-        }
-
-    def _decode_s(self, steps: list[list[tuple[int, list[int], int]]]) -> float:
+    def decode_s(self, steps: list[list[tuple[int, list[int], int]]]) -> float:
         self.runtime.reset_stats()
         began = time.perf_counter()
         for spans in steps:
@@ -215,9 +174,9 @@ class _Bench:
         """One more run, with kernels timed in the last chunk and in some decode steps."""
         self._clear()
         for sequence in self.sequences[1:]:
-            self._prefill(sequence, self._tokens(self.size.prompt))
-        prompt = self._tokens(self.size.prompt)
-        self._prefill(0, prompt[: -self.chunk])
+            self.prefill(sequence, self.tokens(self.size.prompt))
+        prompt = self.tokens(self.size.prompt)
+        self.prefill(0, prompt[: -self.chunk])
         began = time.perf_counter()
         prefill = self.runtime.profile([(0, prompt[-self.chunk :], 1)])
         chunk_s = time.perf_counter() - began
@@ -225,7 +184,7 @@ class _Bench:
         decode: dict[str, float] = defaultdict(float)
         steps, sampling_s = self.size.generated, 0.0
         timed = range(steps - 1, -1, -PROFILE_EVERY)
-        for index, spans in enumerate(self._decode_steps(steps)):
+        for index, spans in enumerate(self.decode_steps(steps)):
             if index in timed:
                 for name, seconds in self.runtime.profile(spans).items():
                     decode[name] += seconds / len(timed)
@@ -248,19 +207,19 @@ class _Bench:
         for sequence in self.sequences:
             self.runtime.truncate(sequence, 0)
 
-    def _tokens(self, count: int) -> list[int]:
+    def tokens(self, count: int) -> list[int]:
         tokens: list[int] = self.random.integers(self.vocabulary, size=count).tolist()
         return tokens
 
-    def _prefill(self, sequence: int, prompt: list[int]) -> None:
+    def prefill(self, sequence: int, prompt: list[int]) -> None:
         span = self.runtime.longest_span()
         for first in range(0, len(prompt), span):
             last = first + span >= len(prompt)
             self.runtime.step([(sequence, prompt[first : first + span], int(last))])
 
-    def _decode_steps(self, count: int) -> Iterator[list[tuple[int, list[int], int]]]:
+    def decode_steps(self, count: int) -> Iterator[list[tuple[int, list[int], int]]]:
         for _ in range(count):
-            yield [(sequence, self._tokens(1), 1) for sequence in self.sequences]
+            yield [(sequence, self.tokens(1), 1) for sequence in self.sequences]
 
     def _note_vram(self) -> None:
         self.free_vram_bytes += [_core.gpu(ordinal)["free_bytes"] for ordinal in self.ordinals]

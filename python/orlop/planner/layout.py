@@ -22,17 +22,13 @@ def _wanted_reserve_bytes(mappable_bytes: int) -> int:
     return max(GPU_RESERVE_BYTES, KERNELS_BYTES + mappable_bytes // PINNED_PER_TABLE_BYTE)
 
 
-def gpu_reserve_bytes(gpu: Gpu, mappable_bytes: int = 0) -> int:
+def pool_room_bytes(gpu: Gpu, mappable_bytes: int) -> int:
+    usable_bytes = gpu.free_bytes - gpu.overhead_bytes
     # The cap keeps the few megabytes of an emulated card usable.
-    cap_bytes = max(gpu.free_bytes - gpu.overhead_bytes, 0) // 8
-    return min(_wanted_reserve_bytes(mappable_bytes), cap_bytes)
+    return usable_bytes - min(_wanted_reserve_bytes(mappable_bytes), max(usable_bytes, 0) // 8)
 
 
-def pool_room_bytes(gpu: Gpu, mappable_bytes: int = 0) -> int:
-    return gpu.free_bytes - gpu.overhead_bytes - gpu_reserve_bytes(gpu, mappable_bytes)
-
-
-def with_pool_room(gpu: Gpu, room_bytes: int, mappable_bytes: int = 0) -> Gpu:
+def with_pool_room(gpu: Gpu, room_bytes: int, mappable_bytes: int) -> Gpu:
     """The same card with just enough free memory for a pool of this size."""
     reserve_bytes = min(_wanted_reserve_bytes(mappable_bytes), room_bytes // 7)
     return replace(gpu, free_bytes=gpu.overhead_bytes + reserve_bytes + room_bytes)

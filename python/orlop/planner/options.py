@@ -83,8 +83,6 @@ class Constraints:
     min_context: int | None = None
     """Where the planner chooses the context, it stops here."""
     cpu_share: bool = True
-    kv_in_turns: bool = False
-    """With `cpu_share` off, the policy of other engines, for benchmarks to compare against."""
 
     def __post_init__(self) -> None:
         _check_count(self, "threads", "the number of threads (-t)", 1, 2048)

@@ -128,7 +128,7 @@ class Rules:
         order: list[int] = []
         while queues:
             slowest_gbs = min(queues)[0]
-            alike = [q for q in queues if self.limits.kv_in_turns or q[0] <= ALIKE * slowest_gbs]
+            alike = [q for q in queues if q[0] <= ALIKE * slowest_gbs]
             queues = [queue for queue in queues if queue not in alike]
             for turn in zip_longest(*(owners for _, _, owners in alike)):
                 order += [layer for layer in turn if layer is not None]

@@ -12,7 +12,7 @@ from ..runtime import DryRun
 from .choose import finish
 from .explain import size
 from .fit import Fitter, Weights
-from .layout import Part, pool_room_bytes
+from .layout import Part
 from .options import Constraints, Workload
 from .plan import FORMAT, Plan, fingerprint
 from .splits import Split, to_split
@@ -20,8 +20,7 @@ from .splits import Split, to_split
 T = TypeVar("T")
 
 AGAIN = "make a new one with `orlop plan --json`"
-CRAMPED = f"The saved plan may leave too little VRAM to map what it pins; {AGAIN}."
-LARGEST_CHUNK = 1 << 15
+MAX_CHUNK = 1 << 15
 """The runtime's limit."""
 SLACK = 0.03
 """Free VRAM drifts, so a cache may give up this share of the card before a plan is refused."""
@@ -49,8 +48,8 @@ def restore_plan(
     contradiction = PlanError(f"the saved plan contradicts itself or the model; {AGAIN}")
     if len(layers) + 1 != len(fitter.costs) or not workload.sequences <= chunk <= workload.context:
         raise contradiction
-    if chunk > LARGEST_CHUNK:
-        raise PlanError(f"the saved plan's chunk is above {LARGEST_CHUNK} tokens; {AGAIN}")
+    if chunk > MAX_CHUNK:
+        raise PlanError(f"the saved plan's chunk is above {MAX_CHUNK} tokens; {AGAIN}")
     split = _split(saved, machine, fitter.cuts())
     if workload.exact and split[0][0] is None and len(split) > 1:
         raise contradiction
@@ -74,12 +73,7 @@ def restore_plan(
     if layout.host_shortfall_bytes:
         short = size(layout.host_shortfall_bytes)
         raise PlanError(f"the saved plan needs {short} more host memory than is free; {AGAIN}")
-    cramped = any(
-        part.pool_bytes > pool_room_bytes(machine.gpus[part.gpu], layout.pinned_bytes)
-        for part in layout.parts
-        if part.gpu is not None
-    )
-    return finish(model, layout, workload, file_bytes, [CRAMPED] * cramped)
+    return finish(model, layout, workload, file_bytes, [])
 
 
 def _field(table: Any, name: str, kind: type[T]) -> T:
@@ -144,8 +138,7 @@ def _as_saved(
         if 0 < (over_bytes := part.pool_bytes - room_bytes) <= slack_bytes:
             part = build(max(kv_bytes - over_bytes, 0) // part.sizes.slab_bytes)
     sizes, beside_bytes = part.sizes, gpu.free_bytes - room_bytes
-    # A pool that cannot shrink may take all but the least reserve, as older plans do.
-    if part.pool_bytes > pool_room_bytes(gpu) or peak_bytes - gpu.free_bytes > slack_bytes:
+    if part.pool_bytes > room_bytes or peak_bytes - gpu.free_bytes > slack_bytes:
         raise PlanError(
             f"the saved plan needs {size(peak_bytes)} of VRAM, which is more than is free; {AGAIN}"
         )
