@@ -7,8 +7,8 @@ from orlop.engine.benchmark import Bench, Size
 from orlop.engine.engine import with_ratios
 from orlop.loading import Job, Model, make_job_plan
 from orlop.loading.start import start
+from orlop.options.planning import RANDOM_SKEW
 from orlop.planner.cost import CostModel
-from orlop.planner.options import RANDOM_SKEW
 from orlop.progress import silent
 
 WARM_UP_STEPS = 4

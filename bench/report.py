@@ -20,9 +20,9 @@ from orlop.errors import Error
 from orlop.loading import Model
 from orlop.machine import GIB, MIB, read_rig
 from orlop.machine.rig import from_tables
+from orlop.options.planning import RANDOM_SKEW
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.planner.cost import CostModel
-from orlop.planner.options import RANDOM_SKEW
 from rows import GENERATED, HERE, ROWS, THREADS, Row, model_for
 
 Result = dict[str, Any]

@@ -31,8 +31,8 @@ from orlop.engine.benchmark import Size, benchmark
 from orlop.errors import Error, PlanError
 from orlop.loading import Job, Model, make_job_plan
 from orlop.machine import Machine, probe, rig_tables
+from orlop.options.planning import RANDOM_SKEW
 from orlop.planner import Constraints, Plan, Workload, explain
-from orlop.planner.options import RANDOM_SKEW
 from orlop.progress import silent
 from orlop.runtime import Cuda
 from peer import DEFAULT_FLAGS, last_words, peer_speeds

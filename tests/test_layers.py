@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "__init__": "api text",
     "__main__": "cli",
 }
-BASICS = {"__version__", *(path.stem for path in PACKAGE.glob("*.py"))} - set(MAY_IMPORT)
+BASICS = {"__version__", "options", *(path.stem for path in PACKAGE.glob("*.py"))} - set(MAY_IMPORT)
 """Small modules such as `errors`. All may import them, and they import only each other."""
 ONLY_IN = {
     "machine": "cuda pynvml",

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from .options import Constraints, Drafting, Workload
 
 if TYPE_CHECKING:
     from .engine import Engine
+    from .loading import Job
     from .planner import Plan
 
 
@@ -28,16 +31,10 @@ def plan(
 
     `machine` is a rig file; without it, this machine is probed.
     """
-    from .loading import Drafting, Job, Model, make_job_plan
-    from .planner import Constraints, Workload
+    from .loading import Model, make_job_plan
 
-    workload = Workload(
-        context, sequences=sequences, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact)
-    )
-    constraints = Constraints(threads=threads, kv_gpu_layers=kv_gpu_layers)
-    drafting = Drafting.named(spec_type, draft_model)
-    job = Job.from_files(workload, constraints, machine=machine, drafting=drafting)
-    opened = Model.open(model, header_only=True).with_drafter(drafting, header_only=True)
+    job = _job(**locals())
+    opened = Model.open(model, header_only=True).with_drafter(job.drafting, header_only=True)
     return make_job_plan(opened, job)
 
 
@@ -63,13 +60,20 @@ def load(
     choose the sources of drafts, as `--spec-type` and `-md` do.
     """
     from .engine import load_engine
-    from .loading import Drafting, Job, Model
-    from .planner import Constraints, Workload
+    from .loading import Model
 
-    workload = Workload(
-        context, sequences=sequences, k_type=cache_type_k, v_type=cache_type_v, exact=bool(exact)
+    job = _job(**locals())
+    return load_engine(Model.open(model).with_drafter(job.drafting), job)
+
+
+def _job(**given: Any) -> Job:
+    """From the keywords of `plan` or `load`."""
+    from .loading import Job
+
+    kv_types = given["cache_type_k"], given["cache_type_v"]
+    return Job.from_files(
+        Workload(given["context"], given["sequences"], *kv_types, bool(given["exact"])),
+        Constraints(threads=given["threads"], kv_gpu_layers=given["kv_gpu_layers"]),
+        drafting=Drafting.named(given["spec_type"], given["draft_model"]),
+        **{name: given.get(name) for name in ("machine", "emulate", "plan")},
     )
-    constraints = Constraints(threads=threads, kv_gpu_layers=kv_gpu_layers)
-    drafting = Drafting.named(spec_type, draft_model)
-    job = Job.from_files(workload, constraints, emulate=emulate, plan=plan, drafting=drafting)
-    return load_engine(Model.open(model).with_drafter(drafting), job)

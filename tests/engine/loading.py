@@ -6,8 +6,8 @@ import numpy as np
 
 from orlop.engine import load_engine
 from orlop.engine.request import Failed, Finished, Request, Token
-from orlop.engine.status import Serving
 from orlop.loading import Job, Model
+from orlop.options import Serving
 from orlop.planner import Constraints, Workload
 from planner.samples import DENSE, tiny
 

@@ -15,8 +15,8 @@ from orlop.engine.speculation import drafter as drafters
 from orlop.engine.speculation.prices import Prices
 from orlop.errors import DeviceError, PlanError, UsageError
 from orlop.loading import Drafting, Job, Model, make_job_plan
-from orlop.loading.drafting import MAX_TOKENS
 from orlop.machine import GIB
+from orlop.options.drafting import MAX_TOKENS
 from orlop.planner import Constraints, Workload
 from orlop.planner.drafter import CHUNK
 from orlop.planner.uses import memory_bars

@@ -8,10 +8,10 @@ from engine.loading import Call, words
 from orlop import runtime
 from orlop.engine import load_engine
 from orlop.engine.request import Failed
-from orlop.engine.status import Serving
 from orlop.errors import DeviceError
 from orlop.loading import Job, Model
 from orlop.machine import read_rig
+from orlop.options import Serving
 from orlop.planner import Constraints, Workload
 from planner.samples import rig_file, tiny
 

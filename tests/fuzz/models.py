@@ -14,10 +14,10 @@ from pathlib import Path
 from fuzz.common import near, odd, refusing
 from orlop import models
 from orlop.engine import load_engine
-from orlop.engine.status import Serving
 from orlop.errors import Error, FileError, PlanError, UnsupportedError
 from orlop.files import open_model
 from orlop.loading import Job, Model, make_job_plan
+from orlop.options import Serving
 from orlop.planner import Constraints, Workload
 from orlop.runtime import Cpu, DryRun, Settings, Stage, Virtual
 from orlop.text import Tokenizer

@@ -9,9 +9,9 @@ from functools import cache
 
 from fuzz.common import near, odd, refusing, tiny_file
 from orlop.engine import load_engine
-from orlop.engine.status import Serving
 from orlop.errors import PlanError, UnsupportedError
 from orlop.loading import Job, Model, make_job_plan
+from orlop.options import Serving
 from orlop.planner import Constraints, Workload, explain
 from orlop.runtime import Virtual
 from planner.samples import card, desktop, folder

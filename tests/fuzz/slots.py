@@ -13,9 +13,9 @@ from array import array
 from fuzz.common import near, refusing, tiny_file
 from orlop.engine import load_engine
 from orlop.engine.slot_file import HEADER
-from orlop.engine.status import Serving
 from orlop.errors import Error, FileError
 from orlop.loading import Job, Model
+from orlop.options import Serving
 from orlop.planner import Constraints, Workload
 from planner.samples import desktop, folder
 

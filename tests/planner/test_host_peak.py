@@ -9,10 +9,10 @@ import pytest
 
 from engine.conftest import own_machine
 from orlop.engine import load_engine
-from orlop.engine.status import Serving
 from orlop.loading import Job, Model
 from orlop.loading.host_budget import plan_around_cache, with_cache
 from orlop.machine import GIB, MIB
+from orlop.options import Serving
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.planner.process import Process
 from orlop.planner.uses import memory_bars

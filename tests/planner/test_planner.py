@@ -9,10 +9,10 @@ import pytest
 
 from orlop.errors import PlanError, UsageError
 from orlop.machine import GIB, MIB
+from orlop.options.planning import RANDOM_SKEW
 from orlop.planner import Constraints, Workload, make_plan, restore_plan
 from orlop.planner.cost import CostModel, hit_rate
 from orlop.planner.efficiency import IDEAL
-from orlop.planner.options import RANDOM_SKEW
 from planner.samples import DENSE, EXPERTS, HYBRID, card, desktop, hollow
 
 

@@ -4,17 +4,18 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, make_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from ..errors import UsageError
+from ..options import Constraints, Drafting, Workload
+from ..options.declare import MAX_COUNT, options_of
 from ..progress import Progress
-from .terminal import notice
 
 if TYPE_CHECKING:
-    from ..loading import Drafting, Job, Model
+    from ..loading import Job, Model
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -97,85 +98,46 @@ class Source:
         return model.with_drafter(job.drafting, progress, **how)
 
 
+def flags_of(*owners: Any) -> Any:
+    """A group with the options that these classes declare. `typed_for` reads it."""
+    columns = []
+    for owner in owners:
+        for name, it in options_of(owner).items():
+            default = getattr(owner, name) if it.typed_default is None else it.typed_default
+            default = default if type(default) is it.kind else None
+            metavar = None if it.kind is bool else it.metavar
+            # Where the help names the defaults, they differ between commands.
+            flag = Option(
+                *it.flags, help=it.help, metavar=metavar, show_default=name != "sequences"
+            )
+            kind = it.kind | None if default is None else it.kind
+            columns.append((_key(owner, name), Annotated[kind, flag], default))
+    return make_dataclass("Flags", columns, frozen=True)
+
+
+def typed_for(owner: Any, group: object) -> dict[str, Any]:
+    """The values of the fields of `owner` that the command line gives."""
+    typed = (
+        (name, it, getattr(group, _key(owner, name))) for name, it in options_of(owner).items()
+    )
+    return {name: it.parse(value) for name, it, value in typed if value is not None}
+
+
+def _key(owner: Any, name: str) -> str:
+    return f"{owner.__name__.lower()}_{name}"
+
+
 @dataclass(frozen=True)
-class Planning:
-    context: Annotated[
-        int | None, option("-c", "--ctx-size", help="Tokens of context, for all sequences.")
-    ] = None
-    sequences: Annotated[
-        int,
-        option(
-            "-np", "--parallel", help="Sequences at once: 1, or 4 to serve.", show_default=False
-        ),
-    ] = 1
-    threads: Annotated[int | None, option("-t", "--threads", help="CPU threads.")] = None
-    k_type: Annotated[
-        str, option("-ctk", "--cache-type-k", metavar="TYPE", help="Keys: f16, q8_0 or q4_0.")
-    ] = "f16"
-    v_type: Annotated[
-        str, option("-ctv", "--cache-type-v", metavar="TYPE", help="Values: f16, q8_0 or q4_0.")
-    ] = "f16"
-    chunk: Annotated[
-        int | None, option("-ub", "--ubatch-size", help="The most prompt tokens in one step.")
-    ] = None
+class Planning(flags_of(Workload, Constraints)):  # type: ignore[misc]
     batch: Annotated[
         int | None, option("-b", "--batch-size", help="Another ceiling on the tokens in one step.")
     ] = None
     batch_threads: Annotated[
         int | None, option("-tb", "--threads-batch", help="Another ceiling on CPU threads.")
     ] = None
-    gpu_layers: Annotated[
-        str | None,
-        option("-ngl", "--gpu-layers", "--n-gpu-layers", help="The most layers on GPUs."),
-    ] = None
-    devices: Annotated[
-        str | None,
-        option(
-            "-dev", "--device", metavar="LIST", help="GPUs to choose from: CUDA0,CUDA1 or none."
-        ),
-    ] = None
-    main_gpu: Annotated[
-        int | None, option("-mg", "--main-gpu", help="The GPU that runs the output layer.")
-    ] = None
-    split_mode: Annotated[
-        str, option("-sm", "--split-mode", metavar="MODE", help="layer, or none for one GPU.")
-    ] = "layer"
-    shares: Annotated[
-        str | None,
-        option("-ts", "--tensor-split", metavar="LIST", help="Each GPU's share of layers: 3,1."),
-    ] = None
-    overrides: Annotated[
-        list[str] | None,
-        option(
-            "-ot",
-            "--override-tensor",
-            metavar="PATTERN=HOME",
-            help="Keep matching tensors on CPU or CUDA0. Repeatable.",
-        ),
-    ] = None
     host_experts: Annotated[
         bool, Option("-cmoe", "--cpu-moe", help="Keep all experts in host memory.")
     ] = False
-    host_expert_layers: Annotated[
-        int | None, option("-ncmoe", "--n-cpu-moe", help="The same for the first N layers.")
-    ] = None
-    host_dense_layers: Annotated[
-        int | None,
-        option("-ncffn", "--n-cpu-ffn", help="Keep the first N layers' dense weights on the host."),
-    ] = None
-    expert_cache_mib: Annotated[
-        int | None, option("--moe-cache-mib", help="The most VRAM that caches experts.")
-    ] = None
-    spare_vram_mib: Annotated[
-        int | None, option("-fitt", "--fit-target", metavar="MIB", help="VRAM to leave free.")
-    ] = None
-    min_context: Annotated[
-        int | None,
-        option("-fitc", "--fit-ctx", help="The least context that the planner may pick."),
-    ] = None
-    kv_gpu_layers: Annotated[
-        int | None, option("--kv-gpu-layers", help="The most attention layers with KV in VRAM.")
-    ] = None
     host_kv: Annotated[
         bool, Option("-nkvo", "--no-kv-offload", help="The same as --kv-gpu-layers 0.")
     ] = False
@@ -183,44 +145,26 @@ class Planning:
         str | None,
         option("--emulate", metavar="RIG", help="Imitate a rig's capacities and link speeds."),
     ] = None
-    exact: Annotated[
-        bool, Option("--exact", help="Make logits independent of placement, batch and caches.")
-    ] = False
     saved_plan: Annotated[
         str | None, option("--plan", metavar="FILE", help="Use the output of `orlop plan --json`.")
     ] = None
 
-    def job(self, machine: str | None = None, drafting: "Drafting | None" = None) -> "Job":
+    def job(
+        self, machine: str | None = None, drafting: Drafting | None = None, auto_sequences: int = 1
+    ) -> "Job":
         from ..loading import Job
-        from ..planner import Constraints, Workload
-        from ..planner.options import MAX_COUNT
 
-        # llama.cpp's users write -c 0 and -t -1 to leave the choice to the program.
-        workload = Workload(
-            self.context or None, self.sequences, self.k_type, self.v_type, self.exact
-        )
-        threads = [n for n in (self.threads, self.batch_threads) if n not in (None, 0, -1)]
-        constraints = Constraints(
-            threads=min(filter(None, threads), default=None),
-            chunk=min((n for n in (self.chunk, self.batch) if n is not None), default=None),
-            gpus=None if self.devices is None else _gpus(self.devices),
-            gpu_layers=None if self.gpu_layers is None else layer_ceiling(self.gpu_layers),
-            kv_gpu_layers=0 if self.host_kv else self.kv_gpu_layers,
-            expert_cache_mib=self.expert_cache_mib,
-            spare_vram_mib=self.spare_vram_mib,
-            main_gpu=self.main_gpu,
-            one_gpu=_one_gpu(self.split_mode),
-            shares=None if self.shares is None else _shares(self.shares),
-            overrides=tuple(map(_override, ",".join(self.overrides).split(",")))
-            if self.overrides
-            else None,
-            host_expert_layers=MAX_COUNT if self.host_experts else self.host_expert_layers,
-            host_dense_layers=self.host_dense_layers,
-            min_context=self.min_context,
-        )
+        workload, limits = typed_for(Workload, self), typed_for(Constraints, self)
+        # llama.cpp's users write -np -1 and -t -1 to leave the choice to the program.
+        workload |= {"sequences": auto_sequences} if workload["sequences"] == -1 else {}
+        threads = [n for n in (limits.get("threads"), self.batch_threads) if n and n != -1]
+        chunks = [n for n in (limits.get("chunk"), self.batch) if n is not None]
+        limits |= {"threads": min(threads, default=None), "chunk": min(chunks, default=None)}
+        limits |= {"kv_gpu_layers": 0} if self.host_kv else {}
+        limits |= {"host_expert_layers": MAX_COUNT} if self.host_experts else {}
         return Job.from_files(
-            workload,
-            constraints,
+            Workload(**workload),
+            Constraints(**limits),
             machine=machine,
             emulate=self.emulate,
             plan=self.saved_plan,
@@ -230,41 +174,3 @@ class Planning:
 
 def hub_name(repo: str) -> str:
     return repo if re.match(r"(https://)?(hf|huggingface)\.co/", repo) else f"hf.co/{repo}"
-
-
-def _gpus(text: str) -> tuple[int, ...]:
-    if text.lower() == "none":
-        return ()
-    if not re.fullmatch(r"((cuda)?[0-9]{1,3}(, ?|$))+", text, re.IGNORECASE):
-        raise UsageError(f"-dev {text} names no GPU; write CUDA0, CUDA0,CUDA1 or none")
-    return tuple(dict.fromkeys(int(number) for number in re.findall("[0-9]+", text)))
-
-
-def _one_gpu(mode: str) -> bool | None:
-    if mode in ("row", "tensor"):
-        notice(f"-sm {mode} has no effect: orlop splits a model by layers")
-    elif mode not in ("none", "layer"):
-        raise UsageError(f"-sm is {mode!r}; give layer or none")
-    return mode == "none" or None
-
-
-def _shares(text: str) -> tuple[float, ...]:
-    try:
-        return tuple(map(float, re.split("[,/]", text)))
-    except ValueError:
-        raise UsageError(f"-ts is {text!r}; give proportions such as 3,1") from None
-
-
-def _override(text: str) -> tuple[str, int | None]:
-    found = re.fullmatch(r"(.+)=(?:cpu|cuda_host|cuda([0-9]{1,3}))", text, re.IGNORECASE)
-    if not found:
-        raise UsageError(f"-ot {text} names no home; write PATTERN=CPU or PATTERN=CUDA0")
-    return found[1], None if found[2] is None else int(found[2])
-
-
-def layer_ceiling(text: str, flag: str = "-ngl") -> int | None:
-    if text in ("all", "auto", "-1"):
-        return None
-    if not re.fullmatch("[0-9]{1,9}", text):
-        raise UsageError(f"{flag} is {text!r}; give a number of layers, all or auto")
-    return int(text)

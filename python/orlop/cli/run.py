@@ -103,8 +103,8 @@ def run(
     """Answer a prompt, or chat on a terminal. Without MODEL, a small starter model answers."""
     from ..engine import load_engine
     from ..engine.sampling import check_sampling
-    from ..engine.status import Serving
     from ..files import STARTER_MODEL
+    from ..options import Serving
     from ..planner import explain
 
     if raw and system is not None:

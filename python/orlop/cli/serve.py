@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -69,15 +70,15 @@ def serve(
     from ..server import run
     from ..server.service import Service
 
-    slots = DEFAULT_SLOTS if planning.sequences == -1 else planning.sequences
-    job, drafting, access, folder, fields, changes, _ = _all_or_refuse(
+    job, drafting, access, folder, fields, changes, serving, _ = _all_or_refuse(
         invocation.meta["refusals"],
-        replace(planning, sequences=slots).job,
+        partial(planning.job, auto_sequences=DEFAULT_SLOTS),
         speculation.drafting,
         network.access,
         operation.slot_folder,
         replies.fields,
         overrides.metadata,
+        caching.serving,
         lambda: check_sampling(asdict(sampling)),
     )
     job = replace(job, drafting=drafting)
@@ -97,7 +98,7 @@ def serve(
     def load(progress: Progress) -> Service:
         model = source.add_drafter(overrides.open(source, changes, progress), job, progress)
         own_template = overrides.template is not None or overrides.template_file is not None
-        engine = load_engine(model, job, progress, own_template, caching.serving())
+        engine = load_engine(model, job, progress, own_template, serving)
         meter.clear()
         layout = engine.plan.layout
         log.info(

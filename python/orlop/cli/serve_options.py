@@ -6,19 +6,17 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 from .. import text_files
 from ..errors import UsageError
+from ..options import Serving
 from ..paths import user_path
 from ..server.settings import MAX_QUEUED, REASONING_FORMATS, Access
-from .options import option
+from .options import flags_of, option, typed_for
 from .serve_line import FALSE, TRUE
-
-if TYPE_CHECKING:
-    from ..engine.status import Serving
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -131,36 +129,9 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Caching:
-    cache_ram_mib: Annotated[
-        int | None,
-        option(
-            "-cram",
-            "--cache-ram",
-            metavar="MIB",
-            min=-1,
-            help="Host memory for idle sequences; 0 is off, and -1 has no cap.",
-        ),
-    ] = None
-    checkpoints: Annotated[
-        int,
-        option(
-            "-ctxcp",
-            "--ctx-checkpoints",
-            "--swa-checkpoints",
-            min=0,
-            help="The most checkpoints of recurrent or windowed state in a sequence.",
-        ),
-    ] = 32
-    context_per_request: Annotated[
-        int | None, option("--kv-unified-per-slot", min=0, help="The most tokens of one request.")
-    ] = None
-
-    def serving(self) -> "Serving":
-        from ..engine.status import Serving
-
-        per_request = self.context_per_request or None
-        return Serving(self.cache_ram_mib, self.checkpoints, per_request, MAX_QUEUED)
+class Caching(flags_of(Serving)):  # type: ignore[misc]
+    def serving(self) -> Serving:
+        return Serving(**typed_for(Serving, self), queue=MAX_QUEUED)
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ from ..errors import UsageError
 from ..loading import Job, Model, make_job_plan
 from ..loading.start import start
 from ..machine import rig_tables
+from ..options.planning import RANDOM_SKEW
 from ..planner import Plan
 from ..planner.cost import CostModel
 from ..planner.efficiency import IDEAL
-from ..planner.options import RANDOM_SKEW
 from ..progress import Progress
 from ..runtime import Cuda
 from .engine import with_ratios

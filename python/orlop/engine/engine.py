@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from .. import _core
 from ..loading import Model
+from ..options import Serving
 from ..planner import Plan
 from ..progress import Progress
 from ..scheduler import Command, Limits, Metrics
@@ -25,7 +26,7 @@ from .request import Listener, Request, Ticket
 from .sampling import Sampling
 from .slot_file import SlotFiles
 from .speculation import Speculator
-from .status import Serving, SlotFile, SlotView
+from .status import SlotFile, SlotView
 
 if TYPE_CHECKING:
     from .._core import Stats

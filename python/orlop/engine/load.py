@@ -8,13 +8,13 @@ from ..files import ModelFile
 from ..loading import Drafting, Job, Model
 from ..loading.host_budget import UNCAPPED_BYTES, plan_around_cache, with_cache
 from ..loading.start import start
+from ..options import Serving
 from ..planner import Plan
 from ..progress import Progress, silent
 from ..runtime import Settings
 from ..text import ChatTemplate, Tokenizer
 from .engine import Engine
 from .speculation import BlockDrafter, Drafter, Speculator
-from .status import Serving
 
 log = logging.getLogger("orlop")
 

@@ -1,6 +1,6 @@
 """Opens a model, plans it for a machine, and starts its runtime."""
 
-from .drafting import Drafting
+from ..options import Drafting
 from .job import Job, make_job_plan
 from .model import Model
 

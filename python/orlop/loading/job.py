@@ -8,11 +8,11 @@ from typing import Self
 
 from ..errors import PlanError, UsageError
 from ..machine import Machine, probe, read_rig
+from ..options import Drafting
 from ..paths import user_path
 from ..planner import Constraints, Plan, Workload, make_plan, restore_plan
 from ..planner.drafter import DrafterOptions, plan_with_drafter
 from ..text_files import UnreadableError, read_text
-from .drafting import Drafting
 from .model import File, Model, checked_name
 
 log = logging.getLogger("orlop")

@@ -12,11 +12,14 @@ from ..files import ModelFile, open_model
 from ..files.identity import check_unchanged
 from ..files.locate import locate
 from ..files.remote import Remote
+from ..options.drafting import NEXTN, Drafting
 from ..progress import Progress, silent
 from ..runtime import DryRun, Settings
-from .drafting import NEXTN, Drafting, check_vocabularies
 
 log = logging.getLogger("orlop")
+
+MIN_SHARED = 0.95
+"""Sizes of one family differ in padding and in a few special tokens."""
 
 File = str | os.PathLike[str]
 
@@ -66,7 +69,7 @@ class Model:
         """`how` is for `open`."""
         if drafting.model is not None:
             other = self.open(drafting.model, progress, **how)
-            check_vocabularies(self.file, other.file)
+            _check_vocabularies(self.file, other.file)
             return replace(self, drafter=other.dry_run, drafter_file=other.file)
         if drafting.nextn and (nextn := models.build_nextn(self.file)):
             return replace(self, drafter=DryRun(nextn.program), nextn=nextn)
@@ -79,3 +82,14 @@ def checked_name(name: File) -> File:
     if not isinstance(name, str | os.PathLike):
         raise UsageError(f"a file is named by {type(name).__name__}; pass a string or a path")
     return name
+
+
+def _check_vocabularies(model: ModelFile, drafter: ModelFile) -> None:
+    """Another vocabulary could not change a reply, but its drafts would never be right."""
+    ours, theirs = (file.metadata.get("tokenizer.ggml.tokens", ()) for file in (model, drafter))
+    shared = sum(a == b for a, b in zip(ours, theirs, strict=False))
+    if shared < MIN_SHARED * max(len(ours), len(theirs)):
+        raise UsageError(
+            f"the draft model {drafter.name} has another vocabulary than {model.name}; "
+            "use a small model of the same family"
+        )

@@ -1,7 +1,7 @@
 """Decides what goes where. Pure: it takes sizes and a machine, and does no I/O."""
 
+from ..options import Constraints, Workload
 from .choose import make_plan
-from .options import Constraints, Workload
 from .plan import Plan
 from .saved import restore_plan
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..machine import GIB, Machine
+from ..options import Constraints, Workload
 from ..runtime import DryRun
 from .choose import USEFUL_CONTEXT
 from .cost import CostModel, Prediction
-from .options import Constraints, Workload
 from .plan import Plan
 from .search import Search
 

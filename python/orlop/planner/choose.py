@@ -8,11 +8,11 @@ from functools import cache, partial
 
 from ..errors import PlanError
 from ..machine import MIB, Machine
+from ..options.planning import FLAGS, Constraints, Workload
 from ..runtime import DryRun
 from . import explain
 from .cost import CostModel
 from .layout import Layout
-from .options import FLAGS, Constraints, Workload
 from .plan import Plan, fingerprint
 from .search import Search
 

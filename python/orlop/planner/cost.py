@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..options import Workload
 from .efficiency import EXPECTED, Efficiency
 from .layout import Layout
 from .memory import Figure, Memory, ratio, running
 from .misses import wait_s_per_byte
-from .options import Workload
 
 VRAM = "reading VRAM"
 GPU_ARITHMETIC = "GPU arithmetic"

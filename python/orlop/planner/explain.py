@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..machine import GIB, MIB, Machine
+from ..options import Constraints, Workload
 from ..runtime import DryRun
 from .cost import CostModel
 from .layout import Layout, Part
-from .options import Constraints, Workload
 from .search import Search
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from ..errors import UsageError
 from ..machine import MIB, Machine
+from ..options import Constraints, Workload
 from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
 from .cost import CostModel, RequestCost, Times
 from .estimate import Estimator
 from .layout import Layout, Part
 from .memory import Figure, Memory, ratio
-from .options import Constraints, Workload
 from .process import Process
 from .rules import LayerRange, Rules
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ..options import Workload
 from ..runtime import DryRun, Settings
 from .cost import CostModel, Prediction
 from .layout import DrafterPart, Layout
-from .options import Workload
 
 FORMAT = 1
 

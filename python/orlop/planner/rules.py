@@ -7,9 +7,9 @@ from itertools import zip_longest
 from ..errors import UsageError
 from ..machine import Machine
 from ..models import Program
+from ..options import Constraints
 from ..runtime import LayerCost
 from .memory import Figure
-from .options import Constraints
 
 ALIKE = 1.15
 """Links within this factor count as equal, so that noise in the probe cannot move KV."""

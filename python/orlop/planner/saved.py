@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from ..errors import PlanError, UsageError
 from ..machine import Gpu, Machine
+from ..options import Constraints, Workload
+from ..options.declare import options_of
 from ..runtime import DryRun
 from .choose import finish
 from .explain import size
 from .fit import Fitter, Weights
 from .layout import Part
-from .options import Constraints, Workload
 from .plan import FORMAT, Plan, fingerprint
 from .splits import Split, to_split
 
@@ -98,10 +99,11 @@ def _workload(saved: object, asked: Workload) -> Workload:
     except UsageError as error:
         cause = str(error).rpartition(";")[0]
         raise PlanError(f"in the saved plan, {cause:.200}; {AGAIN}") from None
-    flags = {"context": "-c", "sequences": "-np", "k_type": "-ctk", "v_type": "-ctv"}
-    for name, flag in {**flags, "exact": "--exact"}.items():
+    for name, option in options_of(Workload).items():
         if getattr(asked, name) not in (getattr(Workload(), name), getattr(found, name)):
-            raise PlanError(f"{flag} differs from the saved plan; leave it out, or {AGAIN}")
+            raise PlanError(
+                f"{option.flags[0]} differs from the saved plan; leave it out, or {AGAIN}"
+            )
     return found
 
 

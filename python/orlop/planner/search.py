@@ -7,12 +7,12 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..machine import Machine
+from ..options import Constraints, Workload
 from ..runtime import DryRun
 from .cost import CostModel
 from .feasibility import possible_splits
 from .fit import MISFIT_S, Fit, Fitter, Weights, misfit_s
 from .layout import Layout
-from .options import Constraints, Workload
 from .splits import Split, Tables, descend, neighbours, to_split
 
 CPU_CHUNK = 512

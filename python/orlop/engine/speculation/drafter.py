@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ... import _core
-from ...loading.drafting import MAX_TOKENS, MIN_CONTEXT
 from ...models.nextn import Nextn, Rows
+from ...options.drafting import MAX_TOKENS, MIN_CONTEXT
 from ...planner.drafter import HIDDEN_TOKENS
 from ...runtime import Settings
 from ...scheduler.history import common_length

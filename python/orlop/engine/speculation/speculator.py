@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from ...errors import Error
-from ...loading.drafting import MIN_CONTEXT, Drafting
+from ...options.drafting import MIN_CONTEXT, Drafting
 from ..generation import Generation
 from .drafter import Drafter
 from .lookup import Lookup, MatchOdds

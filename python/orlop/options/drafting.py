@@ -6,40 +6,54 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ..errors import UsageError
-from ..files import ModelFile
+from .declare import Options, option, zero_is_unset
+from .parsers import layer_ceiling
 
 log = logging.getLogger("orlop")
 
 MIN_CONTEXT = 64
 """A drafter with less room than this for a sequence leaves it alone."""
 MAX_TOKENS = 15
-MIN_SHARED = 0.95
-"""Sizes of one family differ in padding and in a few special tokens."""
 NONE, MODEL, NEXTN, LOOKUP = "none", "draft-simple", "draft-mtp", "ngram"
 
 
 @dataclass(frozen=True)
-class Drafting:
+class Drafting(Options):
     lookup: bool = True
     nextn: bool = False
     model: str | os.PathLike[str] | None = None
-    max_tokens: int = MAX_TOKENS
-    min_tokens: int = 0
-    """A shorter draft is dropped."""
-    min_probability: float = 0.0
-    """A drafter stops before a token of which it is less sure."""
-    context: int | None = None
-    """The drafter's KV, for all sequences together."""
-    on_cpu: bool = False
+    max_tokens: int = option(
+        MAX_TOKENS, "--spec-draft-n-max --draft --draft-n --draft-max", "The longest draft."
+    )
+    min_tokens: int = option(
+        0, "--spec-draft-n-min --draft-min --draft-n-min", "The shortest draft that is checked."
+    )
+    min_probability: float = option(
+        0.0,
+        "--spec-draft-p-min --draft-p-min",
+        "The drafter stops when it is less sure.",
+        kind=float,
+        metavar="P",
+    )
+    context: int | None = option(
+        None,
+        "-cd --ctx-size-draft",
+        "Tokens of the drafter's KV, for all sequences.",
+        label="the drafter's context",
+        low=MIN_CONTEXT,
+        parse=zero_is_unset,
+        typed_default=0,
+    )
+    on_cpu: bool = option(
+        False,
+        "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+        "0 runs the drafter on the CPU.",
+        kind=str,
+        parse=lambda typed: layer_ceiling(typed, "-ngld") == 0,
+    )
 
     def __post_init__(self) -> None:
-        for label, value, least in (
-            ("--spec-draft-n-max", self.max_tokens, 0),
-            ("--spec-draft-n-min", self.min_tokens, 0),
-            ("the drafter's context (-cd)", self.context, MIN_CONTEXT),
-        ):
-            if value is not None and not least <= value < 1 << 30:
-                raise UsageError(f"{label} is {value}; give a whole number from {least}")
+        super().__post_init__()
         if not 0 <= self.min_probability <= 1:
             raise UsageError(f"--spec-draft-p-min is {self.min_probability}; give 0 to 1")
         if self.nextn and self.model is not None:
@@ -68,14 +82,3 @@ class Drafting:
             log.warning(f"The draft model is not loaded, because --spec-type lacks {MODEL}.")
             model = None
         return cls(bool(lookups), NEXTN in names, model, **limits)
-
-
-def check_vocabularies(model: ModelFile, drafter: ModelFile) -> None:
-    """Another vocabulary could not change a reply, but its drafts would never be right."""
-    ours, theirs = (file.metadata.get("tokenizer.ggml.tokens", ()) for file in (model, drafter))
-    shared = sum(a == b for a, b in zip(ours, theirs, strict=False))
-    if shared < MIN_SHARED * max(len(ours), len(theirs)):
-        raise UsageError(
-            f"the draft model {drafter.name} has another vocabulary than {model.name}; "
-            "use a small model of the same family"
-        )
