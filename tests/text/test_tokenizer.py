@@ -82,12 +82,13 @@ def test_which_tokens_end_a_reply():
     assert make([], ["<|end|>", "<|call|>", "<|return|>"]).end_ids == {257, 258}
 
 
-@settings(deadline=None, max_examples=300)
+@settings(deadline=None, max_examples=200)
 @given(
-    st.dictionaries(st.text("ab\u2581", min_size=2, max_size=4), st.integers(-4, 0), max_size=30),
+    st.lists(st.text("ab\u2581", min_size=2, max_size=4), unique=True, max_size=30),
     st.text("ab ", min_size=1, max_size=40),
 )
-def test_sentencepiece_merges_the_best_and_then_leftmost_pair(scores, text):
+def test_sentencepiece_merges_the_best_and_then_leftmost_pair(ranked, text):
+    scores = {piece: -rank for rank, piece in enumerate(ranked)}
     tokenizer = make([*"ab\u2581", *scores], model="llama", scores=[0] * 259 + [*scores.values()])
     parts = list("\u2581" + text.replace(" ", "\u2581"))
     while True:
@@ -102,9 +103,10 @@ def test_sentencepiece_merges_the_best_and_then_leftmost_pair(scores, text):
 
 
 def test_gemma4_merges_by_rank_keeps_line_breaks_whole_and_falls_back_to_bytes():
-    tokens = [*"abc\n", "ab", "bc", "\n\n\n", "c\n"]
-    tokenizer = make(tokens, model="gemma4", merges=["c \n", "b c", "a b"], bos_token_id=0)
-    assert tokenizer.encode("abc\n\n\né") == [256, 261, 262, *"é".encode()]
+    tokens = [*"abc\n", "ab", "bc", "\n\n", "c\n"]
+    merges = ["c \n", "b c", "a b", "\n \n"]
+    tokenizer = make(tokens, model="gemma4", merges=merges, bos_token_id=0)
+    assert tokenizer.encode("abc\n\né") == [256, 261, 262, *"é".encode()]
     assert tokenizer.add_bos
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+from collections.abc import Sequence
+from typing import Any
 
 import tokenizers
 
@@ -17,34 +19,33 @@ def _alphabet() -> list[str]:
 
 ALPHABET = _alphabet()
 _BYTES = {character: bytes([byte]) for byte, character in enumerate(ALPHABET)}
-_SAFE_LENGTH = 1 << 18
+_TO_BYTES = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
 
 
-def _compile(
-    ids: dict[str, int], merges: list[str], family: PreTokenizer
+def compile_bpe(
+    ids: dict[str, int], merges: list[str], patterns: Sequence[str], **options: Any
 ) -> tokenizers.CompiledTokenizer:
     """Go through tokenizer.json's format, which loads faster than Python objects do."""
-    splits = [
+    steps: list[dict[str, Any]] = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in family.patterns
+        for pattern in patterns
     ]
-    to_bytes = {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": False,
-        "use_regex": False,
-    }
-    spec = {
-        "version": "1.0",
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
-        "model": {
-            "type": "BPE",
-            "vocab": ids,
-            "merges": merges,
-            "ignore_merges": family.whole_words,
-        },
-    }
-    return tokenizers.Tokenizer.from_str(json.dumps(spec)).compile()
+    steps += [] if options.get("byte_fallback") else [_TO_BYTES]
+    model = {"type": "BPE", "vocab": ids, "merges": merges, **options}
+    split = {"type": "Sequence", "pretokenizers": steps} if steps else None
+    spec = {"version": "1.0", "pre_tokenizer": split, "model": model}
+    try:
+        return tokenizers.Tokenizer.from_str(json.dumps(spec)).compile()
+    except ValueError:
+        # Pruned vocabularies keep merges of tokens that are gone. Looking for them is slow.
+        pairs = (merge.partition(" ")[::2] for merge in merges)
+        model["merges"] = [f"{a} {b}" for a, b in pairs if a in ids and b in ids and a + b in ids]
+        return tokenizers.Tokenizer.from_str(json.dumps(spec)).compile()
 
 
 class ByteLevel:
@@ -56,24 +57,10 @@ class ByteLevel:
         self._lacks_bytes = bool(missing)
         if missing:
             ids = ids | dict(zip(missing, itertools.count(self._size)))
-
-        try:
-            self._compiled = _compile(ids, merges, family)
-        except ValueError:
-            # Pruned vocabularies keep merges of tokens that are gone. Looking for them is slow.
-            pairs = (merge.partition(" ")[::2] for merge in merges)
-            known = [f"{a} {b}" for a, b in pairs if a in ids and b in ids and a + b in ids]
-            self._compiled = _compile(ids, known, family)
+        self._compiled = compile_bpe(ids, merges, family.patterns, ignore_merges=family.whole_words)
 
     def encode(self, text: str) -> list[int]:
-        try:
-            ids = self._compiled.encode(text, add_special_tokens=False).ids
-        except ValueError:
-            # Some patterns exhaust the regex engine's stack on a run of a million spaces.
-            if len(text) <= _SAFE_LENGTH:
-                raise
-            starts = range(0, len(text), _SAFE_LENGTH)
-            return [id for at in starts for id in self.encode(text[at : at + _SAFE_LENGTH])]
+        ids = self._compiled.encode(text, add_special_tokens=False).ids
         return [token for token in ids if token < self._size] if self._lacks_bytes else ids
 
     @staticmethod

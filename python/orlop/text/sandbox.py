@@ -16,6 +16,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from orlop.cancellation import check_cancelled
 from orlop.errors import TemplateError
 
 MAX_SECONDS = 10.0
@@ -84,6 +85,7 @@ def _text_size(value: Any, known: dict[int, int]) -> int:
 
 
 def _paced(items: Iterable[Any]) -> Iterator[Any]:
+    check_cancelled()
     deadline = _deadline.get()
     for item in items:
         if time.monotonic() > deadline:

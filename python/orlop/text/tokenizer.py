@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from orlop.cancellation import check_cancelled
 from orlop.errors import FileError, UnsupportedError, UsageError
 from orlop.files import ModelFile, open_model
 from orlop.files.metadata import Metadata
 from orlop.text.byte_level import ByteLevel
 from orlop.text.piece_cache import PieceCache
 from orlop.text.pretokenizers import PRE_TOKENIZERS
-from orlop.text.sentencepiece import SentencePiece
+from orlop.text.sentencepiece import SentencePiece, merges_by_score
 from orlop.text.special import (
     BYTE,
     CONTROL,
@@ -26,6 +27,10 @@ from orlop.text.special import (
 
 log = logging.getLogger("orlop")
 
+MAX_SLICE_CHARACTERS = 1 << 19
+"""Longer text is tokenized in slices, since it would hold the GIL and exhaust the regex stack."""
+
+_LAST_WORD_END = re.compile(r"(?s:.*)[^\W\d_](?= [^\W\d_])")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ASCII_SPACES = " \t\n\r\v\f"
@@ -113,7 +118,10 @@ class Tokenizer:
 
         scored = keys.get("model") == "llama"
         self._space_prefix = scored and bool(keys.get("add_space_prefix", True))
-        self._model, add_bos = self._build_model(keys, ids)
+        try:
+            self._model, add_bos = self._build_model(keys, ids)
+        except ValueError as error:
+            raise keys.damaged(str(error).partition("\n")[0]) from error
         self.bos_id = keys.token("bos", size, 1 if scored else None)
         self.eos_id = keys.token("eos", size, 2 if scored else None)
         self.add_bos = add_bos and self.bos_id is not None
@@ -143,29 +151,15 @@ class Tokenizer:
     ) -> tuple[ByteLevel | SentencePiece, bool]:
         """Return the model, and whether prompts start with the start token."""
         kind, size = keys.get("model"), len(self._pieces)
-        if kind == "llama":
-            scores = keys.get("scores", [0.0] * size)
-            model = SentencePiece(
-                ids,
-                {piece: -scores[token] for piece, token in ids.items()},
-                joint="",
-                space_prefix=self._space_prefix,
-                split_lines=False,
-                unknown_id=keys.token("unknown", size, 0),
-            )
-            return model, bool(keys.get("add_bos_token", True))
-        if kind == "gemma4":
-            merges = keys.get("merges")
-            model = SentencePiece(
-                ids,
-                dict(zip(reversed(merges), reversed(range(len(merges))), strict=True)),
-                joint=" ",
-                space_prefix=False,
-                split_lines=True,
-                unknown_id=keys.token("unknown", size),
-            )
-            # Early conversions say otherwise, but Gemma cannot work without its start token.
-            return model, True
+        if kind in ("llama", "gemma4"):
+            scored = kind == "llama"
+            scores = keys.get("scores", [0.0] * size) if scored else []
+            merges = merges_by_score(ids, scores) if scored else keys.get("merges")
+            unknown = keys.token("unknown", size, 0 if scored else None)
+            piece = None if unknown is None else self._pieces[unknown]
+            model = SentencePiece(ids, merges, piece, split_lines=not scored)
+            # Early conversions say otherwise, but Gemma 4 cannot work without its start token.
+            return model, bool(keys.get("add_bos_token", True)) or not scored
         if kind != "gpt2":
             raise UnsupportedError(
                 f"{keys.source} needs the tokenizer {kind!r:.60}; "
@@ -184,10 +178,7 @@ class Tokenizer:
                 f"{keys.source} needs the pre-tokenizer {name!r:.60}, which orlop lacks; "
                 "update orlop or use another model"
             )
-        try:
-            byte_level = ByteLevel(ids, keys.get("merges"), family)
-        except ValueError as error:
-            raise keys.damaged(str(error).partition("\n")[0]) from error
+        byte_level = ByteLevel(ids, keys.get("merges"), family)
         return byte_level, bool(keys.get("add_bos_token", family.add_bos))
 
     def __len__(self) -> int:
@@ -221,7 +212,8 @@ class Tokenizer:
                 if marker in self._swallowing:
                     text = text.lstrip(_ASCII_SPACES)
                 if text:
-                    ids += self._cache.get(text, self._encode_piece)
+                    check_cancelled()
+                    ids += self._cache.get(" " * self._space_prefix + text, self._encode_piece)
         return ids
 
     def encode_inside(self, text: str, *, special: bool = False) -> list[int]:
@@ -233,8 +225,6 @@ class Tokenizer:
             ):
                 if outer % 2 or inner % 2:
                     ids.append((self.controls if outer % 2 else self._literals)[piece])
-                elif isinstance(self._model, SentencePiece):
-                    ids += self._model.encode(piece, prefixed=False)
                 elif piece:
                     ids += self._model.encode(piece)
         return ids
@@ -244,7 +234,14 @@ class Tokenizer:
         return self._types[token] in (CONTROL, USER_DEFINED)
 
     def _encode_piece(self, text: str) -> list[int]:
-        ids = self._model.encode(_SURROGATE.sub("\ufffd", text))
+        ids, start = [], 0
+        while start < len(text):
+            check_cancelled()
+            end = start + MAX_SLICE_CHARACTERS
+            if end < len(text) and (word := _LAST_WORD_END.match(text, start, end)):
+                end = word.end()
+            ids += self._model.encode(_SURROGATE.sub("\ufffd", text[start:end]))
+            start = end
         if self._marker_ids.isdisjoint(ids):
             return ids
         # Some vocabularies' merges lead from plain text to a marker, which is then spelled out.
