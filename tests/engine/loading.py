@@ -68,3 +68,27 @@ class Call:
     @property
     def cached(self):
         return self.end.cached_tokens
+
+
+class Script:
+    """A grammar that allows one sequence of tokens."""
+
+    idle = False
+
+    @classmethod
+    def spelling(cls, llm, text):
+        """A byte a token, and then the end."""
+        by_bytes = {llm.tokenizer.token_bytes(token): token for token in range(len(llm.tokenizer))}
+        tokens = [by_bytes[bytes([byte])] for byte in text.encode()]
+        return cls([*tokens, min(llm.tokenizer.end_ids)])
+
+    def __init__(self, tokens):
+        self.tokens = list(tokens)
+
+    def mask(self):
+        words = np.zeros(32, np.uint32)
+        words[self.tokens[0] // 32] = 1 << self.tokens[0] % 32
+        return words
+
+    def accept(self, token):
+        return token == self.tokens.pop(0)

@@ -16,7 +16,7 @@ from orlop.scheduler import Limits, Scheduler
 class NoText:
     stopped, stop_text = False, None
 
-    def push(self, token):
+    def push(self, token, may_stop):
         return ""
 
     def finish(self):

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
-from engine.loading import DENSE, HYBRID, KINDS, PATIENCE_S, WINDOWED, Call, load, words
+from engine.loading import DENSE, HYBRID, KINDS, PATIENCE_S, WINDOWED, Call, Script, load, words
 from orlop import _core
 from orlop.engine import loop
 from orlop.engine.request import Failed, Finished, PromptTooLongError, QueueFullError, Request
@@ -276,27 +276,8 @@ def test_logits_share_steps_with_replies(llm, cold):
     assert call.reply == cold(DENSE, words(6, 30), 40).reply
 
 
-class Script:
-    """A grammar that allows one sequence of tokens."""
-
-    def __init__(self, tokens):
-        self.tokens = list(tokens)
-
-    def mask(self):
-        words = np.zeros(32, np.uint32)
-        words[self.tokens[0] // 32] = 1 << self.tokens[0] % 32
-        return words
-
-    def accept(self, token):
-        return token == self.tokens.pop(0)
-
-
 def say(llm, text, max_tokens=None, **options):
-    """Has the model spell `text` a byte a token, and end."""
-    by_bytes = {llm.tokenizer.token_bytes(token): token for token in range(len(llm.tokenizer))}
-    tokens = [by_bytes[bytes([byte])] for byte in text.encode()]
-    script = Script([*tokens, min(llm.tokenizer.end_ids)])
-    return Call(llm, [400], max_tokens, grammar=script, **options)
+    return Call(llm, [400], max_tokens, grammar=Script.spelling(llm, text), **options)
 
 
 def test_characters_arrive_whole_even_when_the_limit_cuts_one(llm):

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from .. import text_files
 from ..errors import UsageError
 from ..options import Constraints, Drafting, Workload
 from ..options.declare import MAX_COUNT, options_of
+from ..paths import user_path
 from ..progress import Progress
 
 if TYPE_CHECKING:
@@ -170,6 +172,19 @@ class Planning(flags_of(Workload, Constraints)):  # type: ignore[misc]
             plan=self.saved_plan,
             drafting=drafting,
         )
+
+
+def read_text(flag: str, path: str, *, may_be_empty: bool = False) -> str:
+    try:
+        return text_files.read_text(user_path(path), may_be_empty=may_be_empty)
+    except text_files.UnreadableError as error:
+        raise UsageError(f"cannot read {path}: {error}; check {flag}") from None
+
+
+def one_of(flag: str, value: str | None, choices: tuple[str, ...]) -> str | None:
+    if value is not None and value not in choices:
+        raise UsageError(f"{flag} is {value!r}; give one of {', '.join(choices)}")
+    return value
 
 
 def hub_name(repo: str) -> str:

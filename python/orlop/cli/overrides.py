@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from ..errors import UsageError
 from ..progress import Progress
-from .options import Source, option
-from .serve_options import items, one_of, read_text
+from .options import Source, one_of, option, read_text
+from .serve_options import items
 
 if TYPE_CHECKING:
     from ..loading import Model

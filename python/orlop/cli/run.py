@@ -4,17 +4,18 @@ import contextlib
 import json
 import sys
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from ..errors import ContextError, TemplateError, UsageError
 from ..interrupts import survivable
 from ..text_files import UnreadableError, decode
-from .options import Json, Planning, Source, option
+from .options import Json, Planning, Source, option, read_text
 from .overrides import Overrides
 from .speculation import Speculation
 from .terminal import Meter, notice
+from .turn_options import TurnOptions
 
 if TYPE_CHECKING:
     from ..engine import Completion, Engine
@@ -55,18 +56,29 @@ class Speaker:
     engine: "Engine"
     max_tokens: int | None
     stop: list[str] | None
-    sampling: SamplingOptions
+    options: dict[str, Any]
     as_json: bool
 
     def answer(self, prompt: "Prompt") -> "Completion":
-        from ..engine.engine import begin_reply
+        """The answer and any calls go to standard output, and reasoning to standard error."""
+        from ..text.events import ContentDelta, ReasoningDelta
 
-        reply = begin_reply(self.engine, prompt, self.max_tokens, self.stop, asdict(self.sampling))
-        if not self.as_json:
-            for piece in reply.pieces:
-                print(piece, end="", flush=True)
+        reply = self.engine.begin(prompt, self.max_tokens, self.stop, self.options)
+        reasoning = False
+        for part in () if self.as_json else reply.parts:
+            if reasoning and not isinstance(part, ReasoningDelta):
+                print("\n", file=sys.stderr, flush=True)
+            reasoning = isinstance(part, ReasoningDelta)
+            if isinstance(part, ReasoningDelta | ContentDelta):
+                print(part.text, end="", file=sys.stderr if reasoning else sys.stdout, flush=True)
         result = reply.complete()
-        print(json.dumps(asdict(result)) if self.as_json else "", flush=True)
+        if self.as_json:
+            print(json.dumps(asdict(result)), flush=True)
+        else:
+            if result.text or not result.tool_calls:
+                print(flush=True)
+            for call in result.tool_calls:
+                print(json.dumps({"name": call.name, "arguments": call.arguments}), flush=True)
         if result.finish_reason == "length" and len(result.tokens) != self.max_tokens:
             notice("The reply stopped because the context is full.")
         if sys.stderr.isatty() and not self.as_json:
@@ -83,6 +95,7 @@ def run(
     planning: Planning,
     speculation: Speculation,
     overrides: Overrides,
+    turn: TurnOptions,
     prompt: Annotated[
         str | None, option("-p", "--prompt", metavar="TEXT", help="Else standard input is read.")
     ] = None,
@@ -97,6 +110,14 @@ def run(
     stop: Annotated[
         list[str] | None, option("--stop", metavar="TEXT", help="End the reply here. Repeatable.")
     ] = None,
+    tools: Annotated[
+        str | None,
+        option("--tools", metavar="FILE", help="A JSON list of tools, in OpenAI's shape."),
+    ] = None,
+    tool_choice: Annotated[
+        str | None,
+        option("--tool-choice", metavar="CHOICE", help="auto, none, required, or a tool's name."),
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -110,6 +131,7 @@ def run(
     if raw and system is not None:
         raise UsageError("--raw has no system message; put that text in the prompt")
     check_sampling(asdict(sampling))
+    options = asdict(sampling) | _turn_keywords(turn, tools, tool_choice)
     job, changes = planning.job(drafting=speculation.drafting()), overrides.metadata()
     history = [] if system is None else [{"role": "system", "content": system}]
 
@@ -125,13 +147,26 @@ def run(
             layout = engine.plan.layout
             notice(" ".join([*explain.placement(layout), f"Context: {layout.settings.context}."]))
             speaker = Speaker(
-                engine, None if max_tokens < 0 else max_tokens, stop, sampling, as_json
+                engine, None if max_tokens < 0 else max_tokens, stop, options, as_json
             )
             if prompt is None:
                 with survivable():
                     _chat(speaker, meter, history, raw)
             else:
                 speaker.answer(prompt if raw else [*history, {"role": "user", "content": prompt}])
+
+
+def _turn_keywords(turn: TurnOptions, tools: str | None, choice: str | None) -> dict[str, Any]:
+    """As `Engine.chat` takes them."""
+    given = turn.fields()
+    enabled, effort = given.pop("enable_thinking"), given.pop("reasoning_effort", None)
+    given["reasoning"] = enabled if enabled is False or effort is None else effort
+    named = choice not in (None, "auto", "none", "required")
+    given["tool_choice"] = {"function": {"name": choice}} if named else choice
+    try:
+        return given | {"tools": None if tools is None else json.loads(read_text("--tools", tools))}
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"{tools} is not JSON: {error}; check --tools") from None
 
 
 def _piped_prompt(raw: bool) -> str:
@@ -145,14 +180,16 @@ def _piped_prompt(raw: bool) -> str:
     return text if raw else text.rstrip("\r\n")
 
 
-def _chat(speaker: Speaker, meter: Meter, opening: list[dict[str, str]], raw: bool) -> None:
+def _chat(speaker: Speaker, meter: Meter, opening: list[dict[str, Any]], raw: bool) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` line editing)
     notice("/clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D or /exit leaves.")
     history = opening
     while True:
+        owed = _unanswered_call(history)
+        label = f"result of {owed['function']['name']}> " if owed else "> "
         try:
-            line = input("> " if sys.stdout.isatty() else "")
+            line = input(label if sys.stdout.isatty() else "")
         except EOFError:
             notice("")
             return
@@ -161,7 +198,11 @@ def _chat(speaker: Speaker, meter: Meter, opening: list[dict[str, str]], raw: bo
         if line.strip() == "/clear":
             history = opening
         elif line.strip():
-            asked = [*history, {"role": "user", "content": line}]
+            sender = {"role": "tool", "tool_call_id": owed["id"]} if owed else {"role": "user"}
+            asked = [*history, {**sender, "content": line}]
+            if _unanswered_call(asked):
+                history = asked
+                continue
             try:
                 reply = speaker.answer(line if raw else asked)
             except KeyboardInterrupt:
@@ -170,4 +211,11 @@ def _chat(speaker: Speaker, meter: Meter, opening: list[dict[str, str]], raw: bo
             except (ContextError, TemplateError) as error:
                 notice(f"{error}, or type /clear")
             else:
-                history = [*asked, {"role": "assistant", "content": reply.text}]
+                history = [*asked, reply.message]
+
+
+def _unanswered_call(history: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Whoever types stands in for the tools."""
+    answered = {message.get("tool_call_id") for message in history}
+    calls = (call for message in history for call in message.get("tool_calls", ()))
+    return next((call for call in calls if call["id"] not in answered), None)

@@ -1,7 +1,5 @@
 """The options that only `orlop serve` has, and what they mean to the server."""
 
-import dataclasses
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,46 +8,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from .. import text_files
 from ..errors import UsageError
 from ..options import Serving
-from ..paths import user_path
 from ..server.settings import MAX_QUEUED, REASONING_FORMATS, Access
-from .options import flags_of, option, typed_for
-from .serve_line import FALSE, TRUE
-
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-
-
-def read_text(flag: str, path: str, *, may_be_empty: bool = False) -> str:
-    try:
-        return text_files.read_text(user_path(path), may_be_empty=may_be_empty)
-    except text_files.UnreadableError as error:
-        raise UsageError(f"cannot read {path}: {error}; check {flag}") from None
+from .options import flags_of, one_of, option, read_text, typed_for
+from .turn_options import TurnOptions
 
 
 def items(lists: Iterable[str] | None) -> tuple[str, ...]:
     """A flag may be repeated, and each value may be a list with commas."""
     found = (item.strip() for text in lists or () for item in text.split(","))
     return tuple(filter(None, found))
-
-
-def one_of(flag: str, value: str | None, choices: tuple[str, ...]) -> str | None:
-    if value is not None and value not in choices:
-        raise UsageError(f"{flag} is {value!r}; give one of {', '.join(choices)}")
-    return value
-
-
-def _json_object(flag: str, text: str | None) -> dict[str, Any] | None:
-    try:
-        value = None if text is None else json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{flag} is not a JSON object: {error}; check its quotes") from None
-    except (ValueError, RecursionError):
-        value = None
-    if text is not None and not isinstance(value, dict):
-        raise UsageError(f"{flag} is not a JSON object; check its quotes")
-    return value
 
 
 @dataclass(frozen=True)
@@ -135,7 +104,7 @@ class Caching(flags_of(Serving)):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Replies:
+class Replies(TurnOptions):
     """Defaults that a request can override."""
 
     n_predict: Annotated[
@@ -154,49 +123,14 @@ class Replies:
     cache_prompt: Annotated[
         bool, Option("--cache-prompt/--no-cache-prompt", help="Reuse what was computed before.")
     ] = True
-    grammar: Annotated[
-        str | None, option("--grammar", metavar="GBNF", help="Replies follow this grammar.")
-    ] = None
-    grammar_file: Annotated[
-        str | None, option("--grammar-file", metavar="FILE", help="The same, from a file.")
-    ] = None
-    json_schema: Annotated[
-        str | None, option("-j", "--json-schema", metavar="JSON", help="Replies fit this schema.")
-    ] = None
-    json_schema_file: Annotated[
-        str | None,
-        option("-jf", "--json-schema-file", metavar="FILE", help="The same, from a file."),
-    ] = None
-    chat_template_kwargs: Annotated[
-        str | None, option("--chat-template-kwargs", metavar="JSON", help="Template variables.")
-    ] = None
-    reasoning: Annotated[
-        str, option("-rea", "--reasoning", metavar="MODE", help="on, off or auto.")
-    ] = "auto"
     reasoning_format: Annotated[
         str | None,
         option("--reasoning-format", metavar="FORMAT", help="`none` leaves it in chat's content."),
     ] = None
-    reasoning_effort: Annotated[
-        str | None, option("--reasoning-effort", metavar="LEVEL", help="From none to max.")
-    ] = None
-    reasoning_budget: Annotated[
-        int | None, option("--reasoning-budget", min=-1, help="The most tokens of reasoning.")
-    ] = None
 
     def fields(self) -> dict[str, Any]:
-        """By the names that a request uses."""
-        given = dataclasses.asdict(self)
-        for name in ("grammar", "json_schema"):
-            if (path := given.pop(f"{name}_file")) is not None:
-                given[name] = read_text(f"--{name.replace('_', '-')}-file", path)
-        for name in ("json_schema", "chat_template_kwargs"):
-            given[name] = _json_object(f"--{name.replace('_', '-')}", given[name])
-        mode = one_of("--reasoning", given.pop("reasoning"), ("auto", *TRUE, *FALSE))
-        given["enable_thinking"] = None if mode == "auto" else mode in TRUE
+        given = super().fields()
         one_of("--reasoning-format", self.reasoning_format, REASONING_FORMATS)
-        if one_of("--reasoning-effort", self.reasoning_effort, ("default", *EFFORTS)) == "default":
-            del given["reasoning_effort"]
         given["logit_bias"] = list(map(_bias, items(self.logit_bias)))
         return given
 

@@ -19,11 +19,12 @@ from ..progress import Progress
 from ..scheduler import Command, Limits, Metrics
 from ..scheduler.slots import Slot
 from ..text import ChatTemplate, Tokenizer
+from ..text.events import ContentDelta
+from .chat import ChatOptions, Messages, ReplyOptions, plain_request, with_messages, with_prompt
 from .intake import Intake
 from .loop import EngineLoop
 from .reply import Completion, Reply
 from .request import Listener, Request, Ticket
-from .sampling import Sampling
 from .slot_file import SlotFiles
 from .speculation import Speculator
 from .status import SlotFile, SlotView
@@ -31,7 +32,6 @@ from .status import SlotFile, SlotView
 if TYPE_CHECKING:
     from .._core import Stats
 
-Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Iterable[int] | Messages
 Stop = str | Sequence[str] | None
 T = TypeVar("T")
@@ -121,10 +121,10 @@ class Engine:
         *,
         max_tokens: int | None = None,
         stop: Stop = None,
-        **sampling: Unpack[Sampling],
+        **options: Unpack[ReplyOptions],
     ) -> Completion:
         """Continue text or token ids. Text gets the start token if the model wants one."""
-        return self._reply(self._prompt(prompt), max_tokens, stop, sampling).complete()
+        return self.begin(prompt, max_tokens, stop, options).complete()
 
     def chat(
         self,
@@ -132,10 +132,10 @@ class Engine:
         *,
         max_tokens: int | None = None,
         stop: Stop = None,
-        **sampling: Unpack[Sampling],
+        **options: Unpack[ChatOptions],
     ) -> Completion:
         """Answer a conversation, through the model's chat template."""
-        return self._reply(self.template.encode(messages), max_tokens, stop, sampling).complete()
+        return self.begin(messages, max_tokens, stop, options, chat=True).complete()
 
     def stream(
         self,
@@ -143,10 +143,30 @@ class Engine:
         *,
         max_tokens: int | None = None,
         stop: Stop = None,
-        **sampling: Unpack[Sampling],
+        **options: Unpack[ChatOptions],
     ) -> Iterator[str]:
         """The text of `generate`, or of `chat` for a list of messages, piece by piece."""
-        return begin_reply(self, prompt, max_tokens, stop, sampling).pieces
+        parts = self.begin(prompt, max_tokens, stop, options).parts
+        return (part.text for part in parts if isinstance(part, ContentDelta))
+
+    def begin(
+        self,
+        prompt: Any,
+        max_tokens: int | None,
+        stop: Stop,
+        options: Mapping[str, Any],
+        chat: bool = False,
+    ) -> Reply:
+        """For callers inside orlop that want both a reply's parts and its completion."""
+        self._loop.check_open()
+        request = plain_request(max_tokens, stop, options)
+        if chat or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            request = with_messages(request, self.template, prompt, options)
+        else:
+            request = with_prompt(request, self.tokenizer, self._ids(prompt), options)
+        generation = self._intake.generation(request)
+        generation.constrain()
+        return Reply(self._loop, generation, self._progress)
 
     def stats(self) -> dict[str, Any]:
         """Counts of all decode steps since loading, and the memory in use now."""
@@ -214,14 +234,12 @@ class Engine:
     def template(self) -> ChatTemplate:
         return ChatTemplate.from_file(self.file, self.tokenizer)
 
-    def _prompt(self, prompt: Prompt) -> Sequence[int]:
+    def _ids(self, prompt: str | Iterable[int]) -> Sequence[int]:
         if isinstance(prompt, str):
             ids, first = self.tokenize(prompt), self.tokenizer.bos_id
             if self.tokenizer.add_bos and first is not None and ids[:1] != [first]:
                 ids.insert(0, first)
             return ids
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return self.template.encode(prompt)  # type: ignore[arg-type]
         return self._intake.ids(prompt)
 
     def _in_background(self, work: Callable[[], T]) -> Future[T]:
@@ -236,29 +254,6 @@ class Engine:
         result: Future[T] = Future()
         self._loop.add_command(Command(slot, work, result, tokens))
         return result
-
-    def _reply(
-        self,
-        prompt: Sequence[int],
-        max_tokens: int | None,
-        stop: Stop,
-        sampling: Mapping[str, object],
-    ) -> Reply:
-        self._loop.check_open()
-        stops = [stop] if isinstance(stop, str) else stop or []
-        request = Request(prompt, max_tokens, sampling, stops)
-        return Reply(self._loop, self._intake.generation(request), self._progress)
-
-
-def begin_reply(
-    engine: Engine,
-    prompt: Prompt,
-    max_tokens: int | None,
-    stop: Stop,
-    sampling: Mapping[str, object],
-) -> Reply:
-    """For callers inside orlop that want both the pieces and the completion."""
-    return engine._reply(engine._prompt(prompt), max_tokens, stop, sampling)
 
 
 def with_ratios(counts: "Stats") -> dict[str, Any]:

@@ -80,9 +80,10 @@ class Generation(Task):
         if token in self.end_ids:
             self.end_token, self.end_logprobs, result.end = token, logprobs, "end"
             return
-        self._send(Token(token, self.decoder.push(token), logprobs))
         result.tokens.append(token)
         generated = self.generated + len(result.tokens)
+        text = self.decoder.push(token, generated > self.request.min_tokens)
+        self._send(Token(token, text, logprobs))
         if generated == self.request.min_tokens:
             self._set_bias(generated)
         if self.decoder.stopped:

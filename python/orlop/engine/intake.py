@@ -60,7 +60,7 @@ class Intake:
             if count is not None and not (_is_count(count) and count <= MAX_LOGPROBS):
                 raise UsageError(f"{name} is {count!r}; give a number from 0 to {MAX_LOGPROBS}")
         self._check_length(len(tokens), request.longest_prompt(self.context))
-        stops = request.stop
+        stops, turn = request.stop, request.turn
         if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
             raise UsageError(f"stop is {stops!r}; give a string or a list of strings")
         if request.slot is not None:
@@ -86,7 +86,7 @@ class Intake:
             request=replace(request, prompt=()),
             sampler=sampler,
             bias=self._bias(request),
-            decoder=ReplyDecoder(self.tokenizer, stops),
+            decoder=turn.decoder(stops) if turn else ReplyDecoder(self.tokenizer, stops),
             end_ids=end_ids,
             sampling=sampling,
         )

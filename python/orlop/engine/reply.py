@@ -1,10 +1,15 @@
 """One reply, for a caller that waits for it."""
 
+import json
+import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
+from typing import Any
 
 from ..progress import Progress
+from ..text import Turn
+from ..text import events as parts
 from .generation import Generation
 from .loop import EngineLoop
 from .request import Event, Failed, Finished, PromptProgress, Token
@@ -14,27 +19,52 @@ QUIET_TOKENS = 64
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+
+
+@dataclass(frozen=True)
 class Completion:
     text: str
+    """The answer, without reasoning or tool calls."""
     tokens: list[int]
     """What was generated, without the end token."""
     finish_reason: str
-    """`stop` at an end token or a stop string, and `length` at the limit or the context's end."""
+    """`stop`, `tool_calls`, or `length` at the limit or the context's end."""
     timings: dict[str, float]
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply in the shape of OpenAI's chat API, to append to the conversation."""
+        functions = {
+            c.id: {"name": c.name, "arguments": json.dumps(c.arguments)} for c in self.tool_calls
+        }
+        calls = [{"id": id, "type": "function", "function": f} for id, f in functions.items()]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {
+            k: v for k, v in optional.items() if v
+        }
 
 
 class Reply:
     """It starts when it is first read, and is cancelled if it is dropped before its end."""
 
     def __init__(self, loop: EngineLoop, generation: Generation, progress: Progress) -> None:
-        # The generator must not refer to `self`, or only the cycle collector could cancel it.
+        # The generators must not refer to `self`, or only the cycle collector could cancel them.
         self._seen: list[Token | Finished] = []
-        self.pieces = _pieces(loop, generation, progress, self._seen)
+        self._parts: list[parts.Event] = []
+        events = _events(loop, generation, progress, self._seen)
+        self.parts = _parse(events, generation.request.turn, self._parts)
+        """Reasoning, answer and calls, as they arrive."""
 
     def complete(self) -> Completion:
-        for _ in self.pieces:
+        for _ in self.parts:
             pass
-        end = self._seen[-1]
+        end, whole = self._seen[-1], parts.collect(self._parts)
         assert isinstance(end, Finished)
         tokens = [event.id for event in self._seen if isinstance(event, Token)]
         steps = len(tokens) + (end.reason == "end") - 1
@@ -50,13 +80,31 @@ class Reply:
             "drafted_tokens": end.drafted_tokens,
             "accepted_tokens": end.accepted_tokens,
         }
-        reason = "stop" if end.reason in ("end", "stop") else "length"
-        return Completion("".join(event.text for event in self._seen), tokens, reason, timings)
+        calls = [ToolCall(c.name, json.loads(c.arguments)) for c in whole.calls if c.complete]
+        reason = "length" if _is_cut(end) else "tool_calls" if calls else "stop"
+        return Completion(whole.content, tokens, reason, timings, whole.reasoning, calls)
 
 
-def _pieces(
+def _is_cut(end: Finished) -> bool:
+    return end.reason not in ("end", "stop")
+
+
+def _parse(
+    events: Iterator[Token | Finished], turn: Turn | None, seen: list[parts.Event]
+) -> Iterator[parts.Event]:
+    parser = turn.parser(hold_calls=True) if turn else None
+    for event in events:
+        found: list[parts.Event] = [parts.ContentDelta(event.text)] if event.text else []
+        if parser:
+            found = parser.push(event.text)
+            found += parser.finish(_is_cut(event)) if isinstance(event, Finished) else []
+        seen += found
+        yield from found
+
+
+def _events(
     loop: EngineLoop, generation: Generation, progress: Progress, seen: list[Token | Finished]
-) -> Iterator[str]:
+) -> Iterator[Token | Finished]:
     events: SimpleQueue[Event] = SimpleQueue()
     event, shown = None, False
     loop.submit(generation, events.put)
@@ -68,8 +116,7 @@ def _pieces(
             loop.check_open()
             if isinstance(event, Token | Finished):
                 seen.append(event)
-                if event.text:
-                    yield event.text
+                yield event
             elif isinstance(event, PromptProgress) and (
                 shown or event.cached < event.processed < event.total - QUIET_TOKENS
             ):

@@ -1,7 +1,7 @@
 """What is asked of the engine, and the events that it answers with."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import ContextError, Error
 from ..scheduler.task import Reason
+from ..text import Turn
 
 MAX_LOGPROBS = 100
 
@@ -38,7 +39,7 @@ class Request:
     ignore_eos: bool = False
     """Bans the tokens that would end the reply."""
     min_tokens: int = 0
-    """Bans them until the reply has so many tokens. A stop string can still end it."""
+    """Bans them, and ignores stop strings, until the reply has so many tokens."""
     prompt_logprobs: int | None = None
     """Like `logprobs`, for the prompt. All of it is then computed, whatever is cached."""
     logprobs: int | None = None
@@ -56,6 +57,19 @@ class Request:
     """Waits for this slot. None takes the best one."""
     reply_room: int = 0
     """The prompt overflows unless it leaves this many tokens, or `max_tokens` if that is fewer."""
+    turn: Turn | None = None
+    """Knows where a reply's answer is, which is all that stop strings apply to."""
+
+    def with_turn(self, turn: Turn) -> "Request":
+        """For one reply: each needs a matcher of its own."""
+        return replace(
+            self,
+            prompt=turn.ids,
+            stop_ids=self.stop_ids | turn.end_ids,
+            checkpoints=turn.checkpoints,
+            grammar=turn.grammar.matcher() if turn.grammar else None,
+            turn=turn,
+        )
 
     def longest_prompt(self, context: int) -> int:
         limit = context if self.max_tokens is None else self.max_tokens

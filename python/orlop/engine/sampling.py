@@ -3,7 +3,7 @@
 import difflib
 import numbers
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from .. import _core
@@ -48,10 +48,13 @@ SETTINGS = {
 }
 
 
-def check_sampling(given: Mapping[str, object]) -> None:
+def check_sampling(given: Mapping[str, object], also: Iterable[str] = ()) -> None:
+    """`also` names other options that a misspelt one may have meant."""
     for name, value in given.items():
         if name not in SETTINGS:
-            nearest = difflib.get_close_matches(name, [*SETTINGS, "max_tokens", "stop"], 1, 0)
+            nearest = difflib.get_close_matches(
+                name, [*SETTINGS, *also, "max_tokens", "stop"], 1, 0
+            )
             raise UsageError(f"there is no setting {name!r}; did you mean {nearest[0]}?")
         setting = SETTINGS[name]
         if value is not None and not setting.accepts(value):
