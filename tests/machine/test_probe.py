@@ -96,3 +96,11 @@ def test_emulation_paces_the_gpu_or_else_a_virtual_device(fake, monkeypatch, tmp
     assert probe.emulate(rig).gpus[0].device == Cuda(0, paced_gbs=13, force_sm75=True)
     fake.driver = None
     assert probe.emulate(rig).gpus[0].device == Virtual(paced_gbs=13)
+
+
+@pytest.mark.parametrize("active", [0, 1])
+def test_a_screen_is_found_and_kept_in_the_rig(fake, monkeypatch, tmp_path, active):
+    monkeypatch.setattr("pynvml.nvmlDeviceGetHandleByPciBusId", {"0000:0A:00.0": "card"}.get)
+    monkeypatch.setattr("pynvml.nvmlDeviceGetDisplayActive", {"card": active}.get)
+    (tmp_path / "rig.toml").write_text(rig_text(probe.probe()))
+    assert read_rig(tmp_path / "rig.toml").gpus[0].display is bool(active)

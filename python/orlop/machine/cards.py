@@ -36,6 +36,7 @@ class Card:
     device: Cuda
     facts: "GpuFacts"
     context_bytes: int
+    display: bool
 
     @property
     def tflops(self) -> float:
@@ -104,15 +105,24 @@ def _open(ordinal: int) -> Card | None:
         # Another process may have allocated or freed between the two readings.
         _context_bytes[uuid] = grown if 0 < grown < 2 * GIB else round(OVERHEAD_GIB * GIB)
     device = Cuda(ordinal, force_sm75=os.environ.get("ORLOP_FORCE_SM75") == "1")
-    return Card(device, facts, _context_bytes[uuid])
+    return Card(device, facts, _context_bytes[uuid], _draws_screen(facts))
+
+
+def _draws_screen(facts: "GpuFacts") -> bool:
+    """Where NVML cannot tell, a GeForce card is taken to."""
+    import pynvml
+
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(facts["pci_bus_id"])
+        return bool(pynvml.nvmlDeviceGetDisplayActive(handle))
+    except pynvml.NVMLError:
+        return "GeForce" in facts["name"]
 
 
 def _used_bytes() -> dict[str, int]:
     """VRAM in use by UUID, read without making a context. Empty where NVML does not work."""
-    try:
-        import pynvml
-    except ImportError:
-        return {}
+    import pynvml
+
     try:
         # It stays open: each start of the library can take a good part of a second.
         pynvml.nvmlInit()

@@ -50,6 +50,8 @@ class Gpu:
     switch: Switch | None = None
     arch: int | None = None
     """The compute capability whose kernels it runs, such as 89."""
+    display: bool = False
+    """Whether it draws a screen."""
 
 
 @dataclass(frozen=True)

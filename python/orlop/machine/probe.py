@@ -139,6 +139,7 @@ def _gpu(card: Card, fresh: bool) -> Gpu | None:
         pageable_link_gbs=rates["pageable_link_gbs"],
         device=card.device,
         arch=OLDEST_ARCH if card.device.force_sm75 else facts["arch"],
+        display=card.display,
     )
 
 

@@ -121,12 +121,14 @@ def _host(table: dict[str, Any]) -> Host:
 
 
 def _gpu(where: str, table: dict[str, Any], switches: dict[str, Switch]) -> Gpu:
-    _check_names(where, table, ("name", "switch", *GPU_KEYS))
+    _check_names(where, table, ("name", "switch", "display", *GPU_KEYS))
     name, switch = _name(where, table), table.get("switch")
     if switch is not None and not (isinstance(switch, str) and switch in switches):
         nearest = difflib.get_close_matches(str(switch), switches, n=1, cutoff=0.5)
         advice = f"did you mean {nearest[0]!r}?" if nearest else "add a [[switch]] of that name"
         raise RigError(f"switch in {where} is {switch!r}, which names no switch; {advice}")
+    if not isinstance(display := table.get("display", False), bool):
+        raise RigError(f"display in {where} is {display!r}; write true or false, without quotes")
     values = _numbers(where, table, GPU_KEYS)
     return Gpu(
         name=name,
@@ -138,6 +140,7 @@ def _gpu(where: str, table: dict[str, Any], switches: dict[str, Switch]) -> Gpu:
         pageable_link_gbs=values.get("pageable_link_gbs", min(values["link_gbs"], PAGEABLE_GBS)),
         switch=None if switch is None else switches[switch],
         arch=int(values["arch"]) if "arch" in values else None,
+        display=display,
     )
 
 
@@ -202,6 +205,7 @@ def rig_tables(machine: Machine) -> dict[str, Any]:
                 "link_gbs": gpu.link_gbs,
                 "pageable_link_gbs": gpu.pageable_link_gbs,
                 **({"arch": gpu.arch} if gpu.arch else {}),
+                **({"display": True} if gpu.display else {}),
                 **({"switch": gpu.switch.name} if gpu.switch else {}),
             }
             for gpu in machine.gpus
@@ -221,5 +225,7 @@ def rig_text(machine: Machine) -> str:
 
 def _line(name: str, value: str | float) -> str:
     # JSON's escapes are a subset of TOML's.
-    text = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else f"{value:.6g}"
+    text = (
+        json.dumps(value, ensure_ascii=False) if isinstance(value, str | bool) else f"{value:.6g}"
+    )
     return f"{name} = {text}"

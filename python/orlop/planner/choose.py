@@ -55,6 +55,7 @@ def make_plan(
     if reasons and not layout.on_gpu and constraints.allows_gpus:
         notices.append(" ".join(["Running on the CPU.", *reasons]))
         reasons = []
+    reasons += explain.screens(layout, constraints)
     plan = finish(model, layout, workload, file_bytes, notices)
     price = partial(explain.constraint_costs, model, workload, constraints, layout)
     return replace(plan, unused=tuple(reasons), price_constraints=price)

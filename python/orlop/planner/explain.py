@@ -7,6 +7,7 @@ from ..machine import GIB, MIB, Machine
 from ..options import Constraints, Workload
 from ..runtime import DryRun
 from .cost import CostModel
+from .desktop import spare_vram_bytes
 from .layout import Layout, Part
 from .search import Search
 
@@ -47,6 +48,16 @@ def placement(layout: Layout) -> list[str]:
         home = card_name(layout.machine, drafter.part.gpu)
         lines.append(f"The drafter runs on {home}, with {drafter.settings.context} tokens of KV.")
     return lines
+
+
+def screens(layout: Layout, limits: Constraints) -> list[str]:
+    machine = layout.machine
+    return [
+        f"{card_name(machine, index)} draws a screen, so {size(spare_vram_bytes(gpu, limits))} of "
+        "its VRAM stay free; --fit-target changes that."
+        for index, gpu in enumerate(machine.gpus)
+        if gpu.display and layout.part_on(index)
+    ]
 
 
 def card_name(machine: Machine, gpu: int | None) -> str:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import UsageError
-from ..machine import MIB, Machine
+from ..machine import Machine
 from ..options import Constraints, Workload
 from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
 from .cost import CostModel, RequestCost, Times
+from .desktop import pin_limit_bytes, spare_vram_bytes
 from .estimate import Estimator
 from .layout import Layout, Part
 from .memory import Figure, Memory, ratio
@@ -69,7 +70,7 @@ class Fitter:
             threads=threads,
             cpu_share=limits.cpu_share and not workload.exact,
             cpu_gbs=host.matvec_gbs * min(threads / host.cores, 1),
-            pin_limit_bytes=host.pin_limit_bytes,
+            pin_limit_bytes=pin_limit_bytes(machine),
         )
         self.model = model
         self.costs = tuple(model.layer_costs(settings))
@@ -120,7 +121,7 @@ class Fitter:
         return [cut for cut in range(count + 2) if cut > count or not shares or possible(cut)]
 
     def room_bytes(self, gpu: int) -> int:
-        spare_bytes = (self.rules.limits.spare_vram_mib or 0) * MIB
+        spare_bytes = spare_vram_bytes(self.base.machine.gpus[gpu], self.rules.limits)
         return self.base.room_bytes(gpu) - spare_bytes
 
     def layout(self, parts: tuple[Part, ...], chunk: int) -> Layout:

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from ..errors import PlanError, UsageError
-from ..machine import Gpu, Machine
+from ..machine import Machine
 from ..options import Constraints, Workload
 from ..options.declare import options_of
 from ..runtime import DryRun
@@ -69,7 +69,7 @@ def restore_plan(
             parts.append(build(None))
         else:
             device = _field(saved, "devices", list)[gpu]
-            parts.append(_as_saved(build, machine.gpus[gpu], fitter.room_bytes(gpu), device))
+            parts.append(_as_saved(build, fitter, gpu, device))
     layout = fitter.layout(tuple(parts), chunk)
     if layout.host_shortfall_bytes:
         short = size(layout.host_shortfall_bytes)
@@ -130,14 +130,21 @@ def _split(saved: Any, machine: Machine, cuts: list[int]) -> Split:
 
 
 def _as_saved(
-    build: Callable[[int | None], Part], gpu: Gpu, room_bytes: int, device: object
+    build: Callable[[int | None], Part], fitter: Fitter, index: int, device: object
 ) -> Part:
     """`build` gives the largest useful pool for a limit on KV. Bring it down to the saved one."""
     peak_bytes, kv_bytes = (_field(device, name, int) for name in ("peak_bytes", "kv_limit_bytes"))
+    gpu, room_bytes = fitter.base.machine.gpus[index], fitter.base.room_bytes(index)
+    # A plan may have been made with no screen. It gives way to one as far as it can.
+    screen_bytes = room_bytes - fitter.room_bytes(index)
     part, slack_bytes = build(None), SLACK * gpu.free_bytes
     if kv_bytes < part.memory.kv_limit_bytes:
         part = build(kv_bytes // build(0).sizes.slab_bytes)
-        if 0 < (over_bytes := part.pool_bytes - room_bytes) <= slack_bytes:
+        if (
+            0
+            < (over_bytes := part.pool_bytes - room_bytes + screen_bytes)
+            <= slack_bytes + screen_bytes
+        ):
             part = build(max(kv_bytes - over_bytes, 0) // part.sizes.slab_bytes)
     sizes, beside_bytes = part.sizes, gpu.free_bytes - room_bytes
     if part.pool_bytes > room_bytes or peak_bytes - gpu.free_bytes > slack_bytes:

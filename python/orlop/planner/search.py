@@ -315,7 +315,7 @@ class Search:
         request, times = self.fitter.request(chunk), [fit.times for fit in fits]
         found = Found(0, split, chunk, tuple(fits))
         layout = self._to_layout(found)
-        if self.machine.host.pin_limit_bytes is not None:
+        if self.fitter.base.settings.pin_limit_bytes is not None:
             pinned = layout.pinned_share
             times = [request.times(f.part.gpu, *f.part.span, f.part.memory, pinned) for f in fits]
         over_bytes = layout.host_shortfall_bytes
