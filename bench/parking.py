@@ -20,12 +20,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orlop import _core
+from orlop._core import PAGE_TOKENS
 from orlop.loading import Job, Model, make_job_plan
 from orlop.loading.start import start
 from orlop.planner import Constraints, Workload
 from orlop.progress import silent
 from orlop.runtime import Settings
-from orlop.scheduler.backend import PAGE_TOKENS
 
 T = TypeVar("T")
 NEIGHBOUR_PAGES = 32
@@ -51,11 +51,11 @@ def scatter(runtime: _core.Runtime, tokens: list[int], chunk: int) -> None:
     for first in range(0, len(tokens), piece):
         if runtime.length(1) == NEIGHBOUR_PAGES * PAGE_TOKENS:
             runtime.truncate(1, 0)
-        runtime.step([(0, tokens[first : first + piece], 0), (1, tokens[:PAGE_TOKENS], 0)])
+        runtime.submit([(0, tokens[first : first + piece], 0), (1, tokens[:PAGE_TOKENS], 0)])
 
 
 def next_logits(runtime: _core.Runtime, sequence: int) -> bytes:
-    runtime.step([(sequence, [7], 1)])
+    runtime.submit([(sequence, [7], 1)])
     return runtime.logits().tobytes()
 
 
@@ -84,7 +84,7 @@ def measure(runtime: _core.Runtime, tokens: list[int], runs: int, cold: bool) ->
         # Overwrite some of what it left, so that a restore that copies nothing cannot pass.
         runtime.truncate(1, 0)
         for _ in range(NEIGHBOUR_PAGES):
-            runtime.step([(1, tokens[-PAGE_TOKENS:], 0)])
+            runtime.submit([(1, tokens[-PAGE_TOKENS:], 0)])
         sequence = 2 - sequence
         restores.append(timed(partial(runtime.restore, sequence, tokens, pages, state))[1])
         del pages, state

@@ -51,7 +51,7 @@ def feed(runtime, tokens, steps, sequence=0):
     """The logits of every token, run in steps of the given sizes and then one at a time."""
     tokens, rows = [int(token) for token in tokens], []
     for count in [*steps, *[1] * (len(tokens) - sum(steps))]:
-        runtime.step([(sequence, tokens[:count], count)])
+        runtime.submit([(sequence, tokens[:count], count)])
         rows.append(runtime.logits())
         tokens = tokens[count:]
     return np.concatenate(rows)

@@ -9,13 +9,14 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "python" / "orlop"
+CORE = ROOT / "rust/core/src"
 MAY_IMPORT = {
     "files": "",
     "text": "files",
     "models": "_core files",
     "runtime": "_core models",
     "machine": "_core files runtime",
-    "planner": "files models runtime machine",
+    "planner": "_core files models runtime machine",
     "loading": "_core files models runtime machine planner",
     "scheduler": "_core",
     "engine": "_core files text models runtime machine planner loading scheduler",
@@ -27,7 +28,7 @@ MAY_IMPORT = {
     "__main__": "cli",
 }
 BASICS = {"__version__", "options", *(path.stem for path in PACKAGE.glob("*.py"))} - set(MAY_IMPORT)
-"""Small modules such as `errors`. All may import them, and they import only each other."""
+"""Small modules, such as `errors`, that all may import. They import only each other and `_core`."""
 ONLY_IN = {
     "machine": "cuda pynvml",
     "files": "huggingface_hub hf_xet",
@@ -68,7 +69,7 @@ def test_the_table_runs_one_way():
 @pytest.mark.parametrize("part", PARTS)
 def test_a_package_imports_only_what_it_may(part):
     name = part.removesuffix(".py")
-    allowed = {name, *BASICS, *("" if name in BASICS else MAY_IMPORT[name]).split()}
+    allowed = {name, *BASICS, *("_core" if name in BASICS else MAY_IMPORT[name]).split()}
     barred = {
         library
         for owners, libraries in ONLY_IN.items()
@@ -83,10 +84,44 @@ def test_a_package_imports_only_what_it_may(part):
     ]
 
 
+def rust_imports(path):
+    """The modules that a file names, each as its path from the crate's root."""
+    own = [part for part in path.relative_to(CORE).with_suffix("").parts if part != "mod"]
+    code = re.sub(r"//.*", "", path.read_text().partition("#[cfg(test)]")[0])
+    for start, rest in re.findall(r"\b(crate::|(?:super::)+)(\{[^;]*\}|[\w:]+)", code):
+        base = [] if start == "crate::" else own[: -start.count("super")]
+        for name in re.findall(r"\w[\w:]*", rest):
+            yield own, [*base, *name.split("::")]
+
+
+@pytest.mark.parametrize("parent", ["lib.rs", "offload/mod.rs"])
+def test_rust_modules_import_only_from_those_above_them(parent):
+    order = re.findall(r"^pub mod (\w+);", (CORE / parent).read_text(), re.MULTILINE)
+    scope = list(Path(parent).parent.parts)
+
+    def place(module):
+        inside = module[: len(scope)] == scope and module[len(scope) :][:1]
+        return order.index(inside[0]) if inside and inside[0] in order else None
+
+    edges = [
+        (place(own), place(named), own, named)
+        for path in CORE.rglob("*.rs")
+        for own, named in rust_imports(path)
+    ]
+    edges = [edge for edge in edges if None not in edge[:2]]
+    assert len(order) > 5 and {edge[0] for edge in edges} >= set(range(3, len(order)))
+    assert not [(own, named) for user, used, own, named in edges if used > user]
+
+
+def test_rust_errors_name_no_command_line_flag():
+    texts = (re.findall(r'"(?:[^"\\]|\\.)*"', path.read_text()) for path in CORE.rglob("*.rs"))
+    assert not [text for each in texts for text in each if re.search(r" --?[a-z]|`orlop ", text)]
+
+
 def test_rust_makes_its_system_calls_in_one_module():
     sources = (path for path in ROOT.glob("rust/*/src/**/*.rs") if path.parent.name != "tests")
     users = [path for path in sources if PLATFORM.search(path.read_text())]
-    assert users == [ROOT / "rust/core/src/sys.rs"]
+    assert users == [ROOT / "rust/core/src/base/sys.rs"]
 
 
 def test_only_the_bindings_know_python():

@@ -45,11 +45,11 @@ def test_it_finds_a_fact_whose_kv_is_on_the_host(backend):
     stage = Stage(backend.card, (0, len(layers)), kv_slabs=0)
     with backend.start(program, Settings(context=1024, chunk=128, threads=2), stage) as runtime:
         for start in range(0, len(tokens), 128):
-            runtime.step([(0, tokens[start : start + 128], 1)])
+            runtime.submit([(0, tokens[start : start + 128], 1)])
         answer = []
         for _ in range(5):
             answer.append(int(runtime.logits().argmax()))
-            runtime.step([(0, answer[-1:], 1)])
+            runtime.submit([(0, answer[-1:], 1)])
         stats = runtime.stats()
     assert "Marmalade" in tokenizer.decode(answer)
     assert sum(stats["host_kv_bytes"]) > 2 * sum(stats["resident_kv_bytes"])

@@ -6,6 +6,13 @@ from typing import TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+MAX_CHUNK: int
+MAX_CONTEXT: int
+MAX_DECODE_ROWS: int  # of a decode or verify step
+MAX_SEQUENCES: int
+PAGE_TOKENS: int
+PINNED_PER_TABLE_BYTE: int  # pinned host memory takes VRAM for its page tables
+
 class GpuFacts(TypedDict):
     name: str
     uuid: str
@@ -122,16 +129,14 @@ class Runtime:
         self,
         program: Program,
         settings: str,
-        stages: Sequence[str],
-        cubins: Sequence[Sequence[bytes]],
+        stages: Sequence[tuple[str, Sequence[bytes]]],
         progress: Callable[[str, int, int], None],
     ) -> None: ...
     def add_drafter(
         self,
         program: Program,
         settings: str,
-        stages: Sequence[str],
-        cubins: Sequence[Sequence[bytes]],
+        stages: Sequence[tuple[str, Sequence[bytes]]],
         progress: Callable[[str, int, int], None],
     ) -> Runtime:
         """Load a second model, which shares this one's threads and is closed with it."""
@@ -139,40 +144,38 @@ class Runtime:
     def drafter(self) -> Runtime:
         """What `add_drafter` returned."""
 
-    def step(
+    def submit(
         self,
-        spans: Sequence[tuple[int, Sequence[int], int]],
-        carried: NDArray[np.float32] | None = None,
-    ) -> None:
-        """Append tokens to sequences, at most `chunk` in all.
+        entries: Sequence[tuple[int, Sequence[int], int]],
+        samplers: Sequence[Sampler | None] = (),
+        *,
+        verify: bool = False,
+        embeddings: NDArray[np.float32] | None = None,
+        rotary_positions: Sequence[int] = (),
+    ) -> list[int | None]:
+        """Run one batch of at most `chunk` tokens, and `collect` with the samplers.
 
-        Each span is (sequence, tokens, outputs): its last `outputs` tokens get logits. Bad
-        arguments raise UsageError and a full pool ContextError, with nothing changed. Each row of
-        `carried` replaces the end of a token's embedded residual.
+        Each entry is (sequence, tokens, outputs): its last `outputs` tokens get logits. Bad
+        arguments raise UsageError and a full pool ContextError, with nothing changed. In a `verify`
+        step every token gets logits, and `commit` must follow. Each row of `embeddings` replaces
+        the end of a token's embedding, or all of it. `rotary_positions` has that of each entry's
+        first token, where it is not the token's place in its sequence.
         """
 
-    def attempt(self, spans: Sequence[tuple[int, Sequence[int], int]]) -> None:
-        """A step in which every token gets logits, and after which `settle` must be called."""
+    def collect(self, samplers: Sequence[Sampler | None]) -> list[int | None]:
+        """A token for each output that has a sampler. None where `sample` raises."""
 
-    def settle(self, kept: Sequence[int]) -> None:
-        """Keep so many first tokens of each span of the attempt, as if they had come alone."""
+    def commit(self, kept: Sequence[int]) -> None:
+        """Keep so many first tokens of each entry of a verify step, as if they had come alone."""
 
-    def attempt_rows(self) -> int:
-        """The most tokens in an attempt: up to 16, and 0 if the pool has no room for two."""
+    def max_verify_rows(self) -> int:
+        """The most tokens in a verify step: up to 16, and 0 if the pool has no room for two."""
 
     def residuals(self, most: int) -> NDArray[np.float32]:
         """With `keeps_residuals`, what the last layer left of the last step's last rows.
 
         A step of several chunks has only the last one's. Saving or sharing overwrites them.
         """
-
-    def advance(
-        self, spans: Sequence[tuple[int, Sequence[int], int]], samplers: Sequence[Sampler | None]
-    ) -> list[int | None]:
-        """`step`, then `sample_all`."""
-
-    def sample_all(self, samplers: Sequence[Sampler | None]) -> list[int | None]:
-        """A token for each output that has a sampler. None where `sample` raises."""
 
     def logits(self) -> NDArray[np.float32]:
         """The last step's, as [outputs, vocabulary]."""
@@ -231,7 +234,7 @@ class Runtime:
 
     def stats(self) -> Stats: ...
     def reset_stats(self) -> None: ...
-    def profile(self, spans: Sequence[tuple[int, Sequence[int], int]]) -> dict[str, float]:
+    def profile(self, entries: Sequence[tuple[int, Sequence[int], int]]) -> dict[str, float]:
         """Run a step with each kernel timed, and return seconds by kernel name."""
 
     def close(self) -> None: ...

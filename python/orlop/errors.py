@@ -1,5 +1,7 @@
 """Every expected failure. A message is one line: the cause, then the way out."""
 
+from typing import Literal
+
 
 def printable(text: str) -> str:
     """One line with no control codes: names come from files that anyone may have written."""
@@ -12,7 +14,25 @@ def joined(problems: list[str]) -> str:
 
 
 class Error(Exception):
-    """Base of all errors that orlop raises on purpose."""
+    """Base of all errors that orlop raises on purpose. Act on the fields, never on the words."""
+
+    def __init__(
+        self,
+        cause: str,
+        hint: str = "",
+        *,
+        memory: Literal["host", "pinned", "vram"] | None = None,
+        device: int | None = None,
+        pinned_bytes: int | None = None,
+    ) -> None:
+        super().__init__(f"{cause}; {hint}" if hint else cause)
+        self.cause, self.hint = cause, hint
+        self.memory = memory
+        """The memory that ran out."""
+        self.device = device
+        """The ordinal of the GPU at fault."""
+        self.pinned_bytes = pinned_bytes
+        """What had been pinned when the system refused to pin more."""
 
 
 class FileError(Error):
@@ -49,6 +69,10 @@ class ContextError(UsageError):
 
 class DeviceError(Error):
     """A device, its driver or the kernel compiler failed."""
+
+
+class DeviceLostError(DeviceError):
+    """A GPU's context is dead, as after the PC has slept, so every later step would fail too."""
 
 
 class OutOfMemoryError(DeviceError):

@@ -42,7 +42,7 @@ class Runtime:
         self.stored = 0
         self.steps = []
         self.fail_next = False
-        self._attempted = []
+        self._uncommitted = []
         self._new_cells = itertools.count()
 
     def _set(self, sequence, tokens, shared_cells):
@@ -52,8 +52,10 @@ class Runtime:
     def _check_pool(self):
         assert self.used_tokens(range(self.limits.slots)) <= self.limits.pool_tokens
 
-    def advance(self, spans, samplers):
-        assert not self._attempted
+    def submit(self, spans, samplers=(), *, verify=False):
+        if verify:
+            return self._verify(spans)
+        assert not self._uncommitted
         assert 0 < sum(len(tokens) for _, tokens, _ in spans) <= self.limits.chunk
         assert len({sequence for sequence, _, _ in spans}) == len(spans)
         assert len(samplers) == sum(outputs for _, _, outputs in spans)
@@ -69,25 +71,25 @@ class Runtime:
         self._check_pool()
         return [next_token(self.tokens[sequence]) for sequence, _, outputs in spans if outputs]
 
-    def attempt(self, spans):
+    def _verify(self, spans):
         assert all(outputs == len(tokens) for _, tokens, outputs in spans)
         ends = [(sequence, len(self.tokens[sequence]), rows) for sequence, _, rows in spans]
-        self.advance(spans, [None] * sum(rows for _, _, rows in spans))
-        self._attempted = ends
+        self.submit(spans, [None] * sum(rows for _, _, rows in spans))
+        self._uncommitted = ends
 
     def sample(self, output, sampler):
-        ends = [(s, first + n + 1) for s, first, rows in self._attempted for n in range(rows)]
+        ends = [(s, first + n + 1) for s, first, rows in self._uncommitted for n in range(rows)]
         sequence, end = ends[output]
         return next_token(self.tokens[sequence][:end])
 
-    def settle(self, kept):
-        for (sequence, first, rows), count in zip(self._attempted, kept, strict=True):
+    def commit(self, kept):
+        for (sequence, first, rows), count in zip(self._uncommitted, kept, strict=True):
             assert 1 <= count <= rows
             del self.tokens[sequence][first + count :], self.cells[sequence][first + count :]
-        self._attempted = []
+        self._uncommitted = []
 
     def truncate(self, sequence, length):
-        assert length == 0 == len(self._attempted)
+        assert length == 0 == len(self._uncommitted)
         self._set(sequence, [], [])
 
     def earliest(self, sequence):
@@ -111,7 +113,7 @@ class Runtime:
         return length, self.state_bytes
 
     def _save(self, tokens, size, shared=()):
-        assert not self._attempted
+        assert not self._uncommitted
         if self.stored + size > self.limits.cache_bytes:
             return None
         blocks = [Block(self, min(PAGE, size - start)) for start in range(0, size, PAGE)]

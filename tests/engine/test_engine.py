@@ -157,7 +157,7 @@ def test_a_dense_model_larger_than_its_card_runs(kv_gpu_layers):
     ) as split:
         layout = split.plan.layout
         assert layout.parts[-1].gpu == 0
-        assert layout.arena_bytes + layout.mapped_bytes > 0
+        assert layout.arena_bytes > 0 or layout.part_on(None)
         np.testing.assert_allclose(split.logits(IDS), expected, atol=0.1 * expected.std())
 
 

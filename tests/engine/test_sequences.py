@@ -30,7 +30,7 @@ def contents(saved):
 
 
 def next_logits(runtime, sequence):
-    runtime.step([(sequence, [7], 1)])
+    runtime.submit([(sequence, [7], 1)])
     return runtime.logits()
 
 
@@ -42,11 +42,11 @@ def test_copies_of_a_scattered_sequence_go_on_with_the_same_bits(backend, preset
     whole, split = placements(backend, preset)
     with backend.start(program(preset), settings, *whole) as runtime:
         runtime.open_store(64 << 20)
-        runtime.step([(3, TOKENS[:101], 0)])
+        runtime.submit([(3, TOKENS[:101], 0)])
         expected_early = next_logits(runtime, 3)
         for first, end in ((0, 50), (50, 101), (101, 150)):
             early = runtime.save_state(0) if first == 101 else None
-            runtime.step([(1, words(end, 40), 0), (0, TOKENS[first:end], 0)])
+            runtime.submit([(1, words(end, 40), 0), (0, TOKENS[first:end], 0)])
         pages, state = runtime.save_pages(0), runtime.save_state(0)
 
         runtime.share(0, 1, 150, None)
@@ -64,8 +64,8 @@ def test_copies_of_a_scattered_sequence_go_on_with_the_same_bits(backend, preset
         assert runtime.stats()["kv_bytes"] == [0]
 
     with backend.start(program(preset), settings, *split) as runtime:
-        runtime.step([(0, TOKENS[:128], 0)])
-        runtime.step([(0, TOKENS[128:], 0)])
+        runtime.submit([(0, TOKENS[:128], 0)])
+        runtime.submit([(0, TOKENS[128:], 0)])
         np.testing.assert_array_equal(next_logits(runtime, 0), expected)
         loose = [loosened(contents(saved)) for saved in (pages, state, early)]
         runtime.restore(1, TOKENS, loose[0], loose[1])
@@ -116,9 +116,9 @@ def test_the_store_shares_earlier_copies_and_keeps_to_its_budget():
     with start_on_cpu(DENSE) as runtime:
         page_bytes = runtime.saved_bytes(1)[0]
         runtime.open_store(4 * page_bytes)
-        runtime.step([(0, TOKENS[:100], 0)])
+        runtime.submit([(0, TOKENS[:100], 0)])
         first = runtime.save_pages(0)
-        runtime.step([(0, TOKENS[100:], 0)])
+        runtime.submit([(0, TOKENS[100:], 0)])
         assert runtime.save_pages(0) is None
         second = runtime.save_pages(0, first, 100)
         assert contents(second) == contents(runtime.save_pages(0, loose=True))
@@ -133,7 +133,7 @@ def start_on_cpu(preset, context=200):
 
 def test_a_refused_call_changes_nothing():
     with start_on_cpu(HYBRID) as runtime:
-        runtime.step([(0, TOKENS, 0), (1, TOKENS[:9], 0)])
+        runtime.submit([(0, TOKENS, 0), (1, TOKENS[:9], 0)])
         pages, state = runtime.save_pages(0, loose=True), runtime.save_state(0, loose=True)
         for refusal, call in (
             (UsageError, lambda: runtime.share(0, 1, 100, None)),
@@ -157,10 +157,10 @@ def test_the_outputs_of_a_mixed_step_are_gathered_in_order():
         spans = [(0, TOKENS[:9], 1), (1, TOKENS[9:10], 1), (2, TOKENS[10:30], 1)]
         expected = []
         for span in spans:
-            runtime.step([span])
+            runtime.submit([span])
             expected.append(runtime.logits()[0])
             runtime.truncate(span[0], 0)
-        runtime.step(spans)
+        runtime.submit(spans)
         np.testing.assert_array_equal(runtime.logits(), expected)
 
 
@@ -189,7 +189,7 @@ def test_random_copies_with_kv_on_the_host_change_no_bit(preset, where):
             counts = random.integers(1, 22, 3) if max(lengths) > 250 else [60, 2, 2]
             spans = [(s, text[lengths[s] :][: counts[s]], 1) for s in range(3) if lengths[s] < 420]
             if runtime.used_tokens(range(3)) + 64 <= settings.context:
-                runtime.step(spans)
+                runtime.submit(spans)
                 rows = [lengths[sequence] + len(tokens) - 1 for sequence, tokens, _ in spans]
                 np.testing.assert_array_equal(runtime.logits(), expected[rows])
             spilled |= any(runtime.stats()["host_kv_bytes"])
@@ -231,6 +231,6 @@ def test_a_mixed_step_over_shared_host_pages_is_close_to_separate_ones(backend, 
             runtime.share(0, target, length, None)
         for counts in ((1, 1, 1), (1, 20, 3), (1, 1, 1)):
             spans = [(s, text[runtime.length(s) :][:count], 1) for s, count in enumerate(counts)]
-            runtime.step(spans)
+            runtime.submit(spans)
             rows = [runtime.length(sequence) - 1 for sequence in range(3)]
             assert error(runtime.logits(), expected[rows]) < 0.1

@@ -122,11 +122,11 @@ def test_the_block_drafts_from_the_right_hidden_states(monkeypatch, remembered):
     )
     assert sum(len(drafted) == 3 for _, _, drafted in seen) > 4
     for tokens, first, drafted in seen:
-        main.step([(0, tokens[:-1], 0)])
+        main.submit([(0, tokens[:-1], 0)])
         hidden = np.pad(model.nextn.from_model(main.residuals(256)), ((1, 0), (0, 0)))[first:]
         tokens = tokens[first:]
         for token in drafted:
-            block.step([(0, tokens, 1)], hidden)
+            block.submit([(0, tokens, 1)], hidden)
             tokens, hidden = [block.logits().argmax()], model.nextn.from_block(block.residuals(1))
             assert tokens == [token]
         assert main.truncate(0, 0) == block.truncate(0, 0) == 0

@@ -38,7 +38,7 @@ def test_a_slow_link_is_charged_for_its_bytes(preset, limits):
     assert kernels["await_link"] > 0
     assert report["time_split"]["prefill"]["link_s"] >= kernels["await_link"]
     assert report["time_split"]["prefill"]["cpu_s"] == 0
-    assert {"await_link", "Fetch"} & set(report["profile"]["decode"])
+    assert {"await_link", "FetchExperts"} & set(report["profile"]["decode"])
 
 
 def test_a_stage_on_the_cpu_is_the_cpus_time():
@@ -64,5 +64,5 @@ def test_every_back_ends_waits_go_to_the_right_part(backend, monkeypatch):
         split = time_split(layout, dict.fromkeys(names, 0.0) | {name: 1.0}, 1.0)
         return max(split, key=split.get)
 
-    words = ("route", "fetch", "transfer", "combine", "join", "exchange")
+    words = ("route", "fetch", "transfer", "combine", "join", "ask")
     assert list(map(part, words)) == ["gpu_s", "link_s", "link_s", "cpu_s", "cpu_s", "waiting_s"]

@@ -134,7 +134,7 @@ class Model:
         with self.sketch.start(backend, **self.types | room | settings) as runtime:
             for step in steps:
                 spans = [(s, tokens[s][len(outputs[s]) :][:n], n) for s, n in enumerate(step) if n]
-                runtime.step(spans)
+                runtime.submit(spans)
                 rows = iter(runtime.logits())
                 for sequence, _, count in spans:
                     outputs[sequence] += [next(rows) for _ in range(count)]
@@ -178,10 +178,10 @@ def test_slots_after_the_end_may_hold_anything(backend, tmp_path, name):
         # The embeddings come first, so this turns all of token 0 into NaN.
         file.write(b"\xff" * (model.sketch.file.tensors["token_embd.weight"].nbytes // 65))
     with model.sketch.start(backend, **model.types) as runtime:
-        runtime.step([(0, [1] + [0] * 63, 0)])
+        runtime.submit([(0, [1] + [0] * 63, 0)])
         assert runtime.truncate(0, 1) == 1
         for tokens in (range(2, 21), range(21, 22)):
-            runtime.step([(0, list(tokens), len(tokens))])
+            runtime.submit([(0, list(tokens), len(tokens))])
             model.check(runtime.logits(), range(1, tokens.stop), len(tokens))
 
 
@@ -197,7 +197,7 @@ def test_long_history(backend, tmp_path, name):
         found = []
         for count in [chunk] * 10 + [40, 3, 1]:
             done = runtime.length(0)
-            runtime.step([(0, tokens[done : done + count], min(count, 40))])
+            runtime.submit([(0, tokens[done : done + count], min(count, 40))])
             found.append(runtime.logits())
     model.check(np.concatenate(found)[-84:], tokens, 84)
 

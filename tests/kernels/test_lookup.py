@@ -45,9 +45,9 @@ def test_ngrams_follow_each_sequence(backend, tmp_path):
     sketch, table = sketch_of(tmp_path, 3 * 32, (311, 32), "Q5_0", ngrams=NGRAMS)
     first, second = [5, 9, BOUNDARY, 7, 8, 19, 1, 2], [4, BOUNDARY, BOUNDARY, 6]
     with sketch.start(backend, sequences=2) as runtime:
-        runtime.step([(0, first[:6], 6), (1, second[:3], 3)])
+        runtime.submit([(0, first[:6], 6), (1, second[:3], 3)])
         found = runtime.logits()
-        runtime.step([(1, second[3:], 1), (0, [11], 1)])
+        runtime.submit([(1, second[3:], 1), (0, [11], 1)])
         decoded = runtime.logits()[:1]
         assert runtime.truncate(0, 6) == 6
         again = feed(runtime, first[6:], [])

@@ -100,9 +100,9 @@ def test_sequences_keep_their_own_state(backend, tmp_path, op):
             runtime.truncate(index, 0)
 
         order = rng.permutation(count).tolist()
-        runtime.step([(i, prompts[-1 - i][:-1], 1) for i in order])
+        runtime.submit([(i, prompts[-1 - i][:-1], 1) for i in order])
         assert np.array_equal(runtime.logits(), [alone[-1 - i][-2] for i in order])
-        runtime.step([(i, prompts[-1 - i][-1:], 1) for i in order[:3]])
+        runtime.submit([(i, prompts[-1 - i][-1:], 1) for i in order[:3]])
         assert np.array_equal(runtime.logits(), [alone[-1 - i][-1] for i in order[:3]])
 
 

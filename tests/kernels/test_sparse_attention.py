@@ -108,7 +108,7 @@ class Model:
         with self.start(backend, **room | settings) as runtime:
             for step in steps:
                 spans = [(s, tokens[s][len(results[s]) :][:n], n) for s, n in enumerate(step) if n]
-                runtime.step(spans)
+                runtime.submit(spans)
                 rows = iter(runtime.logits())
                 for sequence, _, count in spans:
                     results[sequence] += [next(rows) for _ in range(count)]
@@ -170,7 +170,7 @@ def test_long_history(backend, tmp_path):
         found = []
         for count in [chunk] * 18 + [20, 3, 1, 1, 1]:
             done = runtime.length(0)
-            runtime.step([(0, tokens[done : done + count], min(count, 20))])
+            runtime.submit([(0, tokens[done : done + count], min(count, 20))])
             found.append(runtime.logits())
     model.check(np.concatenate(found)[-46:], tokens)
 

@@ -35,7 +35,9 @@ def run(backend, program, tokens, steps, carried=None, *, stages=(), exact=False
     with backend.start(program, replace(settings, keeps_residuals=True), *stages) as runtime:
         for count in steps:
             rows = slice(done, done := done + count)
-            runtime.step([(0, tokens[rows], count)], None if carried is None else carried[rows])
+            runtime.submit(
+                [(0, tokens[rows], count)], embeddings=None if carried is None else carried[rows]
+            )
             logits.append(runtime.logits())
             residuals.append(runtime.residuals(count))
     return np.concatenate(logits), np.concatenate(residuals)

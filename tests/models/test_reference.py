@@ -68,7 +68,7 @@ def test_exact_logits_do_not_depend_on_steps_neighbours_or_placement(case, backe
     with backend.start(case.program, settings, stage) as runtime:
         rows, mine, other = [], tokens, tokens[::-1]
         for count, other_count in shared:
-            runtime.step([(0, other[:other_count], 0), (1, mine[:count], count)])
+            runtime.submit([(0, other[:other_count], 0), (1, mine[:count], count)])
             rows.append(runtime.logits())
             mine, other = mine[count:], other[other_count:]
         np.testing.assert_array_equal(np.concatenate(rows), expected)

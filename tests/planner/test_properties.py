@@ -117,9 +117,7 @@ def test_plans_fit_and_obey_and_give_everything_one_home(case, data):
     assert sorted(part.gpu for part in layout.parts if part.gpu is not None) == used
     weights_bytes = sum(c.dense_bytes + c.experts * c.expert_bytes for c in layout.costs)
     held_bytes = sum(part.sizes.weights_bytes for part in layout.parts)
-    assert held_bytes + layout.arena_bytes + layout.mapped_bytes == pytest.approx(
-        weights_bytes, rel=1e-3
-    )
+    assert held_bytes + layout.arena_bytes == pytest.approx(weights_bytes, rel=1e-3)
     for part in layout.parts:
         assert part.slabs >= part.sizes.min_slabs
         kv_bytes = sum(layout.costs[n].kv_bytes for n in part.layers)

@@ -171,7 +171,7 @@ def test_sequences_share_the_quota_and_can_be_cut_back(trial, exact):
             for sequence, length in [(1, 3), (0, 150), (2, 64)]:
                 assert runtime.truncate(sequence, length) == length
                 for token in range(2):
-                    runtime.step([(s, [token + s], 1) for s in (2, 0, 1)])
+                    runtime.submit([(s, [token + s], 1) for s in (2, 0, 1)])
                     rows.append(runtime.logits())
             return np.concatenate(rows), on_host, runtime.stats()
 
@@ -204,7 +204,7 @@ def test_idle_slabs_hold_weights_until_kv_needs_them(trial):
             runtime.truncate(0, 0)
             logits.append(feed(runtime, trial.tokens[: count - 1], chunks))
             runtime.reset_stats()
-            runtime.step([(0, [0], 1)])
+            runtime.submit([(0, [0], 1)])
             held.append(runtime.stats()["held_weights_bytes"][0])
             assert held[-1] + runtime.stats()["link_bytes"] == sizes.host_weights_bytes
     assert sizes.host_weights_bytes == held[0] == held[2] > held[1]

@@ -74,7 +74,7 @@ def test_exact_logits_do_not_depend_on_chunks_stages_or_neighbours(backend, prog
     with backend.start(program, settings, *stages) as runtime:
         ids, rows = tokens.tolist(), []
         for start, end in [(0, 5), (5, 6), (6, 7), (7, 16), (16, 17)]:
-            runtime.step([(0, ids[start + 9 : end + 9], 1), (1, ids[start:end], end - start)])
+            runtime.submit([(0, ids[start + 9 : end + 9], 1), (1, ids[start:end], end - start)])
             rows.append(runtime.logits()[1:])
     assert np.array_equal(np.concatenate(rows), expected[:17])
 
@@ -134,6 +134,6 @@ def test_a_long_prompt_flows_through_several_cards(backend, program, tokens, out
         expected = feed(runtime, ids[: tokens + 1], [8])
     stages = [Stage(backend.card, (n, n + 1 + n // 2), (n,)) for n in (0, 1, 2)]
     with backend.start(program, settings, *stages) as runtime:
-        runtime.step([(0, ids[:tokens], outputs)])
+        runtime.submit([(0, ids[:tokens], outputs)])
         assert np.array_equal(runtime.logits(), expected[tokens - outputs : tokens])
         assert np.array_equal(feed(runtime, [ids[tokens]], []), expected[tokens:])

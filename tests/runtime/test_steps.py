@@ -36,7 +36,7 @@ def test_a_refused_step_changes_nothing(program, spans, kind):
     runtime.truncate(1, 0)
     feed(runtime, TOKENS[:70], [70])
     with pytest.raises(kind):
-        runtime.step(spans)
+        runtime.submit(spans)
     assert np.array_equal(feed(runtime, TOKENS[70:], [10]), expected[70:])
 
 
@@ -53,7 +53,7 @@ def test_a_closed_runtime_says_so(program):
     runtime.close()
     runtime.close()
     with pytest.raises(UsageError, match="closed"):
-        runtime.step([(0, [1], 1)])
+        runtime.submit([(0, [1], 1)])
 
 
 def test_an_interrupt_stops_loading(program):

@@ -68,6 +68,16 @@ def calls():
     return [text.decode() for text in itertools.takewhile(bool, map(name, itertools.count()))]
 
 
+def hold_launches():
+    """Start no graph until a stream is asked about, as under Windows, until the next `install`.
+
+    Returns the fewest seconds for which a graph has been held since the last call.
+    """
+    hold = _load(build.driver()).simulator_hold_launches
+    hold.restype = ctypes.c_double
+    return hold()
+
+
 def held():
     """What has not been given back to the driver."""
     counts = {name: ctypes.c_size_t() for name in ("device_bytes", "pinned_bytes", "handles")}

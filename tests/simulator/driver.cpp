@@ -13,6 +13,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "machine.h"
@@ -130,6 +131,25 @@ Result attempt(const char *name, Result failure) {
     return failure_sticks ? (sticky = UNKNOWN) : failure;
 }
 
+// As under Windows' driver model, a replayed graph may wait until a stream is asked about.
+bool holds_launches;
+std::vector<std::pair<Graph *, Clock::time_point>> held_graphs;
+double shortest_hold_s;
+
+Result run_graph(Graph *graph) {
+    for (auto &work : *graph)
+        if (Result result = work()) return result;
+    return SUCCESS;
+}
+
+Result flush() {
+    for (auto [graph, launched] : std::exchange(held_graphs, {})) {
+        shortest_hold_s = std::min(shortest_hold_s, std::chrono::duration<double>(Clock::now() - launched).count());
+        if (Result result = run_graph(graph)) return result;
+    }
+    return SUCCESS;
+}
+
 Result refuse(Result result, const char *cause) {
     fprintf(stderr, "simulator: %s\n", cause);
     refusal = {result, cause};
@@ -201,6 +221,13 @@ void simulator_configure(int new_arch, int new_shared_bytes, int devices, size_t
     for (Context &context : contexts) context.stack_bytes = 0;
     sticky = SUCCESS;
     failing_call = SIZE_MAX;
+    holds_launches = false;
+}
+
+// Returns the shortest time for which a launch has been held since the last call.
+double simulator_hold_launches() {
+    holds_launches = true;
+    return std::exchange(shortest_hold_s, 1e9);
 }
 
 void simulator_fail(size_t call, bool sticks) {
@@ -370,11 +397,13 @@ Result cuStreamDestroy_v2(Stream *stream) { return destroy(stream); }
 
 Result cuStreamSynchronize(Stream *stream) {
     MAY_FAIL(UNKNOWN);
+    if (holds_launches) TRY(flush());
     return idle(stream);
 }
 
 Result cuStreamQuery(Stream *stream) {
     MAY_FAIL(UNKNOWN);
+    if (holds_launches) TRY(flush());
     return idle(stream);
 }
 
@@ -497,7 +526,8 @@ Result cuGraphUpload(Graph *, Stream *stream) {
 Result cuGraphLaunch(Graph *executable, Stream *stream) {
     MAY_FAIL(UNKNOWN);
     TRY(idle(stream));
-    for (auto &work : *executable) TRY(work());
+    if (!holds_launches) return run_graph(executable);
+    held_graphs.emplace_back(executable, Clock::now());
     return SUCCESS;
 }
 

@@ -160,13 +160,13 @@ class Bench:
         self.runtime.reset_stats()
         began = time.perf_counter()
         for spans in steps:
-            self.runtime.step(spans)
+            self.runtime.submit(spans)
             self._sample()
         return time.perf_counter() - began
 
     def _sample(self) -> None:
         """All outputs at once, as the scheduler does. One that failed says why when alone."""
-        for output, token in enumerate(self.runtime.sample_all(self.samplers)):
+        for output, token in enumerate(self.runtime.collect(self.samplers)):
             if token is None:
                 self.runtime.sample(output, self.samplers[output])
 
@@ -189,7 +189,7 @@ class Bench:
                 for name, seconds in self.runtime.profile(spans).items():
                     decode[name] += seconds / len(timed)
             else:
-                self.runtime.step(spans)
+                self.runtime.submit(spans)
             began = time.perf_counter()
             self._sample()
             sampling_s += (time.perf_counter() - began) / steps
@@ -215,7 +215,7 @@ class Bench:
         span = self.runtime.longest_span()
         for first in range(0, len(prompt), span):
             last = first + span >= len(prompt)
-            self.runtime.step([(sequence, prompt[first : first + span], int(last))])
+            self.runtime.submit([(sequence, prompt[first : first + span], int(last))])
 
     def decode_steps(self, count: int) -> Iterator[list[tuple[int, list[int], int]]]:
         for _ in range(count):

@@ -68,7 +68,7 @@ def _speculator(
         small = model.drafter.program
         known = min(model.dry_run.program.vocabulary, small.vocabulary)
         drafter = Drafter(runtime.drafter(), placed.settings, small.trained_context, known, least)
-    rows = runtime.attempt_rows()
+    rows = runtime.max_verify_rows()
     if drafter is not None and not rows:
         log.warning("The drafter is idle, because a step has no room for its tokens; raise -ub.")
     return Speculator(drafting, rows, drafter) if rows and (drafter or drafting.lookup) else None

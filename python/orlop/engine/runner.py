@@ -71,7 +71,7 @@ class Runner:
             if self._speculator is not None:
                 self._speculator.observe({e.task: len(e.tokens) for e in batch.entries}, kept)
             if batch.kind == "verify":
-                self._runtime.settle(kept)
+                self._runtime.commit(kept)
         except Error as error:
             return Output(results, self._clock() - began, error)
         return Output(results, self._clock() - began)
@@ -80,12 +80,12 @@ class Runner:
         """A token for each output that can be sampled at once, which a draft's cannot."""
         entries = [entry[1:] for entry in batch.entries]
         if batch.kind == "verify":
-            self._runtime.attempt(entries)
+            self._runtime.submit(entries, verify=True)
             return [None] * batch.rows
         samplers: list[_core.Sampler | None] = []
         for entry in batch.entries:
             samplers += [None if entry.task.all_logits else entry.task.sampler] * entry.outputs
-        return self._runtime.advance(entries, samplers)
+        return self._runtime.submit(entries, samplers)
 
     def _sample(
         self, task: Generation, draft: Sequence[int], output: int, token: int | None, result: Result

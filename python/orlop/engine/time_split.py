@@ -11,10 +11,18 @@ from ..planner.layout import Layout
 PARTS = {"gpu_s": "GPU kernels", "link_s": "link", "cpu_s": "CPU", "waiting_s": "waiting"}
 
 # A GPU's kernels, and then a virtual device's.
-_ON_LINK = {"await_link", "fetch", "transfer", "transfers", "Fetch", "Transfer", "Transfers"}
-_AWAIT_CPU = {"await_cpu", "errand_collect", "errand_join", "Collect", "Join"}
-_ASKS = {"exchange", "Exchange"}
-_ROUND_TRIPS = {*_ASKS, "errand_post", "Post"}
+_ON_LINK = {
+    "await_link",
+    "fetch_experts",
+    "transfer",
+    "transfers",
+    "FetchExperts",
+    "Transfer",
+    "Transfers",
+}
+_AWAIT_CPU = {"await_cpu", "collect_task", "join_attention", "CollectTask", "JoinAttention"}
+_ASKS = {"ask_for_experts", "AskForExperts"}
+_ROUND_TRIPS = {*_ASKS, "post_task", "PostTask"}
 _SUMS = {"combine", "Combine"}
 """They add up a token's experts, which takes next to nothing unless the CPU has some of them."""
 

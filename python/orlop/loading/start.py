@@ -81,8 +81,7 @@ def _smaller(layout: Layout, share: float, host_refused: bool) -> Machine:
     machine, gpus = layout.machine, list(layout.machine.gpus)
     on_gpus = {part.gpu: part.pool_bytes for part in layout.parts if part.gpu is not None}
     if host_refused or not on_gpus:
-        allocated_bytes = layout.stages_host_bytes - layout.mapped_bytes
-        free_bytes = layout.host_needed_bytes - round(share * allocated_bytes)
+        free_bytes = layout.host_needed_bytes - round(share * layout.stages_host_bytes)
         return replace(machine, host=replace(machine.host, free_bytes=free_bytes))
     for index, pool_bytes in on_gpus.items():
         room_bytes = round((1 - share) * pool_bytes)

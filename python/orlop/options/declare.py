@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from .._core import MAX_CONTEXT
 from ..errors import UsageError
 
-MAX_COUNT = (1 << 30) - 1
+MAX_COUNT = MAX_CONTEXT
 
 
 @dataclass(frozen=True)

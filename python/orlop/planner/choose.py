@@ -65,8 +65,7 @@ def finish(
     model: DryRun, layout: Layout, workload: Workload, file_bytes: int, notices: list[str]
 ) -> Plan:
     """Add what follows from a layout, whether it was found or restored."""
-    with_file_bytes = layout.host_needed_bytes - layout.mapped_bytes + file_bytes
-    if layout.arena_bytes and with_file_bytes > layout.machine.host.free_bytes:
+    if layout.host_needed_bytes + file_bytes > layout.machine.host.free_bytes:
         layout = replace(layout, settings=replace(layout.settings, drop_file_cache=True))
     notices = notices + explain.pinning_cost(layout, workload)
     return Plan(layout, workload, fingerprint(model), tuple(notices))

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from .._core import PINNED_PER_TABLE_BYTE
 from ..machine import MIB, Gpu, Machine
 from ..runtime import LayerCost, Settings, Sizes, Stage
 from .memory import Figure, Memory, ratio
@@ -13,9 +14,7 @@ from .process import Process
 GPU_RESERVE_BYTES = 96 * MIB
 """The least that is left to the driver, which allocates outside the pool."""
 KERNELS_BYTES = 64 * MIB
-"""Its part for kernels, their stacks and graphs."""
-PINNED_PER_TABLE_BYTE = 512
-"""The rest is for a card's page tables, which take 8 bytes for each page of pinned memory."""
+"""Its part for kernels, their stacks and graphs. The rest is for page tables."""
 
 
 def _wanted_reserve_bytes(mappable_bytes: int) -> int:
@@ -70,7 +69,7 @@ class Part:
     @property
     def host_bytes(self) -> int:
         pool_bytes = self.pool_bytes if self.gpu is None else 0
-        return pool_bytes + self.pinnable_bytes + self.sizes.staging_bytes + self.sizes.mapped_bytes
+        return pool_bytes + self.pinnable_bytes + self.sizes.staging_bytes
 
     @cached_property
     def memory(self) -> Memory:
@@ -217,10 +216,6 @@ class Layout:
     @property
     def staging_bytes(self) -> int:
         return sum(part.sizes.staging_bytes for part in self.parts)
-
-    @property
-    def mapped_bytes(self) -> int:
-        return sum(part.sizes.mapped_bytes for part in self.parts)
 
     @property
     def pinned_bytes(self) -> int:

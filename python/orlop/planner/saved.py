@@ -6,6 +6,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
+from .._core import MAX_CHUNK
 from ..errors import PlanError, UsageError
 from ..machine import Machine
 from ..options import Constraints, Workload
@@ -21,8 +22,6 @@ from .splits import Split, to_split
 T = TypeVar("T")
 
 AGAIN = "make a new one with `orlop plan --json`"
-MAX_CHUNK = 1 << 15
-"""The runtime's limit."""
 SLACK = 0.03
 """Free VRAM drifts, so a cache may give up this share of the card before a plan is refused."""
 

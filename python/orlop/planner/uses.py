@@ -43,7 +43,7 @@ def _host_uses(layout: Layout) -> dict[str, int]:
     dense_bytes = sum(part.sizes.host_weights_bytes for part in layout.parts)
     kv_bytes = sum(part.sizes.host_kv_bytes for part in layout.parts)
     uses = {
-        "weights": layout.mapped_bytes + dense_bytes,
+        "weights": dense_bytes + (on_cpu.sizes.weights_bytes if on_cpu else 0),
         "experts": 0,
         "KV": kv_bytes + (on_cpu.memory.kv_limit_bytes if on_cpu else 0),
     }

@@ -41,7 +41,7 @@ class Sizes:
     fixed_bytes: int
     """Resident weights, recurrent state, page tables and decode scratch."""
     weights_bytes: int
-    """The weights among those. A CPU stage has them in `mapped_bytes` instead."""
+    """The weights among those."""
     slab_bytes: int
     kv_slabs: int
     """The most that KV keeps between steps, given the stage's `kv_slabs` and `host_kv_layers`."""
@@ -55,8 +55,6 @@ class Sizes:
     """Host memory for those experts and for `host_layers`, pinned as far as the limit allows."""
     staging_bytes: int
     """Other pinned host memory."""
-    mapped_bytes: int
-    """Weights that the CPU reads in place at every step, which the page cache has to hold."""
     all_kv_slabs: int
     """What KV would keep at full context with no limit but `host_kv_layers`."""
     least_kv_slabs: int

@@ -1,4 +1,4 @@
-"""Where the runtime puts things. Mirrors rust/core/src/placement.rs."""
+"""Where the runtime puts things. Mirrors rust/core/src/model/placement.rs."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 @dataclass(frozen=True)
 class Cpu:
-    """Computes in host memory, on weights that stay in the file's mapping."""
+    """Computes in host memory."""
 
     kind: str = field(default="cpu", init=False)
 

@@ -30,14 +30,13 @@ def start(
     drafts_for: _core.Runtime | None = None,
 ) -> _core.Runtime:
     share_tables({weight.type for weight in model.program.weights})
-    stage_texts = [to_json(stage) for stage in stages]
-    cubins: list[list[bytes]] = []
-    for stage, text in zip(stages, stage_texts, strict=True):
+    compiled: list[tuple[str, list[bytes]]] = []
+    for stage in stages:
+        text, cubins = to_json(stage), []
         if isinstance(stage.device, Cuda):
             names = model.core.units(to_json(settings), text)
             units = [Unit(file, tuple(defines)) for file, defines in names]
-            cubins.append(compiler(units, _core.gpu(stage.device.ordinal)["arch"], progress))
-        else:
-            cubins.append([])
+            cubins = compiler(units, _core.gpu(stage.device.ordinal)["arch"], progress)
+        compiled.append((text, cubins))
     load = _core.Runtime if drafts_for is None else drafts_for.add_drafter
-    return load(model.core, to_json(settings), stage_texts, cubins, progress)
+    return load(model.core, to_json(settings), compiled, progress)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-PAGE_TOKENS = 64
-
 Saved = Any
 """Bytes in host memory, which are free again once nothing refers to them."""
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .backend import PAGE_TOKENS, Saved
+from .._core import PAGE_TOKENS
+from .backend import Saved
 
 TEMPLATE_TOKENS = 16
 """A chat template may rewrite about this much of a prompt's end once the reply is history."""

@@ -8,8 +8,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from .._core import PAGE_TOKENS
 from ..errors import Error, StalledError
-from .backend import PAGE_TOKENS, Backend
+from .backend import Backend
 from .batch import Batch, Entry, Output
 from .history import TEMPLATE_TOKENS, common_length
 from .host_cache import HostCache

@@ -4,8 +4,9 @@ from array import array
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 
+from .._core import PAGE_TOKENS
 from ..errors import UsageError
-from .backend import PAGE_TOKENS, Backend, Saved
+from .backend import Backend, Saved
 from .history import Checkpoint, History, Snapshot, common_length
 from .host_cache import HostCache, Parked
 from .metrics import Metrics

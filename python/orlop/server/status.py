@@ -71,8 +71,6 @@ def memory(service: Service) -> list[Json]:
             "scratch": part.sizes.fixed_bytes - part.sizes.weights_bytes,
         }
         uses["free"] = max(stats["pool_bytes"][stage] - sum(uses.values()), 0)
-        if part.gpu is None:
-            uses["weights"] += part.sizes.mapped_bytes
         name = (
             "CPU" if part.gpu is None else f"GPU {part.gpu}: {layout.machine.gpus[part.gpu].name}"
         )

@@ -280,7 +280,7 @@ struct Queries {
     }
 
     // A query's unit goes into the padding of its row. Returns whether any in the block is not one.
-    DEVICE bool put(u8 *shared, QueryTile tile, int row_position, float scale) const {
+    DEVICE bool put(u8 *shared, QueryTile tile, int rotary_position, float scale) const {
         const float gain = transform.largest_gain() * scale;
         bool huge = false;
 #pragma unroll
@@ -292,7 +292,7 @@ struct Queries {
             huge |= unit > 1.f;
             if (threadIdx.x % LANES == 0) *(float *)(to + K_DIM) = unit;
             transform.apply(values[round], squares,
-                            row_position + (tile.first + query(round)) / GROUP,
+                            rotary_position + (tile.first + query(round)) / GROUP,
                             __fdividef(scale, unit),
                             [&](int at, float y) { to[at] = float_to_half(y); });
         }
@@ -304,6 +304,7 @@ struct Queries {
 template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile tile, u32 kv_head) {
     u8 *const shared = dynamic_shared();
     const u32 loaded_position = p.positions[tile.row], loaded_sequence = p.sequences[tile.row];
+    const u32 rotary_position = p.rotary_positions[tile.row];
     const Queries queries(p, tile, kv_head);
 
     // Split 0 is the only one to read the new token.
@@ -322,7 +323,7 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
     const int place = SPARSE ? p.last_picked(row_position) : row_position;
     const int earliest = place + (DECODE ? 0 : tile.first / GROUP);
     const int latest = place + (DECODE ? 0 : last_query / GROUP);
-    const int first_position = DECODE && !SPARSE ? p.first_positions[tile.row % MOST_DECODE_ROWS] : 0;
+    const int first_position = DECODE && !SPARSE ? p.first_positions[tile.row % MAX_DECODE_ROWS] : 0;
     const Visible visible = {max(earliest - p.window + 1, first_position), latest};
     const int stride = p.splits * TILE_TOKENS;
     int start = (latest / TILE_TOKENS - int(blockIdx.y)) * TILE_TOKENS;
@@ -355,7 +356,7 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
         if (!V_IN_K && i < STAGES - 1)
             values.request(i, pages[i], kv_head, start - i * stride, visible);
     }
-    const bool huge = queries.put(shared, tile, row_position, p.scale * LOG2_E);
+    const bool huge = queries.put(shared, tile, rotary_position, p.scale * LOG2_E);
 
     Softmax softmax;
     u8 *page = pages[STAGES - 1];

@@ -5,7 +5,7 @@
 
 constexpr int PAGE_TOKENS = 64;
 constexpr int HEADS = KV_HEADS * GROUP;
-constexpr int MAX_SPANS = 16, MOST_DECODE_ROWS = 16;
+constexpr int MAX_SPANS = 16, MAX_DECODE_ROWS = 16;
 
 // Sparse attention takes a row's picked blocks, of this many tokens each, for its whole history.
 #ifdef PICKED_TOKENS
@@ -26,7 +26,7 @@ struct AttentionParams {
     Input q, k, v;
     Rows out;
     const float *frequencies, *sinks;
-    const u32 *positions, *sequences;
+    const u32 *positions, *rotary_positions, *sequences;
     u8 *const *table;
     // Each split's own softmax-weighted values, as [row - first_row][head][split][V_DIM].
     float *partials;
@@ -46,7 +46,7 @@ struct AttentionParams {
     // When the CPU takes each row's oldest pages, the merge also leaves the log2 of each head's sum
     // of weights, and a row sees nothing before its first position. Otherwise all are zero.
     float *log_totals;
-    int first_positions[MOST_DECODE_ROWS];
+    int first_positions[MAX_DECODE_ROWS];
 
     DEVICE u8 *page(u32 sequence, u32 position) const {
         return table[sequence * sequence_stride + position / PAGE_TOKENS * page_stride];

@@ -40,7 +40,7 @@ template <int TOKENS> DEVICE void convolve(const Conv &p) {
     for (int t = 0; t < TOKENS; t++) window[HISTORY + t] = input(min(first + t, run.rows - 1));
 #pragma unroll
     for (int i = 0; i < HISTORY; i++) window[i] = seen(TOKENS == 1 ? i : first + i);
-    if (first == 0 && (TOKENS == 1 || !p.runs.tentative)) {
+    if (first == 0 && (TOKENS == 1 || !p.runs.verify)) {
 #pragma unroll
         for (int i = 0; i < HISTORY; i++) past[i * width] = TOKENS == 1 ? window[i + 1] : seen(run.rows + i);
     }

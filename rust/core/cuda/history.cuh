@@ -7,7 +7,7 @@ struct History {
     Rows input, state;
     const u32 *positions, *sequences;
     u32 rows, length;
-    u64 tentative;
+    u64 verify;
 
     DEVICE float *slot(u32 sequence, u32 position) const {
         return state[sequence] + position % length * input.width;
@@ -23,7 +23,7 @@ struct History {
     // For a whole block, in a later kernel than any call of `before`.
     DEVICE void remember(u32 row) const {
         const u32 sequence = sequences[row];
-        if (tentative || (row + length < rows && sequences[row + length] == sequence)) return;
+        if (verify || (row + length < rows && sequences[row + length] == sequence)) return;
         float *to = slot(sequence, positions[row]);
         for (u32 i = threadIdx.x; i < input.width; i += blockDim.x) to[i] = input[row][i];
     }

@@ -109,6 +109,13 @@ DEVICE float unit_for(float largest) {
     return __uint_as_float((max(__float_as_uint(largest) >> 23 & 255, 15u) - 14) << 23);
 }
 
+// How many rows, from `row` on and before `end`, are of the same sequence.
+DEVICE u32 run_rows(const u32 *sequences, u32 row, u32 end) {
+    u32 next = row + 1;
+    while (next < end && sequences[next] == sequences[row]) next++;
+    return next - row;
+}
+
 DEVICE float inverse_rms(float squares, u32 count, float epsilon) {
     return rsqrtf(squares / count + epsilon);
 }

@@ -11,10 +11,16 @@ struct Run {
 struct Runs {
     const u32 *positions, *sequences;
     u32 spans[16][2];
-    // The state is to stay as it is.
-    u64 tentative;
+    // The rows of a verify step, in which the state stays as it is. Zero in any other step.
+    u64 verify;
 
     DEVICE Run from(u32 row, u32 rows) const { return {row, rows, sequences[row], positions[row] == 0}; }
     DEVICE Run in_decode() const { return from(blockIdx.z, 1); }
-    DEVICE Run in_prefill() const { return from(spans[blockIdx.z][0], spans[blockIdx.z][1]); }
+
+    // A verify step has a block for each row, and only those of a run's first row have work.
+    DEVICE Run in_prefill() const {
+        const u32 z = blockIdx.z;
+        if (!verify) return from(spans[z][0], spans[z][1]);
+        return from(z, z && sequences[z - 1] == sequences[z] ? 0 : run_rows(sequences, z, verify));
+    }
 };

@@ -210,6 +210,7 @@ KERNEL(THREADS, 2) scan_prefill(PARAMS(Scan) p) {
     await_previous_kernel();
 
     const Run run = p.runs.in_prefill();
+    if (!run.rows) return;
     const u32 end = run.first_row + run.rows;
     // Eight lanes work out the factors of each token of a chunk.
     const u32 own = threadIdx.x / 32 * 4 + threadIdx.x % 4;
@@ -247,5 +248,5 @@ KERNEL(THREADS, 2) scan_prefill(PARAMS(Scan) p) {
             if (row + kept < end) place.finish(p, row + kept, sums[0], factors[kept].read, values(kept), gate);
         }
     }
-    if (place.active && !p.runs.tentative) tile.store(place.tile(p, run.sequence));
+    if (place.active && !p.runs.verify) tile.store(place.tile(p, run.sequence));
 }

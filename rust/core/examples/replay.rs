@@ -6,7 +6,7 @@
 
 use std::error::Error;
 
-use orlop_core::memory::cache::ExpertCache;
+use orlop_core::memory::expert_cache::ExpertCache;
 
 const WARM_UP_TOKENS: usize = 32;
 
@@ -22,7 +22,7 @@ fn hit_rate(trace: &[Vec<Vec<u32>>], experts: usize, share: f64) -> f64 {
             cache.request(layer, choices, choices.len());
             cache.spare_chosen(&mut victims);
             for &expert in choices {
-                let hit = cache.home(layer, expert as usize).is_some();
+                let hit = cache.slot(layer, expert as usize).is_some();
                 if !hit {
                     cache.fetch(&mut victims, layer, expert as usize);
                 }

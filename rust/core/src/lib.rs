@@ -1,23 +1,25 @@
 //! orlop's runtime: it carries out a plan for a Program. `docs/runtime.md` is the tour.
+//!
+//! Each module imports only from those above it, which `tests/test_layers.py` checks.
 
-pub mod costs;
-pub mod device;
-mod error;
-mod experts;
-mod host;
+pub mod base;
+
+pub mod model;
+
+pub mod batch;
+
 pub mod kernels;
-pub mod layout;
-mod load;
-mod lowering;
-pub mod memory;
-mod ops;
-pub mod placement;
-pub mod program;
-pub mod runtime;
-pub mod sampler;
-mod stage;
-pub mod step;
-mod sys;
-mod weights;
 
-pub use error::{Error, Result};
+pub mod device;
+
+pub mod memory;
+
+pub mod offload;
+
+pub mod compile;
+
+pub mod exec;
+
+pub mod runtime;
+
+pub use base::{Error, Result};

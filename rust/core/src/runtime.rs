@@ -1,292 +1,204 @@
-//! A loaded model: its stages, and the sequences that run through them.
+//! A loaded model, and the sequences that run through it: submit a batch, collect its tokens, and
+//! commit what a verify step got right.
 
-mod drafts;
-mod pipeline;
 mod sequences;
+mod stats;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use orlop_cpu::Pool;
-use serde::Serialize;
+use crate::Result;
+use crate::base::{ensure, lock};
+use crate::batch::{Batch, Kind, Span};
+use crate::device::Timings;
+use crate::exec::pipeline::{Pipeline, Placement};
+use crate::exec::sampler::Sampler;
+use crate::memory::prefixes::SharedPrefixes;
+use crate::memory::saved::SavedPool;
+use crate::offload::experts::Traffic;
 
-use crate::device::{SharedPool, Timings};
-use crate::error::ensure;
-use crate::experts::clerk::Traffic;
-use crate::experts::lock;
-use crate::host::PinBudget;
-use crate::kernels::Span;
-use crate::layout::Layout;
-use crate::load::Loader;
-use crate::memory::lineage::Lineage;
-use crate::memory::store::Store;
-use crate::placement::{Settings, StageSpec};
-use crate::program::Program;
-use crate::sampler::Sampler;
-use crate::stage::{Stage, Step, Usage};
-use crate::step::Shape;
-use crate::weights::Weights;
-use crate::{Error, Result};
-
-/// Loading waits on page faults and the disk, so it gains from more threads than arithmetic does.
-const MOST_LOADING_THREADS: usize = 16;
-
-/// Is told (done, total) bytes, and returns false to stop.
-pub type Progress<'a> = &'a mut dyn FnMut(usize, usize) -> bool;
+pub use crate::exec::Progress;
 
 /// Tokens to append to a sequence, of which the last `outputs` get logits.
-pub struct Append {
+pub struct Entry {
     pub sequence: usize,
     pub tokens: Vec<u32>,
     pub outputs: usize,
-}
-
-/// See `Stats` in `orlop/_core.pyi`.
-#[derive(Debug, Serialize)]
-pub struct Stats {
-    decode_tokens: usize,
-    expert_uses: usize,
-    expert_hits: usize,
-    link_bytes: usize,
-    cpu_bytes: usize,
-    pinned_bytes: usize,
-    arena_bytes: usize,
-    pool_bytes: Vec<usize>,
-    expert_cache_bytes: Vec<usize>,
-    kv_bytes: Vec<usize>,
-    held_weights_bytes: Vec<usize>,
-    host_kv_committed_bytes: usize,
-    resident_kv_bytes: Vec<usize>,
-    host_kv_bytes: Vec<usize>,
+    /// Of the first token. None is its position in the sequence.
+    pub rotary_position: Option<u32>,
 }
 
 pub struct Runtime {
-    /// Before `stages`, whose weights it may read.
-    drafter: Option<Box<Runtime>>,
-    /// Before `weights`, whose mappings they read, and `store`, which they unpin.
-    stages: Vec<Stage>,
-    weights: Weights,
-    store: Store,
-    program: Arc<Program>,
-    settings: Settings,
-    threads: SharedPool,
-    pin_budget: PinBudget,
+    /// Before `pipeline`, whose weights it may read.
+    pub drafter: Option<Box<Runtime>>,
+    /// Before `saved`, which its devices unpin.
+    pub pipeline: Pipeline,
+    saved: SavedPool,
     /// Of each sequence.
     tokens: Vec<Vec<u32>>,
-    lineage: Lineage,
-    /// The spans of an attempt that has not been settled.
-    attempted: Vec<Span>,
-    /// The end of each row's residual, during a step that brings its own.
-    carried: Vec<f32>,
+    prefixes: SharedPrefixes,
+    /// The spans of a verify step that has not been committed.
+    uncommitted: Vec<Span>,
     decode_tokens: usize,
     traffic: Traffic,
 }
 
 impl Runtime {
-    /// Each stage comes with the cubins of its units.
-    pub fn load(
-        program: Arc<Program>,
-        settings: Settings,
-        specs: Vec<(StageSpec, Vec<Vec<u8>>)>,
-        progress: Progress,
-    ) -> Result<Self> {
-        Self::open(program, settings, specs, None, progress)
-    }
-
-    /// A drafter names the `model` that it drafts for.
-    fn open(
-        program: Arc<Program>,
-        settings: Settings,
-        specs: Vec<(StageSpec, Vec<Vec<u8>>)>,
-        model: Option<&Self>,
-        progress: Progress,
-    ) -> Result<Self> {
-        ensure!(settings.threads > 0, Usage, "at least one thread is needed");
-        let (mut layouts, mut next_layer, count) = (Vec::new(), 0, specs.len());
-        for (index, (mut spec, cubins)) in specs.into_iter().enumerate() {
-            ensure!(spec.layers().start == next_layer, Usage, "no stage has layer {next_layer}");
-            (next_layer, spec.hands_off) = (spec.layers().end, index + 1 < count);
-            layouts.push((Layout::new(program.clone(), settings.clone(), spec)?, cubins));
-        }
-        ensure!(
-            count > 0 && next_layer == program.layers.len(),
-            Usage,
-            "no stage has layer {next_layer}"
-        );
-
-        let mut borrowed = Vec::new();
-        for (layout, _) in &layouts {
-            for &id in &layout.borrowed {
-                let model =
-                    model.ok_or(Error::Usage("only a drafter can borrow weights".into()))?;
-                borrowed.push((id, model.lend(&program.weights[id], &layout.spec)?));
-            }
-        }
-        let weights = Weights::open(program.clone())?;
-        let lookups = layouts.iter().flat_map(|(layout, _)| &layout.lookups);
-        lookups.for_each(|(rows, _)| weights.expect_lookups(rows.table));
-        let total = layouts.iter().map(|(l, _)| l.sizes.weights_bytes + l.sizes.arena_bytes).sum();
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let mut loader = Loader {
-            weights: &weights,
-            threads: Pool::new(cores.min(MOST_LOADING_THREADS)),
-            progress: &mut |done| progress(done, total),
-            loaded_bytes: 0,
-            pin_budget: PinBudget::new(settings.pin_limit_bytes.unwrap_or(usize::MAX)),
-            borrowed,
-        };
-        let own_threads = || Arc::new(Mutex::new(settings.thread_pool()));
-        let threads = model.map_or_else(own_threads, |model| model.threads.clone());
-        let load = |(layout, cubins)| Stage::load(layout, cubins, &threads, &mut loader);
-        let stages = layouts.into_iter().map(load).collect::<Result<_>>()?;
-        let Loader { pin_budget, .. } = loader;
-        ensure!(progress(total, total), Usage, "loading was stopped");
-        let tokens = vec![Vec::new(); settings.sequences];
+    /// A drafter names the `model` that it drafts for, and must become its `drafter`.
+    pub fn load(placement: Placement, model: Option<&Self>, progress: Progress) -> Result<Self> {
+        let sequences = placement.settings.sequences;
         Ok(Self {
             drafter: None,
-            attempted: Vec::new(),
-            carried: Vec::new(),
-            stages,
-            weights,
-            store: Store::default(),
-            lineage: Lineage::new(settings.sequences),
-            program,
-            settings,
-            threads,
-            pin_budget,
-            tokens,
+            pipeline: Pipeline::load(placement, model.map(|model| &model.pipeline), progress)?,
+            saved: SavedPool::default(),
+            tokens: vec![Vec::new(); sequences],
+            prefixes: SharedPrefixes::new(sequences),
+            uncommitted: Vec::new(),
             decode_tokens: 0,
             traffic: Traffic::default(),
         })
     }
 
-    pub fn step(&mut self, appends: &[Append]) -> Result<()> {
-        let step = self.prepare(appends, true)?;
-        self.run(step, appends)
-    }
-
-    /// Runs a step with each kernel launched and timed by itself. Beside other stages, the names
-    /// of the CPU's kernels start with `cpu/`.
-    pub fn profile(&mut self, appends: &[Append]) -> Result<Timings> {
-        let step = self.prepare(appends, false)?;
-        self.stages.iter_mut().for_each(|stage| stage.device.start_timing());
-        let outcome = self.run(step, appends);
-        let mut total = Timings::new();
-        let several = self.stages.len() > 1;
-        for stage in &mut self.stages {
-            let prefix = if several && stage.layout.spec.on_cpu() { "cpu/" } else { "" };
-            for (name, seconds) in stage.device.stop_timing()? {
-                *total.entry(format!("{prefix}{name}")).or_default() += seconds;
-            }
-        }
-        outcome.map(|()| total)
-    }
-
-    fn prepare(&self, appends: &[Append], replay: bool) -> Result<Step> {
-        self.check_settled()?;
-        let chunk = match appends {
-            [only] if only.outputs <= self.settings.chunk => self.longest_span(),
-            _ => self.settings.chunk,
+    /// Checks entries against the sequences, and changes nothing. A batch that does not `verify` is
+    /// a decode step if it has that shape.
+    pub fn batch(&self, entries: Vec<Entry>, verify: bool, embeddings: Vec<f32>) -> Result<Batch> {
+        self.check_committed()?;
+        let Pipeline { program, settings, .. } = &self.pipeline;
+        let max_rows = match &entries[..] {
+            _ if verify => self.max_verify_rows(),
+            [only] if only.outputs <= settings.chunk => self.pipeline.longest_span(),
+            _ => settings.chunk,
         };
-        let vocabulary = self.program.token_ids();
-        let (mut spans, mut outputs, mut rows) = (Vec::<Span>::new(), Vec::new(), 0);
-        for &Append { sequence, ref tokens, outputs: wanted } in appends {
-            let first_position = self.length(sequence)?;
-            ensure!(
-                spans.iter().all(|s| s.sequence != sequence),
-                Usage,
-                "sequence {sequence} is named twice"
-            );
-            ensure!(
-                !tokens.is_empty() && wanted <= tokens.len(),
-                Usage,
-                "a span needs a token for each output"
-            );
-            let largest = tokens.iter().max().map_or(0, |&token| token as usize);
-            ensure!(
-                largest < vocabulary,
-                Usage,
-                "token {largest} is not in the vocabulary of {vocabulary}"
-            );
-            spans.push(Span { first_row: rows, rows: tokens.len(), sequence, first_position });
-            rows += tokens.len();
-            outputs.push(rows - wanted..rows);
+        let mut batch =
+            Batch { kind: Kind::Prefill, spans: Vec::new(), tokens: Vec::new(), embeddings };
+        for Entry { sequence, tokens, outputs, rotary_position } in entries {
+            let (first_row, rows, first_position) =
+                (batch.rows(), tokens.len(), self.length(sequence)?);
+            let named = batch.spans.iter().any(|span| span.sequence == sequence);
+            ensure!(!named, Usage, "sequence {sequence} is named twice");
+            ensure!(rows >= outputs.max(1), Usage, "a span needs a token for each output");
+            ensure!(!verify || outputs == rows, Usage, "every token of a verify step gets logits");
+            let first_rotary_position = rotary_position.map_or(first_position, |p| p as usize);
+            batch.spans.push(Span {
+                first_row,
+                rows,
+                sequence,
+                first_position,
+                first_rotary_position,
+                outputs,
+            });
+            batch.tokens.extend(tokens);
         }
-        ensure!((1..=chunk).contains(&rows), Usage, "a step takes 1 to {chunk} tokens, not {rows}");
+        let (rows, vocabulary, given) = (batch.rows(), program.token_ids(), batch.embeddings.len());
+        ensure!(
+            (1..=max_rows).contains(&rows),
+            Usage,
+            "a step takes 1 to {max_rows} tokens, not {rows}"
+        );
+        let largest = batch.tokens.iter().max().map_or(0, |&token| token as usize);
+        ensure!(
+            largest < vocabulary,
+            Usage,
+            "token {largest} is not in the vocabulary of {vocabulary}"
+        );
+        let fits = given.is_multiple_of(rows) && given <= rows * program.width();
+        ensure!(fits, Usage, "the embeddings are not a row for each token");
         self.check_room(rows, None)?;
-
-        let one_each = rows == spans.len() && outputs.iter().all(|rows| rows.len() == 1);
-        let shape = match one_each && rows <= self.settings.decode_rows() {
-            true => Shape::decode(rows),
-            false => Shape { spans: spans.clone(), outputs, ..Shape::decode(rows) },
-        };
-        Ok(Step { spans, shape, replay })
+        let one_each = batch.spans.iter().all(|span| (span.rows, span.outputs) == (1, 1));
+        if verify {
+            batch.kind = Kind::Verify;
+        } else if one_each && rows <= settings.max_decode_rows() {
+            batch.kind = Kind::Decode;
+        }
+        Ok(batch)
     }
 
-    /// The last step's logits, a row at a time.
-    pub fn logits(&self) -> impl Iterator<Item = &[f32]> {
-        self.stages.last().into_iter().flat_map(Stage::logits)
+    /// Runs what [`Self::batch`] has just returned. If that fails, its sequences are forgotten.
+    pub fn submit(&mut self, batch: Batch) -> Result<()> {
+        let (kind, spans) = (batch.kind, batch.spans.clone());
+        for span in &spans {
+            self.tokens[span.sequence].extend(&batch.tokens[span.first_row..][..span.rows]);
+        }
+        let traffic =
+            self.pipeline.run(batch, &self.tokens).inspect_err(|_| self.forget_all(&spans))?;
+        match kind {
+            Kind::Prefill => return Ok(()),
+            Kind::Decode => self.decode_tokens += spans.len(),
+            Kind::Verify => self.uncommitted = spans,
+        }
+        self.traffic += traffic;
+        Ok(())
     }
 
     /// Draws a token from each of the last step's outputs that has a sampler. None stands for an
     /// error, which sampling that output alone reports.
-    pub fn sample_all(&self, samplers: Vec<Option<&mut Sampler>>) -> Vec<Option<u32>> {
+    pub fn collect(&self, samplers: Vec<Option<&mut Sampler>>) -> Vec<Option<u32>> {
         let draws = samplers.into_iter().zip(self.logits());
         let draws: Vec<_> = draws.map(|draw| Mutex::new((draw, None))).collect();
-        lock(&self.threads).for_each(draws.len(), |index| {
+        lock(&self.pipeline.threads).for_each(draws.len(), |index| {
             let ((sampler, logits), token) = &mut *lock(&draws[index]);
             *token = sampler.as_mut().and_then(|sampler| sampler.sample(logits).ok());
         });
         draws.iter().map(|draw| lock(draw).1).collect()
     }
 
-    pub fn vocabulary(&self) -> usize {
-        self.program.vocabulary()
+    /// Keeps so many first tokens of each span of a verify step, as if they had come alone.
+    pub fn commit(&mut self, kept: &[usize]) -> Result<()> {
+        let fits = |(span, kept): (&Span, &usize)| (1..=span.rows).contains(kept);
+        ensure!(
+            !kept.is_empty()
+                && kept.len() == self.uncommitted.len()
+                && self.uncommitted.iter().zip(kept).all(fits),
+            Usage,
+            "each span of an open verify step keeps from one to all of its tokens"
+        );
+        let mut spans = std::mem::take(&mut self.uncommitted);
+        for (span, &rows) in spans.iter_mut().zip(kept) {
+            span.rows = rows;
+            self.tokens[span.sequence].truncate(span.end());
+            self.decode_tokens += rows;
+        }
+        self.pipeline.commit(&spans).inspect_err(|_| self.forget_all(&spans))
+    }
+
+    /// Submits a batch with each kernel launched and timed by itself.
+    pub fn profile(&mut self, batch: Batch) -> Result<Timings> {
+        self.pipeline.start_profiling();
+        let outcome = self.submit(batch);
+        outcome.and(self.pipeline.stop_profiling())
+    }
+
+    /// The last step's logits, a row at a time.
+    pub fn logits(&self) -> impl Iterator<Item = &[f32]> {
+        self.pipeline.last().logits()
+    }
+
+    /// The most tokens in one verify step, or zero if the pool has no room for any.
+    pub fn max_verify_rows(&self) -> usize {
+        self.pipeline.stages.iter().map(|stage| stage.verification.max_rows).min().unwrap_or(0)
+    }
+
+    fn check_committed(&self) -> Result<()> {
+        ensure!(self.uncommitted.is_empty(), Usage, "the last verify step has not been committed");
+        Ok(())
+    }
+
+    fn forget_all(&mut self, spans: &[Span]) {
+        spans.iter().for_each(|span| self.forget(span.sequence));
     }
 
     pub fn length(&self, sequence: usize) -> Result<usize> {
-        ensure!(sequence < self.tokens.len(), Usage, "there is no sequence {sequence}; raise -np");
+        ensure!(sequence < self.tokens.len(), Usage, "there is no sequence {sequence}"; "load the model with more");
         Ok(self.tokens[sequence].len())
     }
 
     /// Forgets a sequence's end and returns the length left: zero if the state there is gone.
     pub fn truncate(&mut self, sequence: usize, length: usize) -> Result<usize> {
-        self.check_settled()?;
+        self.check_committed()?;
         if length < self.earliest(sequence)?.max(1) {
             self.forget(sequence);
         } else if length < self.length(sequence)? {
             self.share(sequence, sequence, length, None)?;
         }
         self.length(sequence)
-    }
-
-    pub fn stats(&self) -> Stats {
-        let usages: Vec<_> = self.stages.iter().map(Stage::usage).collect();
-        let each = |value: fn(&Usage) -> usize| usages.iter().map(value).collect::<Vec<_>>();
-        let [mut resident_kv_bytes, mut host_kv_bytes] =
-            [(); 2].map(|()| vec![0; self.program.layers.len()]);
-        for &(layer, resident_bytes, host_bytes) in usages.iter().flat_map(|usage| &usage.caches) {
-            resident_kv_bytes[layer] += resident_bytes;
-            host_kv_bytes[layer] += host_bytes;
-        }
-        Stats {
-            decode_tokens: self.decode_tokens,
-            expert_uses: self.traffic.uses,
-            expert_hits: self.traffic.hits,
-            link_bytes: self.traffic.link_bytes,
-            cpu_bytes: self.traffic.cpu_bytes,
-            pinned_bytes: each(|usage| usage.pinned_bytes).iter().sum(),
-            arena_bytes: each(|usage| usage.arena_bytes).iter().sum(),
-            pool_bytes: each(|usage| usage.pool_bytes),
-            expert_cache_bytes: each(|usage| usage.expert_cache_bytes),
-            kv_bytes: each(|usage| usage.kv_bytes),
-            held_weights_bytes: each(|usage| usage.held_weights_bytes),
-            host_kv_committed_bytes: each(|usage| usage.host_kv_committed_bytes).iter().sum(),
-            resident_kv_bytes,
-            host_kv_bytes,
-        }
-    }
-
-    pub fn reset_stats(&mut self) {
-        (self.decode_tokens, self.traffic) = (0, Traffic::default());
     }
 }

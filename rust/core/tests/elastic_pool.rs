@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use orlop_core::memory::cache::ExpertCache;
+use orlop_core::memory::expert_cache::ExpertCache;
 use orlop_core::memory::pages::{Move, PageKind, Pages, Place, writing_pages};
-use orlop_core::memory::perches::Perches;
 use orlop_core::memory::ring::Ring;
 use orlop_core::memory::slabs::Slabs;
+use orlop_core::memory::weight_cache::WeightCache;
 use proptest::prelude::*;
 
 const BASE: u64 = 1 << 20;
@@ -15,7 +15,7 @@ const SLAB_BYTES: usize = 1000;
 const CONTEXT: usize = 1280;
 const CHUNK: usize = 150;
 const SEQUENCES: usize = 3;
-const MOST_PAGES: usize = CONTEXT / 64 + SEQUENCES - 1;
+const MAX_PAGES: usize = CONTEXT / 64 + SEQUENCES - 1;
 const PROMPT_SLABS: usize = 4;
 /// The size of a page, and the window.
 const CACHES: [(usize, usize); 3] = [(300, 0), (300, 100), (450, 0)];
@@ -44,7 +44,7 @@ fn event() -> impl Strategy<Value = Event> {
 }
 
 fn kinds() -> impl Strategy<Value = Vec<PageKind>> {
-    let quota = writing_pages(CHUNK, SEQUENCES)..=MOST_PAGES;
+    let quota = writing_pages(CHUNK, SEQUENCES)..=MAX_PAGES;
     prop::array::uniform3((quota, prop::bool::weighted(0.2))).prop_map(|choices| {
         let kind = |((page_bytes, window), (quota, leaves))| PageKind {
             page_bytes,
@@ -69,7 +69,7 @@ struct Pool {
     slabs: Slabs,
     pages: Pages,
     cache: ExpertCache,
-    perches: Perches,
+    weights: WeightCache,
     lengths: [usize; SEQUENCES],
     device: HashMap<u64, Content>,
     /// By cache and slot.
@@ -84,7 +84,7 @@ impl Pool {
         Self {
             pages: Pages::new(&kinds, SEQUENCES),
             cache: ExpertCache::new(LAYERS.into_iter().filter(|_| experts)),
-            perches: Perches::new(&OPS, BASE..if experts { BASE } else { slabs.top() }),
+            weights: WeightCache::new(&OPS, BASE..if experts { BASE } else { slabs.top() }),
             kinds,
             kv_slabs,
             slabs,
@@ -100,7 +100,7 @@ impl Pool {
 
     fn check(&self, lent: Option<Range<u64>>) {
         let mut owned: Vec<_> =
-            self.cache.slots().chain(self.perches.filled()).chain(lent).collect();
+            self.cache.slots().chain(self.weights.filled()).chain(lent).collect();
         for (cache, kind) in self.kinds.iter().enumerate() {
             let mut counts = (0, 0);
             for sequence in 0..SEQUENCES {
@@ -112,7 +112,7 @@ impl Pool {
                             self.device[&addr]
                         }
                         Place::Host { slot } => {
-                            assert!(slot < kind.host_slots(MOST_PAGES, SEQUENCES), "past the plan");
+                            assert!(slot < kind.host_slots(MAX_PAGES, SEQUENCES), "past the plan");
                             counts.1 += 1;
                             self.host[&(cache, slot)]
                         }
@@ -141,7 +141,7 @@ impl Pool {
     fn resize(&mut self, sequence: usize, length: usize) {
         self.lengths[sequence] = length;
         self.pages.trim(sequence, length, &mut self.slabs);
-        self.slabs.settle(&mut self.cache);
+        self.slabs.end_loan(&mut self.cache);
     }
 
     fn move_pages(&mut self, growth: &[(usize, usize)]) {
@@ -186,9 +186,9 @@ impl Pool {
         }
         let lent = self.slabs.lend(borrowed_bytes, &mut self.cache).unwrap();
         self.slabs.keep_lent(if keep { borrowed_bytes } else { 0 });
-        self.perches.confine(self.slabs.kv_end()..lent.start);
+        self.weights.confine(self.slabs.kv_end()..lent.start);
         for op in 0..OPS.len() {
-            self.perches.claim(op);
+            self.weights.claim(op);
         }
         self.check(Some(lent));
         growth.into_iter().for_each(|(sequence, length)| self.resize(sequence, length));

@@ -4,10 +4,13 @@ mod convert;
 mod machine;
 mod program;
 mod runtime;
+mod sampler;
 mod saved;
 
 #[pyo3::pymodule]
 mod _core {
+    use orlop_core::model::placement;
+
     #[pymodule_export]
     use super::machine::{
         driver_version, gpu, gpu_count, instruction_set, kernel_sources, measure_cpu, measure_gpu,
@@ -15,7 +18,22 @@ mod _core {
     #[pymodule_export]
     use super::program::{Program, dequantize, set_table, weight_types};
     #[pymodule_export]
-    use super::runtime::{Runtime, Sampler};
+    use super::runtime::Runtime;
+    #[pymodule_export]
+    use super::sampler::Sampler;
     #[pymodule_export]
     use super::saved::Saved;
+
+    #[pymodule_export]
+    const MAX_CHUNK: usize = placement::MAX_CHUNK;
+    #[pymodule_export]
+    const MAX_CONTEXT: usize = placement::MAX_CONTEXT;
+    #[pymodule_export]
+    const MAX_DECODE_ROWS: usize = placement::MAX_DECODE_ROWS;
+    #[pymodule_export]
+    const MAX_SEQUENCES: usize = placement::MAX_SEQUENCES;
+    #[pymodule_export]
+    const PAGE_TOKENS: usize = orlop_cpu::PAGE_TOKENS;
+    #[pymodule_export]
+    const PINNED_PER_TABLE_BYTE: usize = orlop_core::device::PINNED_PER_TABLE_BYTE;
 }

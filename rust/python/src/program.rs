@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
-use orlop_core::costs::layer_costs;
+use orlop_core::compile::costs::layer_costs;
+use orlop_core::compile::layout::Layout;
+use orlop_core::compile::step::kernels_needed;
 use orlop_core::device::driver::Card;
 use orlop_core::kernels::Gpu;
-use orlop_core::layout::Layout;
-use orlop_core::placement::DeviceSpec;
-use orlop_core::step::kernels_needed;
+use orlop_core::model::placement::DeviceSpec;
 use orlop_cpu::Quant;
 use pyo3::prelude::*;
 
@@ -17,7 +17,7 @@ use crate::convert::{from_json, raise, to_json, usage};
 type UnitName = (&'static str, Vec<(&'static str, String)>);
 
 #[pyclass(frozen)]
-pub struct Program(pub Arc<orlop_core::program::Program>);
+pub struct Program(pub Arc<orlop_core::model::program::Program>);
 
 impl Program {
     fn layout(&self, settings: &str, stage: &str) -> PyResult<Layout> {
@@ -29,7 +29,7 @@ impl Program {
 impl Program {
     #[new]
     fn new(json: &str) -> PyResult<Self> {
-        Ok(Self(Arc::new(orlop_core::program::Program::from_json(json).map_err(raise)?)))
+        Ok(Self(Arc::new(orlop_core::model::program::Program::from_json(json).map_err(raise)?)))
     }
 
     fn layer_costs(&self, settings: &str) -> PyResult<String> {

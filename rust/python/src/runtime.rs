@@ -1,34 +1,34 @@
-//! A loaded model, and the sampler.
+//! A loaded model.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use numpy::{IntoPyArray, PyArray2, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2};
-use orlop_core::placement::StageSpec;
-use orlop_core::runtime::{self, Append, Progress};
-use orlop_core::sampler::{self, Sampling};
+use numpy::{IntoPyArray, PyArray2, PyArrayMethods, PyReadonlyArray2};
+use orlop_core::base::ErrorKind;
+use orlop_core::exec::pipeline::Placement;
+use orlop_core::exec::sampler;
+use orlop_core::runtime::{self, Entry, Progress};
 use orlop_core::{Error, Result};
 use pyo3::prelude::*;
 
-use crate::convert::{from_json, raise, to_python, usage};
+use crate::convert::{from_json, raise, to_python, token, usage};
 use crate::program::Program;
+use crate::sampler::Sampler;
 use crate::saved::Saved;
 
-type Spans = Vec<(usize, Vec<i64>, usize)>;
+type Entries = Vec<(usize, Vec<i64>, usize)>;
 type Cubins = Vec<Vec<u8>>;
 
-fn token(id: i64) -> PyResult<u32> {
-    id.try_into().map_err(|_| usage(format!("token {id} is not in the vocabulary")))
-}
-
-fn appends(spans: Spans) -> PyResult<Vec<Append>> {
-    let append = |(sequence, ids, outputs): (usize, Vec<i64>, usize)| {
-        Ok(Append {
+fn checked(entries: Entries, rotary_positions: &[u32]) -> PyResult<Vec<Entry>> {
+    let entry = |(index, (sequence, ids, outputs)): (usize, (usize, Vec<i64>, usize))| {
+        let tokens = ids.into_iter().map(token).collect::<PyResult<_>>()?;
+        Ok(Entry {
             sequence,
-            tokens: ids.into_iter().map(token).collect::<PyResult<_>>()?,
+            tokens,
             outputs,
+            rotary_position: rotary_positions.get(index).copied(),
         })
     };
-    spans.into_iter().map(append).collect()
+    entries.into_iter().enumerate().map(entry).collect()
 }
 
 /// Runs `load` without the GIL. Signals and errors of the progress callback stop it.
@@ -48,70 +48,19 @@ fn loading<T: Send>(
     loaded.map_err(|error| interruption.unwrap_or_else(|| raise(error)))
 }
 
-fn specs(stages: Vec<String>, cubins: Vec<Cubins>) -> PyResult<Vec<(StageSpec, Cubins)>> {
-    stages.iter().zip(cubins).map(|(stage, cubins)| Ok((from_json(stage)?, cubins))).collect()
+fn placement(
+    program: &Program,
+    settings: &str,
+    stages: Vec<(String, Cubins)>,
+) -> PyResult<Placement> {
+    let stages = stages.into_iter().map(|(stage, cubins)| Ok((from_json(&stage)?, cubins)));
+    let (settings, stages) = (from_json(settings)?, stages.collect::<PyResult<_>>()?);
+    Ok(Placement { program: program.0.clone(), settings, stages })
 }
 
 fn matrix(py: Python<'_>, values: Vec<f32>, width: usize) -> PyResult<Bound<'_, PyArray2<f32>>> {
     let rows = values.len() / width;
     values.into_pyarray(py).reshape([rows, width])
-}
-
-#[pyclass]
-pub struct Sampler(sampler::Sampler);
-
-#[pymethods]
-impl Sampler {
-    #[new]
-    #[pyo3(signature = (*, temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, presence_penalty, frequency_penalty, seed))]
-    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
-    fn new(
-        temperature: f32,
-        top_k: usize,
-        top_p: f32,
-        min_p: f32,
-        repeat_penalty: f32,
-        repeat_last_n: usize,
-        presence_penalty: f32,
-        frequency_penalty: f32,
-        seed: u64,
-    ) -> Self {
-        let options = Sampling {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repeat_penalty,
-            repeat_last_n,
-            presence_penalty,
-            frequency_penalty,
-        };
-        Self(sampler::Sampler::new(options, seed))
-    }
-
-    fn accept(&mut self, tokens: Vec<i64>) -> PyResult<()> {
-        tokens.into_iter().try_for_each(|id| token(id).map(|token| self.0.accept(token)))
-    }
-
-    fn set_bias(&mut self, bias: Vec<(u32, f32)>) {
-        self.0.bias = bias.into_iter().collect();
-    }
-
-    fn allow(&mut self, mask: Option<PyReadonlyArray1<'_, u32>>) {
-        self.0.mask = mask.map(|mask| mask.as_array().to_vec());
-    }
-
-    fn report(&mut self, likeliest: Option<usize>) {
-        self.0.reported = likeliest;
-    }
-
-    fn logprobs(&self) -> (f32, Vec<(u32, f32)>) {
-        (self.0.logprobs.chosen, self.0.logprobs.top.clone())
-    }
-
-    fn sample(&mut self, logits: PyReadonlyArray1<'_, f32>) -> PyResult<u32> {
-        self.0.sample(logits.as_slice()?).map_err(raise)
-    }
 }
 
 type Samplers<'py> = Vec<Option<PyRefMut<'py, Sampler>>>;
@@ -129,13 +78,18 @@ pub struct Runtime {
 
 impl Runtime {
     fn in_turn<T>(&self, work: impl FnOnce(&mut runtime::Runtime) -> Result<T>) -> Result<T> {
-        let crashed = |_| Error::Device("an earlier step crashed; load the model again".into());
+        let crashed =
+            |_| Error::new(ErrorKind::Device, "an earlier step crashed", "load the model again");
         let mut model = self.model.lock().map_err(crashed)?;
         let runtime = match model.as_mut() {
-            Some(model) if self.drafts => model.drafter().as_deref_mut(),
+            Some(model) if self.drafts => model.drafter.as_deref_mut(),
             model => model,
         };
-        work(runtime.ok_or_else(|| Error::Usage("the model is closed; load it again".into()))?)
+        work(
+            runtime.ok_or_else(|| {
+                Error::new(ErrorKind::Usage, "the model is closed", "load it again")
+            })?,
+        )
     }
 
     /// Waits its turn and works, both without the GIL.
@@ -155,14 +109,12 @@ impl Runtime {
         py: Python<'_>,
         program: &Program,
         settings: &str,
-        stages: Vec<String>,
-        cubins: Vec<Cubins>,
+        stages: Vec<(String, Cubins)>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
-        let (settings, specs) = (from_json(settings)?, specs(stages, cubins)?);
-        let model = loading(py, progress, |report| {
-            runtime::Runtime::load(program.0.clone(), settings, specs, report)
-        })?;
+        let placement = placement(program, settings, stages)?;
+        let model =
+            loading(py, progress, |report| runtime::Runtime::load(placement, None, report))?;
         Ok(Self { model: Arc::new(Mutex::new(Some(model))), drafts: false })
     }
 
@@ -171,16 +123,20 @@ impl Runtime {
         py: Python<'_>,
         program: &Program,
         settings: &str,
-        stages: Vec<String>,
-        cubins: Vec<Cubins>,
+        stages: Vec<(String, Cubins)>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
         if self.drafts {
             return Err(usage("a drafter cannot have a drafter"));
         }
-        let (settings, specs) = (from_json(settings)?, specs(stages, cubins)?);
+        let placement = placement(program, settings, stages)?;
         loading(py, progress, |report| {
-            self.in_turn(|model| model.add_drafter(program.0.clone(), settings, specs, report))
+            self.in_turn(|model| {
+                model.drafter = None;
+                model.drafter =
+                    Some(runtime::Runtime::load(placement, Some(model), report)?.into());
+                Ok(())
+            })
         })?;
         Ok(self.drafter())
     }
@@ -189,64 +145,64 @@ impl Runtime {
         Self { model: self.model.clone(), drafts: true }
     }
 
-    #[pyo3(signature = (spans, carried=None))]
-    fn step(
+    /// It samples too, since another thread could keep the GIL for milliseconds between two calls.
+    #[pyo3(signature = (entries, samplers=Vec::new(), *, verify=false, embeddings=None, rotary_positions=Vec::new()))]
+    fn submit(
         &self,
         py: Python<'_>,
-        spans: Spans,
-        carried: Option<PyReadonlyArray2<'_, f32>>,
-    ) -> PyResult<()> {
-        let appends = appends(spans)?;
-        match carried.map(|rows| rows.as_array().iter().copied().collect()) {
-            Some(carried) => self.with(py, |runtime| runtime.step_carrying(&appends, carried)),
-            None => self.with(py, |runtime| runtime.step(&appends)),
-        }
+        entries: Entries,
+        mut samplers: Samplers<'_>,
+        verify: bool,
+        embeddings: Option<PyReadonlyArray2<'_, f32>>,
+        rotary_positions: Vec<u32>,
+    ) -> PyResult<Vec<Option<u32>>> {
+        let (entries, samplers) = (checked(entries, &rotary_positions)?, borrowed(&mut samplers));
+        let embeddings =
+            embeddings.map_or(Vec::new(), |rows| rows.as_array().iter().copied().collect());
+        self.with(py, |runtime| {
+            runtime.submit(runtime.batch(entries, verify, embeddings)?)?;
+            Ok(runtime.collect(samplers))
+        })
     }
 
-    fn attempt_rows(&self, py: Python<'_>) -> PyResult<usize> {
-        self.with(py, |runtime| Ok(runtime.attempt_rows()))
+    fn max_verify_rows(&self, py: Python<'_>) -> PyResult<usize> {
+        self.with(py, |runtime| Ok(runtime.max_verify_rows()))
     }
 
-    fn attempt(&self, py: Python<'_>, spans: Spans) -> PyResult<()> {
-        let appends = appends(spans)?;
-        self.with(py, |runtime| runtime.attempt(&appends))
-    }
-
-    fn settle(&self, py: Python<'_>, kept: Vec<usize>) -> PyResult<()> {
-        self.with(py, |runtime| runtime.settle(&kept))
+    fn commit(&self, py: Python<'_>, kept: Vec<usize>) -> PyResult<()> {
+        self.with(py, |runtime| runtime.commit(&kept))
     }
 
     fn residuals<'py>(&self, py: Python<'py>, most: usize) -> PyResult<Bound<'py, PyArray2<f32>>> {
         let (values, width) = self.with(py, |runtime| {
-            let (all, width) = (runtime.residuals(), runtime.width());
+            let (all, width) =
+                (runtime.pipeline.last().residuals(), runtime.pipeline.program.width());
             Ok((all[all.len().saturating_sub(most.saturating_mul(width))..].to_vec(), width))
         })?;
         matrix(py, values, width)
     }
 
-    fn advance(
-        &self,
-        py: Python<'_>,
-        spans: Spans,
-        mut samplers: Samplers<'_>,
-    ) -> PyResult<Vec<Option<u32>>> {
-        let (appends, samplers) = (appends(spans)?, borrowed(&mut samplers));
-        self.with(py, |runtime| runtime.step(&appends).map(|()| runtime.sample_all(samplers)))
-    }
-
-    fn sample_all(&self, py: Python<'_>, mut samplers: Samplers<'_>) -> PyResult<Vec<Option<u32>>> {
+    fn collect(&self, py: Python<'_>, mut samplers: Samplers<'_>) -> PyResult<Vec<Option<u32>>> {
         let samplers = borrowed(&mut samplers);
-        self.with(py, |runtime| Ok(runtime.sample_all(samplers)))
+        self.with(py, |runtime| Ok(runtime.collect(samplers)))
     }
 
-    fn profile<'py>(&self, py: Python<'py>, spans: Spans) -> PyResult<Bound<'py, PyAny>> {
-        let appends = appends(spans)?;
-        to_python(py, &self.with(py, |runtime| runtime.profile(&appends))?)
+    fn profile<'py>(&self, py: Python<'py>, entries: Entries) -> PyResult<Bound<'py, PyAny>> {
+        let entries = checked(entries, &[])?;
+        to_python(
+            py,
+            &self.with(py, |runtime| {
+                runtime.profile(runtime.batch(entries, false, Vec::new())?)
+            })?,
+        )
     }
 
     fn logits<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray2<f32>>> {
         let copy = |runtime: &mut runtime::Runtime| {
-            Ok((runtime.logits().collect::<Vec<_>>().concat(), runtime.vocabulary()))
+            Ok((
+                runtime.logits().collect::<Vec<_>>().concat(),
+                runtime.pipeline.program.vocabulary(),
+            ))
         };
         let (values, width) = self.with(py, copy)?;
         matrix(py, values, width)
@@ -255,12 +211,16 @@ impl Runtime {
     fn sample(&self, py: Python<'_>, output: usize, sampler: &mut Sampler) -> PyResult<u32> {
         self.with(py, |runtime| match runtime.logits().nth(output) {
             Some(logits) => sampler.0.sample(logits),
-            None => Err(Error::Usage(format!("the last step had no output {output}"))),
+            None => Err(Error::new(
+                ErrorKind::Usage,
+                format!("the last step had no output {output}"),
+                "",
+            )),
         })
     }
 
     fn longest_span(&self, py: Python<'_>) -> PyResult<usize> {
-        self.with(py, |runtime| Ok(runtime.longest_span()))
+        self.with(py, |runtime| Ok(runtime.pipeline.longest_span()))
     }
 
     fn length(&self, py: Python<'_>, sequence: usize) -> PyResult<usize> {
@@ -356,7 +316,7 @@ impl Runtime {
 
     fn close(&self, py: Python<'_>) {
         py.detach(|| match &mut *self.model.lock().unwrap_or_else(PoisonError::into_inner) {
-            Some(model) if self.drafts => *model.drafter() = None,
+            Some(model) if self.drafts => model.drafter = None,
             model => *model = None,
         });
     }

@@ -1,19 +1,19 @@
 //! A saved part of a sequence.
 
-use orlop_core::memory::store;
+use orlop_core::memory::saved;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::convert::raise;
 
 #[pyclass]
-pub struct Saved(pub store::Saved);
+pub struct Saved(pub saved::Saved);
 
 #[pymethods]
 impl Saved {
     #[new]
     fn new(size_bytes: usize) -> PyResult<Self> {
-        store::Saved::loose(size_bytes).map(Self).map_err(raise)
+        saved::Saved::loose(size_bytes).map(Self).map_err(raise)
     }
 
     #[getter]

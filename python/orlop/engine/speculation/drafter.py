@@ -87,7 +87,7 @@ class Drafter:
             began = clock()
             spans = [(copies[task], drafts[task][-1:], 1) for task in tips]
             hidden = [tip for tip in tips.values() if tip is not None]
-            self._runtime.step(spans, np.concatenate(hidden) if hidden else None)
+            self._runtime.submit(spans, embeddings=np.concatenate(hidden) if hidden else None)
             tips = self._extend(list(tips), drafts, depths)
             self.step_s = _follow(self.step_s, clock() - began)
         for copy in copies.values():
@@ -151,7 +151,9 @@ class Drafter:
             return False
         known = [token if token < self._token_ids else 0 for token in piece]
         began, done = clock(), start + len(piece) == len(task.tokens)
-        self._runtime.step([(_slot(task), known, int(done))], self._hidden(task, start, len(piece)))
+        self._runtime.submit(
+            [(_slot(task), known, int(done))], embeddings=self._hidden(task, start, len(piece))
+        )
         if len(piece) > MIN_CONTEXT:
             self.read_s = _follow(self.read_s, (clock() - began) / len(piece))
         elif len(piece) == 1:

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Device, Event, Lane, SharedPool, Timings};
+use super::{Device, Event, SharedPool, Stream, Timings};
 use crate::Result;
-use crate::experts::lock;
+use crate::base::lock;
+use crate::base::sys::HostMemory;
 use crate::kernels::{Addr, Context, Kernel, slice, slice_mut};
-use crate::sys::HostMemory;
 
 pub struct Cpu {
     memory: HostMemory,
@@ -39,7 +39,7 @@ impl Device for Cpu {
         Some(host)
     }
 
-    fn upload(&mut self, _: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()> {
+    fn upload(&mut self, _: Stream, to: Addr, host: Addr, bytes: usize) -> Result<()> {
         // SAFETY: both ends are host memory, by the trait's contract.
         unsafe { slice_mut::<u8>(to, bytes).copy_from_slice(slice(host, bytes)) };
         Ok(())
@@ -65,19 +65,19 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn signal(&mut self, _: Lane, _: Event) -> Result<()> {
+    fn signal(&mut self, _: Stream, _: Event) -> Result<()> {
         Ok(())
     }
 
-    fn wait(&mut self, _: Lane, _: Event) -> Result<()> {
+    fn wait(&mut self, _: Stream, _: Event) -> Result<()> {
         Ok(())
     }
 
-    fn is_idle(&mut self, _: Lane) -> Result<bool> {
+    fn is_idle(&mut self, _: Stream) -> Result<bool> {
         Ok(true)
     }
 
-    fn finish(&mut self, _: Lane) -> Result<()> {
+    fn finish(&mut self, _: Stream) -> Result<()> {
         Ok(())
     }
 

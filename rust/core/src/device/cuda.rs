@@ -8,17 +8,18 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::driver::{Card, call, check};
-use super::{AWAIT_LINK, Device, EVENTS, Event, Lane, Timings};
+use super::{AWAIT_LINK, Device, EVENTS, Event, Stream, Timings};
+use crate::Result;
+use crate::base::failure;
 use crate::kernels::transfer::pace;
 use crate::kernels::{Addr, Context, Gpu, Kernel, Launch, Unit};
-use crate::{Error, Result};
 
 /// The keys of a launch's `extra` list.
 const PARAMS_POINTER: usize = 1;
 const PARAMS_SIZE: usize = 2;
 
 /// Page tables take 8 bytes of VRAM for each page of pinned memory.
-const PINNED_PER_TABLE_BYTE: usize = 512;
+pub const PINNED_PER_TABLE_BYTE: usize = 512;
 /// Left for whatever else the driver allocates while steps run.
 const DRIVER_SPARE_BYTES: usize = 8 << 20;
 
@@ -39,7 +40,7 @@ pub struct Cuda {
     card: Card,
     gpu: Gpu,
     pool: Addr,
-    lanes: [sys::CUstream; 2],
+    streams: [sys::CUstream; 2],
     events: [sys::CUevent; EVENTS],
     modules: Vec<sys::CUmodule>,
     functions: HashMap<Unit, HashMap<&'static str, Function>>,
@@ -47,7 +48,7 @@ pub struct Cuda {
     pinned: Vec<Addr>,
     /// Nanoseconds per byte, and the words in which an emulated link keeps its time.
     pace: Option<(f32, Addr)>,
-    /// By lane: whether a copy or a wait came after its last kernel. Kernels read their weights
+    /// By stream: whether a copy or a wait came after its last kernel. Kernels read their weights
     /// before they wait for the one ahead, so the next must not start early.
     fenced: [bool; 2],
     /// While timing, the events before and after each launch.
@@ -65,7 +66,7 @@ impl Cuda {
             card,
             gpu,
             pool: 0,
-            lanes: [ptr::null_mut(); 2],
+            streams: [ptr::null_mut(); 2],
             events: [ptr::null_mut(); EVENTS],
             modules: Vec::new(),
             functions: HashMap::new(),
@@ -75,8 +76,8 @@ impl Cuda {
             fenced: [false; 2],
             marks: None,
         };
-        for lane in &mut device.lanes {
-            call!(cuStreamCreate(lane, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+        for stream in &mut device.streams {
+            call!(cuStreamCreate(stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
         }
         for event in &mut device.events {
             call!(cuEventCreate(event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
@@ -86,13 +87,13 @@ impl Cuda {
         Ok(device)
     }
 
-    /// Slows uploads down to emulate another link. `clock` is a zeroed word for each lane.
+    /// Slows uploads down to emulate another link. `clock` is a zeroed word for each stream.
     pub fn pace_uploads(&mut self, ns_per_byte: f32, clock: Addr) {
         self.pace = (ns_per_byte > 0.0).then_some((ns_per_byte, clock));
     }
 
-    pub(super) fn lane(&self, lane: Lane) -> Result<sys::CUstream> {
-        self.card.bind().map(|()| self.lanes[lane as usize])
+    pub(super) fn stream(&self, stream: Stream) -> Result<sys::CUstream> {
+        self.card.bind().map(|()| self.streams[stream as usize])
     }
 
     fn load(&mut self, module: Module) -> Result<()> {
@@ -110,13 +111,13 @@ impl Cuda {
     }
 
     /// The card must be bound.
-    fn launch(&mut self, lane: Lane, launch: &Launch) -> Result<()> {
-        let fenced = std::mem::take(&mut self.fenced[lane as usize]);
+    fn launch(&mut self, stream: Stream, launch: &Launch) -> Result<()> {
+        let fenced = std::mem::take(&mut self.fenced[stream as usize]);
         let Launch { unit, name, grid, threads, shared_bytes, params } = launch;
         let function = self.functions.get_mut(unit).and_then(|functions| functions.get_mut(name));
-        let function = function.ok_or_else(|| {
-            Error::Device(format!("kernel {name} of {unit:?} was not loaded; please report this"))
-        })?;
+        let function = function.ok_or_else(
+            || failure!(Device, "kernel {name} of {unit:?} was not loaded"; "please report this"),
+        )?;
         if *shared_bytes > function.shared_bytes {
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             call!(cuFuncSetAttribute(function.handle, limit, *shared_bytes as i32))?;
@@ -135,7 +136,7 @@ impl Cuda {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: *shared_bytes,
-            hStream: self.lanes[lane as usize],
+            hStream: self.streams[stream as usize],
             attrs: &mut early_start,
             numAttrs: (self.gpu.arch >= 90 && !fenced).into(),
         };
@@ -152,31 +153,36 @@ impl Cuda {
     /// Queues a copy, held to the pace of an emulated link.
     fn copy(
         &mut self,
-        lane: Lane,
+        stream: Stream,
         bytes: usize,
         queue: impl FnOnce(sys::CUstream) -> Result<()>,
     ) -> Result<()> {
-        let stream = self.lane(lane)?;
+        let handle = self.stream(stream)?;
         if let Some((ns_per_byte, clock)) = self.pace {
-            self.launch(lane, &pace(clock + 8 * lane as u64, (bytes as f32 * ns_per_byte) as u64))?;
+            self.launch(
+                stream,
+                &pace(clock + 8 * stream as u64, (bytes as f32 * ns_per_byte) as u64),
+            )?;
         }
-        self.timed(AWAIT_LINK, lane, |_| queue(stream))?;
-        self.fenced[lane as usize] = true;
+        self.timed(AWAIT_LINK, stream, |_| queue(handle))?;
+        self.fenced[stream as usize] = true;
         let Some((_, clock)) = self.pace else { return Ok(()) };
-        self.timed(AWAIT_LINK, lane, |this| this.launch(lane, &pace(clock + 8 * lane as u64, 0)))
+        self.timed(AWAIT_LINK, stream, |this| {
+            this.launch(stream, &pace(clock + 8 * stream as u64, 0))
+        })
     }
 
-    /// Queues some work, between two marks if the lane is being timed. The card must be bound.
+    /// Queues some work, between two marks if the stream is being timed. The card must be bound.
     fn timed(
         &mut self,
         name: &'static str,
-        lane: Lane,
+        stream: Stream,
         queue: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        if self.marks.is_none() || matches!(lane, Lane::Copy) {
+        if self.marks.is_none() || matches!(stream, Stream::Copy) {
             return queue(self);
         }
-        let stream = self.lanes[lane as usize];
+        let stream = self.streams[stream as usize];
         let before = Self::mark(stream)?;
         queue(self)?;
         let after = Self::mark(stream)?;
@@ -218,14 +224,14 @@ impl Device for Cuda {
         memory.is_ok_and(|(free_bytes, _)| free_bytes >= needed_bytes)
     }
 
-    fn upload(&mut self, lane: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()> {
-        self.copy(lane, bytes, |stream| {
+    fn upload(&mut self, stream: Stream, to: Addr, host: Addr, bytes: usize) -> Result<()> {
+        self.copy(stream, bytes, |stream| {
             call!(cuMemcpyHtoDAsync_v2(to, host as *const c_void, bytes, stream))
         })
     }
 
-    fn download(&mut self, lane: Lane, host: Addr, from: Addr, bytes: usize) -> Result<()> {
-        self.copy(lane, bytes, |stream| {
+    fn download(&mut self, stream: Stream, host: Addr, from: Addr, bytes: usize) -> Result<()> {
+        self.copy(stream, bytes, |stream| {
             call!(cuMemcpyDtoHAsync_v2(host as *mut c_void, from, bytes, stream))
         })
     }
@@ -233,13 +239,13 @@ impl Device for Cuda {
     fn run(&mut self, kernel: &Arc<dyn Kernel>, context: Context) -> Result<()> {
         self.card.bind()?;
         for launch in kernel.cuda(context, &self.gpu) {
-            self.timed(launch.name, Lane::Compute, |this| this.launch(Lane::Compute, &launch))?;
+            self.timed(launch.name, Stream::Compute, |this| this.launch(Stream::Compute, &launch))?;
         }
         Ok(())
     }
 
     fn record(&mut self, kernels: Vec<Arc<dyn Kernel>>, context: Context) -> Result<()> {
-        let stream = self.lane(Lane::Compute)?;
+        let stream = self.stream(Stream::Compute)?;
         let (mut graph, mut ready) = (ptr::null_mut(), ptr::null_mut());
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         call!(cuStreamBeginCapture_v2(stream, mode))?;
@@ -257,25 +263,25 @@ impl Device for Cuda {
     }
 
     fn replay(&mut self, recording: usize) -> Result<()> {
-        let stream = self.lane(Lane::Compute)?;
+        let stream = self.stream(Stream::Compute)?;
         call!(cuGraphLaunch(self.graphs[recording], stream))
     }
 
-    fn signal(&mut self, lane: Lane, event: Event) -> Result<()> {
-        let stream = self.lane(lane)?;
+    fn signal(&mut self, stream: Stream, event: Event) -> Result<()> {
+        let stream = self.stream(stream)?;
         call!(cuEventRecord(self.events[event.0], stream))
     }
 
-    fn wait(&mut self, lane: Lane, event: Event) -> Result<()> {
-        let stream = self.lane(lane)?;
-        self.fenced[lane as usize] = true;
-        self.timed(AWAIT_LINK, lane, |this| {
-            call!(cuStreamWaitEvent(stream, this.events[event.0], 0))
+    fn wait(&mut self, stream: Stream, event: Event) -> Result<()> {
+        let handle = self.stream(stream)?;
+        self.fenced[stream as usize] = true;
+        self.timed(AWAIT_LINK, stream, |this| {
+            call!(cuStreamWaitEvent(handle, this.events[event.0], 0))
         })
     }
 
-    fn is_idle(&mut self, lane: Lane) -> Result<bool> {
-        let stream = self.lane(lane)?;
+    fn is_idle(&mut self, stream: Stream) -> Result<bool> {
+        let stream = self.stream(stream)?;
         // SAFETY: the stream is live.
         match unsafe { sys::cuStreamQuery(stream) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -283,8 +289,13 @@ impl Device for Cuda {
         }
     }
 
-    fn finish(&mut self, lane: Lane) -> Result<()> {
-        let stream = self.lane(lane)?;
+    /// Under Windows' driver model, launches and copies wait in a batch until a call like this.
+    fn flush(&mut self) -> Result<()> {
+        self.is_idle(Stream::Compute).and(self.is_idle(Stream::Copy)).map(drop)
+    }
+
+    fn finish(&mut self, stream: Stream) -> Result<()> {
+        let stream = self.stream(stream)?;
         call!(cuStreamSynchronize(stream))
     }
 
@@ -294,7 +305,7 @@ impl Device for Cuda {
 
     fn stop_timing(&mut self) -> Result<Timings> {
         let (marks, mut timings) = (self.marks.take().unwrap_or_default(), Timings::new());
-        self.finish(Lane::Compute)?;
+        self.finish(Stream::Compute)?;
         for (name, [before, after]) in marks {
             let mut milliseconds = 0.0;
             call!(cuEventElapsedTime_v2(&mut milliseconds, before, after))?;
@@ -309,8 +320,8 @@ impl Drop for Cuda {
     /// Errors are dropped: after a fault every call fails, and there is nothing left to do about it.
     fn drop(&mut self) {
         let _ = self.card.bind();
-        for lane in self.lanes.into_iter().filter(|lane| !lane.is_null()) {
-            let _ = call!(cuStreamSynchronize(lane)).and(call!(cuStreamDestroy_v2(lane)));
+        for stream in self.streams.into_iter().filter(|stream| !stream.is_null()) {
+            let _ = call!(cuStreamSynchronize(stream)).and(call!(cuStreamDestroy_v2(stream)));
         }
         for event in self.events.into_iter().filter(|event| !event.is_null()) {
             let _ = call!(cuEventDestroy_v2(event));

@@ -7,8 +7,7 @@ use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
-use crate::error::ensure;
-use crate::experts::lock;
+use crate::base::{ErrorKind, Memory, ensure, failure, lock};
 use crate::kernels::Gpu;
 use crate::{Error, Result};
 
@@ -27,12 +26,14 @@ pub(crate) use call;
 pub(crate) fn check(function: &str, status: CUresult) -> Result<()> {
     match status {
         CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-            Err(Error::OutOfMemory("the GPU is out of memory; close programs that use it".into()))
-        }
-        _ => Err(Error::Device(format!(
-            "the GPU failed with {status:?} in {function}; check nvidia-smi, or use -dev none"
-        ))),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::out_of(
+            Memory::Vram,
+            "the GPU is out of memory",
+            "close programs that use it",
+        )),
+        _ => Err(
+            failure!(Device, "the GPU failed with {status:?} in {function}"; "check nvidia-smi, or run on the CPU"),
+        ),
     }
 }
 
@@ -85,7 +86,7 @@ impl Card {
         if let Some(card) = cards.get(&ordinal) {
             return card.bind().map(|()| *card);
         }
-        ensure!(ordinal < gpu_count()?, Device, "there is no GPU {ordinal}; see `orlop probe`");
+        ensure!(ordinal < gpu_count()?, Device, "there is no GPU {ordinal}"; "list the GPUs with nvidia-smi");
         let (mut device, mut context) = (0, ptr::null_mut());
         call!(cuDeviceGet(&mut device, ordinal as i32))?;
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
@@ -114,7 +115,7 @@ impl Card {
             return Ok(());
         }
         match call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, needed_bytes as usize)) {
-            Err(error @ Error::OutOfMemory(_)) => Err(error),
+            Err(error) if error.kind == ErrorKind::OutOfMemory => Err(error),
             // A driver that takes no such limit still grows the stacks by itself.
             _ => Ok(()),
         }

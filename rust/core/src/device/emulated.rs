@@ -1,4 +1,4 @@
-//! A virtual device: a GPU's separate pool, asynchronous lanes and slow link, played by the CPU.
+//! A virtual device: a GPU's separate pool, asynchronous streams and slow link, played by the CPU.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 
 use orlop_cpu::Pool;
 
-use super::{AWAIT_LINK, Cpu, Device, EVENTS, Event, Lane, Timings};
+use super::{AWAIT_LINK, Cpu, Device, EVENTS, Event, Stream, Timings};
 use crate::Result;
-use crate::error::ensure;
-use crate::experts::lock;
+use crate::base::ensure;
+use crate::base::lock;
 use crate::kernels::{Addr, Context, Kernel, slice, slice_mut};
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// How far a lane has come.
+/// How far a stream has come.
 #[derive(Default)]
 struct Progress {
     /// Jobs done, and whether one has panicked.
@@ -31,14 +31,14 @@ impl Progress {
     }
 }
 
-struct Worker {
+struct Queue {
     jobs: Option<Sender<Job>>,
     queued: u64,
     progress: Arc<Progress>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Worker {
+impl Queue {
     fn new(delay_seed: Option<u64>) -> Self {
         let (jobs, inbox) = channel::<Job>();
         let progress = Arc::<Progress>::default();
@@ -61,13 +61,13 @@ impl Worker {
 
     fn queue(&mut self, job: impl FnOnce() + Send + 'static) -> Result<()> {
         let sent = self.jobs.as_ref().is_some_and(|jobs| jobs.send(Box::new(job)).is_ok());
-        ensure!(sent, Device, "the virtual device has stopped; load the model again");
+        ensure!(sent, Device, "the virtual device has stopped"; "load the model again");
         self.queued += 1;
         Ok(())
     }
 }
 
-impl Drop for Worker {
+impl Drop for Queue {
     fn drop(&mut self) {
         self.jobs = None;
         self.thread.take().map(JoinHandle::join);
@@ -76,17 +76,17 @@ impl Drop for Worker {
 
 pub struct Virtual {
     /// First, so that they stop before the memory goes.
-    lanes: [Worker; 2],
+    streams: [Queue; 2],
     processor: Arc<Mutex<Cpu>>,
     pool: Addr,
-    /// The lane and the number of jobs that each event stands for.
+    /// The stream and the number of jobs that each event stands for.
     events: [(usize, u64); EVENTS],
     pace_ns_per_byte: f32,
     poison: bool,
 }
 
 impl Virtual {
-    /// With a `delay_seed`, lanes pause at random and idle memory is filled with NaN.
+    /// With a `delay_seed`, streams pause at random and idle memory is filled with NaN.
     pub fn new(
         pool_bytes: usize,
         threads: Pool,
@@ -95,7 +95,7 @@ impl Virtual {
     ) -> Result<Self> {
         let processor = Cpu::new(pool_bytes, Arc::new(Mutex::new(threads)))?;
         let mut device = Self {
-            lanes: [0, 1].map(|lane| Worker::new(delay_seed.map(|seed| seed ^ lane))),
+            streams: [0, 1].map(|stream| Queue::new(delay_seed.map(|seed| seed ^ stream))),
             pool: processor.pool(),
             processor: Arc::new(Mutex::new(processor)),
             events: Default::default(),
@@ -109,12 +109,12 @@ impl Virtual {
     fn compute(&mut self, job: impl FnOnce(&mut Cpu) -> Result<()> + Send + 'static) -> Result<()> {
         let processor = self.processor.clone();
         let job = move || job(&mut lock(&processor)).expect("the CPU does not refuse work");
-        self.lanes[Lane::Compute as usize].queue(job)
+        self.streams[Stream::Compute as usize].queue(job)
     }
 
     /// Queues a copy, or a wait for one.
-    fn on_link(&mut self, lane: Lane, job: impl FnOnce() + Send + 'static) -> Result<()> {
-        let Lane::Compute = lane else { return self.lanes[lane as usize].queue(job) };
+    fn on_link(&mut self, stream: Stream, job: impl FnOnce() + Send + 'static) -> Result<()> {
+        let Stream::Compute = stream else { return self.streams[stream as usize].queue(job) };
         self.compute(move |cpu| {
             let start = Instant::now();
             job();
@@ -133,9 +133,9 @@ impl Device for Virtual {
         Some(host)
     }
 
-    fn upload(&mut self, lane: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()> {
+    fn upload(&mut self, stream: Stream, to: Addr, host: Addr, bytes: usize) -> Result<()> {
         let paced = Duration::from_nanos((bytes as f32 * self.pace_ns_per_byte) as u64);
-        self.on_link(lane, move || {
+        self.on_link(stream, move || {
             let start = Instant::now();
             // SAFETY: both ends are host memory that stays alive, by the trait's contract.
             unsafe { slice_mut::<u8>(to, bytes).copy_from_slice(slice(host, bytes)) };
@@ -156,27 +156,27 @@ impl Device for Virtual {
         self.compute(move |cpu| cpu.replay(recording))
     }
 
-    fn signal(&mut self, lane: Lane, event: Event) -> Result<()> {
-        self.events[event.0] = (lane as usize, self.lanes[lane as usize].queued);
+    fn signal(&mut self, stream: Stream, event: Event) -> Result<()> {
+        self.events[event.0] = (stream as usize, self.streams[stream as usize].queued);
         Ok(())
     }
 
-    fn wait(&mut self, lane: Lane, event: Event) -> Result<()> {
+    fn wait(&mut self, stream: Stream, event: Event) -> Result<()> {
         let (other, jobs) = self.events[event.0];
-        let progress = self.lanes[other].progress.clone();
-        self.on_link(lane, move || progress.reach(jobs))
+        let progress = self.streams[other].progress.clone();
+        self.on_link(stream, move || progress.reach(jobs))
     }
 
-    fn is_idle(&mut self, lane: Lane) -> Result<bool> {
-        let lane = &self.lanes[lane as usize];
-        Ok(lock(&lane.progress.state).0 == lane.queued)
+    fn is_idle(&mut self, stream: Stream) -> Result<bool> {
+        let stream = &self.streams[stream as usize];
+        Ok(lock(&stream.progress.state).0 == stream.queued)
     }
 
-    fn finish(&mut self, lane: Lane) -> Result<()> {
-        let lane = &self.lanes[lane as usize];
-        lane.progress.reach(lane.queued);
-        let panicked = std::mem::take(&mut lock(&lane.progress.state).1);
-        ensure!(!panicked, Device, "a kernel failed on the virtual device; please report this");
+    fn finish(&mut self, stream: Stream) -> Result<()> {
+        let stream = &self.streams[stream as usize];
+        stream.progress.reach(stream.queued);
+        let panicked = std::mem::take(&mut lock(&stream.progress.state).1);
+        ensure!(!panicked, Device, "a kernel failed on the virtual device"; "please report this");
         Ok(())
     }
 

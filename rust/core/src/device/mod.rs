@@ -2,8 +2,8 @@
 //!
 //! # Addresses
 //! [`Device`]'s methods take raw addresses and are not `unsafe`. Work is queued, so what makes a
-//! call sound lasts until its lane has finished, and no block around the call could vouch for it.
-//! The boundary is the [`Stage`](crate::stage::Stage) instead: it owns the device and all memory that
+//! call sound lasts until its stream has finished, and no block around the call could vouch for it.
+//! The boundary is the stage instead: it owns the device and all memory that
 //! the device is told of, takes every address from its layout, and drops the device first. This
 //! crate is not published, and the bindings pass it no address. Other callers must do as a stage does.
 
@@ -20,21 +20,21 @@ use crate::Result;
 use crate::kernels::{Addr, Context, Kernel};
 
 pub use cpu::Cpu;
-pub use cuda::{Cuda, Module};
+pub use cuda::{Cuda, Module, PINNED_PER_TABLE_BYTE};
 pub use emulated::Virtual;
 
-/// The host's threads, which CPU stages and the expert clerks take turns with.
+/// The host's threads, which CPU stages and offload workers take turns with.
 pub type SharedPool = Arc<Mutex<orlop_cpu::Pool>>;
 
 /// Seconds by kernel name.
 pub type Timings = BTreeMap<String, f64>;
 
-/// Among [`Timings`], the time that the compute lane spent on copies, or waiting for them.
+/// Among [`Timings`], the time that the compute stream spent on copies, or waiting for them.
 const AWAIT_LINK: &str = "await_link";
 
-/// Work in one lane happens in order. Lanes overlap, unless events tie them.
+/// Work in one stream happens in order. Streams overlap, unless events tie them.
 #[derive(Clone, Copy, Debug)]
-pub enum Lane {
+pub enum Stream {
     Compute,
     Copy,
 }
@@ -45,7 +45,7 @@ pub struct Event(pub usize);
 
 pub const EVENTS: usize = 32;
 
-/// Calls only queue work. The caller keeps all memory they name alive and untouched until the lane
+/// Calls only queue work. The caller keeps all memory they name alive and untouched until the stream
 /// has finished, and drops the device before any host memory that it has seen.
 pub trait Device: Send {
     /// The start of its one allocation.
@@ -62,11 +62,11 @@ pub trait Device: Send {
     }
 
     /// The host's end of a copy lies in one pinned range, or in none. Then the call may block.
-    fn upload(&mut self, lane: Lane, to: Addr, host: Addr, bytes: usize) -> Result<()>;
+    fn upload(&mut self, stream: Stream, to: Addr, host: Addr, bytes: usize) -> Result<()>;
 
-    fn download(&mut self, lane: Lane, host: Addr, from: Addr, bytes: usize) -> Result<()> {
+    fn download(&mut self, stream: Stream, host: Addr, from: Addr, bytes: usize) -> Result<()> {
         // Right for every device whose pool is host memory.
-        self.upload(lane, host, from, bytes)
+        self.upload(stream, host, from, bytes)
     }
 
     fn run(&mut self, kernel: &Arc<dyn Kernel>, context: Context) -> Result<()>;
@@ -76,22 +76,28 @@ pub trait Device: Send {
 
     fn replay(&mut self, recording: usize) -> Result<()>;
 
-    fn signal(&mut self, lane: Lane, event: Event) -> Result<()>;
+    fn signal(&mut self, stream: Stream, event: Event) -> Result<()>;
 
-    /// Holds `lane` until the event's latest signal has been reached.
-    fn wait(&mut self, lane: Lane, event: Event) -> Result<()>;
+    /// Holds `stream` until the event's latest signal has been reached.
+    fn wait(&mut self, stream: Stream, event: Event) -> Result<()>;
 
-    fn is_idle(&mut self, lane: Lane) -> Result<bool>;
+    fn is_idle(&mut self, stream: Stream) -> Result<bool>;
 
-    /// Blocks until the lane is idle.
-    fn finish(&mut self, lane: Lane) -> Result<()>;
+    /// Makes sure that queued work starts. The host must call it before it waits for that work in
+    /// any way but [`Self::finish`].
+    fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Blocks until the stream is idle.
+    fn finish(&mut self, stream: Stream) -> Result<()>;
 
     /// Zeroes a few bytes at `offset` in the pool, and waits for that.
     fn clear(&mut self, offset: u64, bytes: usize) -> Result<()> {
         let zeros = vec![0u8; bytes];
         let queued =
-            self.upload(Lane::Compute, self.pool() + offset, zeros.as_ptr() as Addr, bytes);
-        queued.and(self.finish(Lane::Compute))
+            self.upload(Stream::Compute, self.pool() + offset, zeros.as_ptr() as Addr, bytes);
+        queued.and(self.finish(Stream::Compute))
     }
 
     /// Says that the contents of some idle memory must not matter any more.

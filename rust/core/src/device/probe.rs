@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use super::driver::{Card, call};
-use super::{Cuda, Device, Lane};
+use super::{Cuda, Device, Stream};
 use crate::Result;
+use crate::base::sys::HostMemory;
 use crate::kernels::slice_mut;
-use crate::sys::HostMemory;
 
 /// Well past any card's cache.
 const VRAM_SAMPLE_BYTES: usize = 256 << 20;
@@ -34,22 +34,22 @@ pub fn measure(ordinal: usize) -> Result<GpuRates> {
     let half = VRAM_SAMPLE_BYTES.min(facts.free_bytes / 4);
     let host = HostMemory::new(LINK_SAMPLE_BYTES.min(half))?;
     let mut device = Cuda::new(card, facts.gpu, 2 * half, Vec::new())?;
-    let (pool, stream) = (device.pool(), device.lane(Lane::Copy)?);
+    let (pool, stream) = (device.pool(), device.stream(Stream::Copy)?);
 
     const COPIES: usize = 8;
     let bandwidth_gbs = best_gbs(COPIES * 2 * half, 8, || {
         for _ in 0..COPIES {
             call!(cuMemcpyDtoDAsync_v2(pool, pool + half as u64, half, stream))?;
         }
-        device.finish(Lane::Copy)
+        device.finish(Stream::Copy)
     })?;
 
     // SAFETY: the memory is ours alone. Untouched pages would all be the same page of zeros.
     unsafe { slice_mut::<u8>(host.addr(), host.bytes()).fill(1) };
     let link = |device: &mut Cuda, tries| {
         best_gbs(host.bytes(), tries, || {
-            device.upload(Lane::Copy, pool, host.addr(), host.bytes())?;
-            device.finish(Lane::Copy)
+            device.upload(Stream::Copy, pool, host.addr(), host.bytes())?;
+            device.finish(Stream::Copy)
         })
     };
     let pageable_link_gbs = link(&mut device, 3)?;

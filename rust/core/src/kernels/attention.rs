@@ -8,8 +8,8 @@ mod tiling;
 
 use orlop_cpu::{KvType, Pool};
 
-use super::{Addr, Batch, Context, Gpu, Input, Kernel, Launch, Rows, slice};
-use crate::placement::MOST_DECODE_ROWS;
+use super::{Addr, Context, DeviceBatch, Gpu, Input, Kernel, Launch, Rows, slice};
+use crate::model::placement::MAX_DECODE_ROWS;
 
 pub use oldest::{Oldest, OldestPages};
 
@@ -32,7 +32,7 @@ impl Rope {
     ///
     /// # Safety
     /// The frequencies must be in host memory.
-    pub unsafe fn turns(&self, position: usize, turns: &mut [[f32; 2]]) {
+    pub unsafe fn turns(&self, position: isize, turns: &mut [[f32; 2]]) {
         if self.pairs == 0 {
             return;
         }
@@ -114,7 +114,7 @@ impl Picks {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Newest {
     /// For each row, the first position that it sees here: the start of a page.
-    pub first_positions: [u32; MOST_DECODE_ROWS],
+    pub first_positions: [u32; MAX_DECODE_ROWS],
     /// Packed. Gets the log2 of each head's sum of weights.
     pub log_sums: Rows,
 }
@@ -122,7 +122,7 @@ pub struct Newest {
 /// The norms of `q`, `k` and `v` apply to each head, before rotation. None of the three is changed,
 /// and `k` and `v` may be the same rows.
 pub struct Attention {
-    pub batch: Batch,
+    pub batch: DeviceBatch,
     pub heads: usize,
     pub q: Input,
     /// None when another layer has already stored this step's keys and values.

@@ -4,11 +4,13 @@ use bytemuck::{Pod, Zeroable};
 use orlop_cpu::{Activation, Pool};
 
 use super::scan::Runs;
-use super::{Addr, Batch, Context, Gpu, Kernel, Launch, Rows, Span, Target, Unit, slice};
+use super::{
+    Addr, Context, DeviceBatch, Gpu, Kernel, Kind, Launch, Rows, Span, Target, Unit, slice,
+};
 
 /// The most earlier tokens that a result may depend on. It is also the tokens of a GPU thread, so
 /// only the first thread of a run reads the state, and that thread can then replace it.
-pub const MOST_HISTORY: usize = 16;
+pub const MAX_HISTORY: usize = 16;
 const THREADS: usize = 128;
 const TASK_CHANNELS: usize = 256;
 
@@ -17,7 +19,7 @@ pub struct Conv {
     pub operands: Operands,
     pub taps: usize,
     pub dilation: usize,
-    pub batch: Batch,
+    pub batch: DeviceBatch,
 }
 
 #[repr(C)]
@@ -83,7 +85,7 @@ impl Conv {
                 Activation::Silu.apply(sums, None);
                 out.store(span.first_row + row, sums);
             }
-            for row in (0..history).filter(|_| !self.batch.tentative) {
+            for row in (0..history).filter(|_| self.batch.kind != Kind::Verify) {
                 past.row_mut(row).copy_from_slice(seen(span.rows + row));
             }
         }
@@ -103,10 +105,10 @@ impl Kernel for Conv {
 
     fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
         let unit = Unit::new("conv.cu").define("TAPS", self.taps).define("DILATION", self.dilation);
-        let name = if self.batch.spans.is_empty() { "conv_decode" } else { "conv_prefill" };
+        let name = if self.batch.kind == Kind::Decode { "conv_decode" } else { "conv_prefill" };
         let blocks = (self.operands.input.width as usize).div_ceil(THREADS);
         let launch = |(runs, count, longest): (Runs, usize, usize)| {
-            let grid = [blocks, longest.div_ceil(MOST_HISTORY), count];
+            let grid = [blocks, longest.div_ceil(MAX_HISTORY), count];
             unit.launch(name, grid, THREADS, &Params { operands: self.operands, runs })
         };
         Runs::launches(&self.batch).into_iter().map(launch).collect()

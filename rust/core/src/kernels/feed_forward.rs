@@ -39,7 +39,7 @@ impl FeedForward {
         self.rows * self.routing.map_or(1, |routing| routing.used)
     }
 
-    fn expert(&self, expert: usize, base: Addr, pairs: Vec<(u32, u32)>) -> Expert {
+    pub fn expert(&self, expert: usize, base: Addr, pairs: Vec<(u32, u32)>) -> Expert {
         let gate = self.gate.map(|gate| gate.on_cpu(expert, base));
         Expert {
             gate,

@@ -10,7 +10,7 @@ use super::{Context, Gpu, Input, Kernel, Launch, Matrix, Rows, Target};
 
 const PACKED_ROWS_PER_BLOCK: usize = 8;
 /// With so few columns, a larger tile of tensor cores would gain nothing, and spill registers.
-const MOST_TILE_ROWS: usize = 64;
+const MAX_TILE_ROWS: usize = 64;
 
 /// A head's output is its matrix times the start of its input, then the `kept` values that follow.
 pub struct HeadLinear {
@@ -105,8 +105,8 @@ impl Kernel for HeadLinear {
             launch.grid[1] += u32::from(self.operands.kept > 0);
             return vec![launch];
         }
-        let tiles = rows.div_ceil(MOST_TILE_ROWS);
-        let tile = Product::plain(rows.min(MOST_TILE_ROWS), &parts);
+        let tiles = rows.div_ceil(MAX_TILE_ROWS);
+        let tile = Product::plain(rows.min(MAX_TILE_ROWS), &parts);
         let share = share(self.heads * tiles.next_power_of_two());
         let packed = Packed::new(self.heads * rows, self.matrix.columns, context.scratch);
         let mut launch = self.widen(matmul::launch(tile, packed, None, &share), true);

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::transfer::Transfer;
-use super::{Addr, Batch, Rows, Span, slice};
+use super::{Addr, DeviceBatch, Kind, Rows, Span, slice};
 
 /// Rows of earlier steps wait in `state`, a ring of `length` rows indexed by position. A step must
 /// make all its reads before it remembers anything. Mirrors `cuda/history.cuh`.
@@ -16,12 +16,12 @@ pub struct History {
     sequences: Addr,
     pub rows: u32,
     length: u32,
-    tentative: u64,
+    verify: u64,
 }
 
 impl History {
-    pub fn new(batch: &Batch, input: Rows, state: Rows) -> Self {
-        let Batch { rows, positions, sequences, tentative, .. } = *batch;
+    pub fn new(batch: &DeviceBatch, input: Rows, state: Rows) -> Self {
+        let DeviceBatch { rows, positions, sequences, kind, .. } = *batch;
         let length = state.width / input.width;
         Self {
             input,
@@ -30,7 +30,7 @@ impl History {
             sequences,
             rows: rows as u32,
             length,
-            tentative: tentative.into(),
+            verify: (kind == Kind::Verify).into(),
         }
     }
 
@@ -82,7 +82,7 @@ impl History {
     /// # Safety
     /// Everything named must be in host memory, and nothing else may touch the state.
     pub unsafe fn remember(&self) {
-        for row in (0..self.rows as usize).filter(|_| self.tentative == 0) {
+        for row in (0..self.rows as usize).filter(|_| self.verify == 0) {
             let later = row + self.length as usize;
             // SAFETY: the caller's promise.
             unsafe {

@@ -7,19 +7,19 @@ use orlop_cpu::Pool;
 
 use super::attention::{KvCache, Rope};
 use super::history::History;
-use super::{Addr, Batch, Context, Gpu, Input, Kernel, Launch, Norm, Rows};
+use super::{Addr, Context, DeviceBatch, Gpu, Input, Kernel, Launch, Norm, Rows};
 
 /// A warp holds all heads of 16 tokens in registers.
-pub const MOST_QUERY_FLOATS: usize = 512;
+pub const MAX_QUERY_FLOATS: usize = 512;
 /// Tokens that share one read of the keys.
 const TILE_ROWS: usize = 16;
 /// Scores beyond this are taken a batch of rows at a time.
-const MOST_SCORE_BYTES: usize = 64 << 20;
+const MAX_SCORE_BYTES: usize = 64 << 20;
 
 /// A whole block's key is the mean of its tokens' keys, normalised, and rotated to the position of
 /// the first. Its score is the sum over the heads of `max(query · key, 0)`.
 pub struct Indexer {
-    pub batch: Batch,
+    pub batch: DeviceBatch,
     /// Normalised and rotated head by head.
     pub q: Input,
     pub keys: History,
@@ -50,7 +50,7 @@ impl Indexer {
 
     fn score_bytes(&self) -> usize {
         let row_bytes = self.score_width() * 4;
-        (self.batch.rows * row_bytes).min(MOST_SCORE_BYTES).max(row_bytes)
+        (self.batch.rows * row_bytes).min(MAX_SCORE_BYTES).max(row_bytes)
     }
 
     /// The rows of scores in `scratch`, and how many there are.

@@ -4,7 +4,7 @@ use orlop_cpu::Pool;
 
 use super::{Context, Gpu, Kernel, Launch, Rows, Unit};
 
-const MOST_INPUTS: usize = 4;
+const MAX_INPUTS: usize = 4;
 const THREADS: usize = 256;
 
 /// Copies `rows` rows of each pair's first to its second.
@@ -23,7 +23,7 @@ impl Kernel for Journal {
     }
 
     fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
-        let mut params = [[Rows::default(); MOST_INPUTS]; 2];
+        let mut params = [[Rows::default(); MAX_INPUTS]; 2];
         for (index, &pair) in self.pairs.iter().enumerate() {
             (params[0][index], params[1][index]) = pair;
         }

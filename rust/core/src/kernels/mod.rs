@@ -1,11 +1,8 @@
 //! One file per operation, each with its CPU code and its CUDA launches.
 
 pub mod attention;
-pub mod combine;
 pub mod conv;
 pub mod delta_net;
-pub mod errand;
-pub mod exchange;
 pub mod feed_forward;
 pub mod head_linear;
 pub mod history;
@@ -22,6 +19,9 @@ pub mod transfer;
 
 pub use launch::{Gpu, Launch, SOURCES, Unit};
 pub use operands::*;
+
+pub use crate::base::{Addr, slice, slice_mut};
+pub use crate::batch::{Kind, Span};
 
 /// How one kernel is to be run.
 #[derive(Clone, Copy, Debug)]

@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use orlop_cpu as cpu;
 
-/// An address as the device that runs the kernel sees it. Zero means "none".
-pub type Addr = u64;
+use crate::base::{Addr, slice, slice_mut};
+use crate::batch::{Batch, Kind, Span};
 
 /// One vector of `width` floats per token. Each starts on a 16-byte boundary if `width` is a
 /// multiple of 4.
@@ -44,20 +44,6 @@ impl Rows {
         // SAFETY: the caller's promise.
         unsafe { slice_mut(self.skip(row).addr, self.width as usize) }
     }
-}
-
-/// # Safety
-/// `addr` must name `len` aligned values in host memory that nothing writes while the slice lives.
-pub unsafe fn slice<'a, T: Pod>(addr: Addr, len: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
-    unsafe { std::slice::from_raw_parts(addr as *const T, len) }
-}
-
-/// # Safety
-/// `addr` must name `len` aligned values in host memory that nothing else touches meanwhile.
-pub unsafe fn slice_mut<'a, T: Pod>(addr: Addr, len: usize) -> &'a mut [T] {
-    // SAFETY: the caller's promise.
-    unsafe { std::slice::from_raw_parts_mut(addr as *mut T, len) }
 }
 
 /// RMS normalisation. Without a `weight` (floats) it only rescales.
@@ -197,28 +183,54 @@ impl Matrix {
     }
 }
 
-/// Consecutive rows of a step that are consecutive tokens of one sequence.
-#[derive(Clone, Copy, Debug)]
-pub struct Span {
-    pub first_row: usize,
-    pub rows: usize,
-    pub sequence: usize,
-    pub first_position: usize,
-}
-
-/// The tokens of a step.
+/// A batch as kernels see it.
 #[derive(Clone, Debug)]
-pub struct Batch {
+pub struct DeviceBatch {
+    pub kind: Kind,
     pub rows: usize,
-    /// A `u32` per row.
+    /// Each of these three is a `u32` per row.
     pub positions: Addr,
-    /// A `u32` per row.
+    pub rotary_positions: Addr,
     pub sequences: Addr,
-    /// Empty in a decode step, which is recorded once and replayed: its launches must not depend
-    /// on any position. Each of its rows belongs to a different sequence.
+    /// Only a prefill step has them. The others are recorded once and replayed, so their launches
+    /// must not depend on any position, nor on which rows are of one sequence.
     pub spans: Vec<Span>,
     /// No position reaches this.
     pub context: usize,
-    /// Kernels must leave recurrent state as it is. Never so in a decode step.
-    pub tentative: bool,
+}
+
+impl DeviceBatch {
+    pub fn bytes(rows: usize) -> usize {
+        3 * rows * 4
+    }
+
+    /// For a batch that was copied to `addr` as [`Self::write`] left it.
+    pub fn at(addr: Addr, batch: &Batch, context: usize) -> Self {
+        let (kind, rows) = (batch.kind, batch.rows());
+        let [positions, rotary_positions, sequences] =
+            [0, 1, 2].map(|i| addr + i * rows as u64 * 4);
+        let spans = if kind == Kind::Prefill { batch.spans.clone() } else { Vec::new() };
+        Self { kind, rows, positions, rotary_positions, sequences, spans, context }
+    }
+
+    /// # Safety
+    /// `addr` must have room in host memory, and nothing else may touch it meanwhile.
+    pub unsafe fn write(batch: &Batch, addr: Addr) {
+        // SAFETY: the caller's promise.
+        let (rows, words) = (batch.rows(), unsafe { slice_mut::<u32>(addr, 3 * batch.rows()) });
+        for span in &batch.spans {
+            for (index, row) in (span.first_row..).take(span.rows).enumerate() {
+                words[row] = (span.first_position + index) as u32;
+                words[rows + row] = (span.first_rotary_position + index) as u32;
+                words[2 * rows + row] = span.sequence as u32;
+            }
+        }
+    }
+
+    /// # Safety
+    /// The batch must be in host memory.
+    pub unsafe fn rotary_position(&self, row: usize) -> isize {
+        // SAFETY: the caller's promise.
+        unsafe { slice::<i32>(self.rotary_positions, self.rows)[row] as isize }
+    }
 }

@@ -5,9 +5,9 @@ use orlop_cpu::Pool;
 
 use super::{Addr, Context, Gpu, Kernel, Launch, Rows, Unit, slice, slice_mut};
 
-pub const MOST_EXPERTS: usize = 1024;
-pub const MOST_USED: usize = 32;
-pub const MOST_GROUPS: usize = 32;
+pub const MAX_EXPERTS: usize = 1024;
+pub const MAX_USED: usize = 32;
+pub const MAX_GROUPS: usize = 32;
 const ROWS_PER_BLOCK: usize = 4;
 
 /// Turns logits into scores by softmax or sigmoid, and picks the `used` best, the lower index

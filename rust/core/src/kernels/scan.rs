@@ -11,13 +11,13 @@ use bytemuck::{Pod, Zeroable};
 use orlop_cpu::Pool;
 
 use super::delta_net::Delta;
-use super::{Addr, Batch, Context, Gpu, Kernel, Launch, Rows, Unit};
+use super::{Addr, Context, DeviceBatch, Gpu, Kernel, Kind, Launch, Rows, Unit};
 
 pub(super) use runs::Runs;
 
 pub const TILE: usize = 8;
 /// More would not fit a warp's registers.
-pub const MOST_KEY_DIM: usize = 256;
+pub const MAX_KEY_DIM: usize = 256;
 /// Each takes one tile.
 const WARPS: usize = 4;
 
@@ -26,7 +26,7 @@ pub struct Scan {
     pub rule: Rule,
     /// A multiple of 32.
     pub key_dim: usize,
-    pub batch: Batch,
+    pub batch: DeviceBatch,
 }
 
 #[repr(C)]
@@ -117,7 +117,7 @@ impl Kernel for Scan {
         let unit = Unit::new("scan.cu")
             .define("DELTA", u8::from(matches!(self.rule, Rule::Delta(_))))
             .define("KEY_DIM", self.key_dim);
-        let name = if self.batch.spans.is_empty() { "scan_decode" } else { "scan_prefill" };
+        let name = if self.batch.kind == Kind::Decode { "scan_decode" } else { "scan_prefill" };
         let launch = |(runs, count, _)| {
             let grid = [value_dim.div_ceil(WARPS * TILE), self.heads(), count];
             unit.launch(name, grid, WARPS * 32, &Params { runs, ..params })

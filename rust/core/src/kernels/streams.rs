@@ -8,7 +8,7 @@ use orlop_cpu::{Activation, Pool};
 use super::{Addr, Context, Gpu, Input, Kernel, Launch, Norm, Rows, Unit, dot, slice};
 
 const READ_THREADS: usize = 256;
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 fn unit() -> Unit {
     Unit::new("streams.cu")
@@ -16,7 +16,7 @@ fn unit() -> Unit {
 
 /// A block for each stream of each row, with a thread for every four values.
 fn launch_by_stream(name: &'static str, rows: u32, count: u32, width: u32, p: &impl Pod) -> Launch {
-    let threads = (width as usize / 4).next_multiple_of(32).min(MOST_THREADS);
+    let threads = (width as usize / 4).next_multiple_of(32).min(MAX_THREADS);
     unit().launch(name, [count as usize, rows as usize, 1], threads, p)
 }
 

@@ -1,9 +1,9 @@
 //! Who owns which bytes of a device's elastic pool. Plain logic: nothing here touches a device.
 
-pub mod cache;
-pub mod lineage;
+pub mod expert_cache;
 pub mod pages;
-pub mod perches;
+pub mod prefixes;
 pub mod ring;
+pub mod saved;
 pub mod slabs;
-pub mod store;
+pub mod weight_cache;

@@ -11,9 +11,9 @@ use std::ops::Range;
 
 use orlop_cpu::PAGE_TOKENS;
 
-use super::cache::ExpertCache;
+use super::expert_cache::ExpertCache;
 use super::slabs::Slabs;
-use crate::kernels::Addr;
+use crate::base::Addr;
 
 pub use sharing::{NewPage, Sources};
 
@@ -35,13 +35,13 @@ impl PageKind {
         first / PAGE_TOKENS..length.div_ceil(PAGE_TOKENS)
     }
 
-    /// The host slots that it takes to hold `most_pages` in all. Each sequence may have a page on
+    /// The host slots that it takes to hold `max_pages` in all. Each sequence may have a page on
     /// its way back while others leave.
-    pub fn host_slots(&self, most_pages: usize, sequences: usize) -> usize {
-        match most_pages.saturating_sub(self.quota) {
-            _ if self.leaves => most_pages,
+    pub fn host_slots(&self, max_pages: usize, sequences: usize) -> usize {
+        match max_pages.saturating_sub(self.quota) {
+            _ if self.leaves => max_pages,
             0 => 0,
-            beyond => most_pages.min(beyond + sequences),
+            beyond => max_pages.min(beyond + sequences),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::kernels::Addr;
+use crate::base::Addr;
 
 pub struct Ring {
     memory: Range<Addr>,

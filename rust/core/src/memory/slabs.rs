@@ -7,8 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::cache::ExpertCache;
-use crate::kernels::Addr;
+use super::expert_cache::ExpertCache;
+use crate::base::Addr;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Owner {
@@ -29,16 +29,16 @@ pub struct Slabs {
     cache_limit: usize,
 }
 
-/// The slab size up to `most_bytes` that wastes least, for `demands` of (item size, total bytes).
-pub fn best_slab_bytes(demands: &[(usize, usize)], most_bytes: usize, alignment: usize) -> usize {
-    let least = demands.iter().map(|&(item, _)| item).max().unwrap_or(1).max(most_bytes / 2);
+/// The slab size up to `max_bytes` that wastes least, for `demands` of (item size, total bytes).
+pub fn best_slab_bytes(demands: &[(usize, usize)], max_bytes: usize, alignment: usize) -> usize {
+    let least = demands.iter().map(|&(item, _)| item).max().unwrap_or(1).max(max_bytes / 2);
     let waste = |slab: usize| -> u128 {
         let each = |&(item, total): &(usize, usize)| total as u128 * (slab % item) as u128;
         demands.iter().map(each).sum::<u128>() / slab as u128
     };
     let largest_demand = demands.iter().max_by_key(|&&(_, total)| total);
     let item = largest_demand.map_or(alignment, |&(item, _)| item);
-    let multiples = (least.div_ceil(item)..=most_bytes / item).map(|count| count * item);
+    let multiples = (least.div_ceil(item)..=max_bytes / item).map(|count| count * item);
     let others = demands.iter().map(|&(item, _)| least.next_multiple_of(item));
     let candidates = multiples.chain(others).map(|slab| slab.next_multiple_of(alignment));
     candidates.min_by_key(|&slab| (waste(slab), slab)).unwrap_or(least.next_multiple_of(alignment))
@@ -133,7 +133,7 @@ impl Slabs {
     }
 
     /// Ends any loan that is not kept, and offers every idle slab to the cache.
-    pub fn settle(&mut self, cache: &mut ExpertCache) {
+    pub fn end_loan(&mut self, cache: &mut ExpertCache) {
         let mut held = self.owners.iter().filter(|&&owner| owner == Owner::Experts).count();
         for slab in 0..self.owners.len() - self.kept {
             if matches!(self.owners[slab], Owner::Nobody | Owner::Step) {

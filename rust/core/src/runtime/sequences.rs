@@ -8,12 +8,12 @@ use orlop_cpu::{PAGE_TOKENS, Pool};
 
 use super::Runtime;
 use crate::Result;
-use crate::error::ensure;
-use crate::experts::lock;
-use crate::kernels::slice_mut;
+use crate::base::{ensure, lock, slice_mut};
+use crate::exec::copy::BatchedCopy;
+use crate::exec::stage::Stage;
 use crate::memory::pages::{PageKind, Sources};
-use crate::memory::store::{Pin, Saved, Store};
-use crate::stage::{Conveyor, End, Stage};
+use crate::memory::saved::{Pin, Saved, SavedPool};
+use crate::offload::store::Location;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Direction {
@@ -23,7 +23,7 @@ enum Direction {
 
 /// Bytes of a stage, and where they belong in a [`Saved`].
 struct Run {
-    start: End,
+    start: Location,
     offset: usize,
     bytes: usize,
 }
@@ -46,8 +46,8 @@ struct Offsets {
 impl Runtime {
     /// Of every stage, in the program's order.
     fn kinds(&self) -> impl Iterator<Item = PageKind> {
-        self.program.caches.iter().map(|cache| PageKind {
-            page_bytes: cache.page_bytes(&self.settings),
+        self.pipeline.program.caches.iter().map(|cache| PageKind {
+            page_bytes: cache.page_bytes(&self.pipeline.settings),
             window: cache.window,
             quota: usize::MAX,
             leaves: false,
@@ -62,7 +62,7 @@ impl Runtime {
             _ => take(&mut state_bytes, kind.needed(length).len() * kind.page_bytes),
         };
         let caches = self.kinds().map(place).collect();
-        let states = self.program.states.iter();
+        let states = self.pipeline.program.states.iter();
         let states = states.map(|floats| take(&mut state_bytes, floats * 4)).collect();
         Offsets { caches, states, page_stride, state_bytes }
     }
@@ -75,13 +75,19 @@ impl Runtime {
 
     fn runs(&self, stage: &Stage, sequence: usize, part: Part) -> Vec<Run> {
         let (offsets, mut runs) = (self.offsets(self.tokens[sequence].len()), Vec::new());
-        for (index, cache) in stage.layout.caches.iter().enumerate() {
+        for (index, cache) in stage.layout.blocks.caches.iter().enumerate() {
             let (bytes, windowed) = (cache.kind.page_bytes, cache.kind.window > 0);
             if windowed == (part == Part::State) {
                 let stride = if windowed { bytes } else { offsets.page_stride };
-                let pages =
-                    stage.pages(index, sequence).zip((offsets.caches[cache.id]..).step_by(stride));
-                runs.extend(pages.map(|(start, offset)| Run { start, offset, bytes }));
+                let (store, offsets) =
+                    (stage.store(), (offsets.caches[cache.id]..).step_by(stride));
+                runs.extend(
+                    store.pages(index, sequence).zip(offsets).map(|((_, start), offset)| Run {
+                        start,
+                        offset,
+                        bytes,
+                    }),
+                );
             }
         }
         if part == Part::State {
@@ -93,7 +99,7 @@ impl Runtime {
     }
 
     /// Moves a part, except for its first `skipped_bytes`.
-    fn exchange(
+    fn transfer(
         &mut self,
         sequence: usize,
         (part, saved): (Part, &Saved),
@@ -101,9 +107,9 @@ impl Runtime {
         direction: Direction,
     ) -> Result<()> {
         let pinner = self.pinner();
-        for index in 0..self.stages.len() {
-            let runs = self.runs(&self.stages[index], sequence, part);
-            let mut conveyor = Conveyor::new(&mut self.stages[index])?;
+        for index in 0..self.pipeline.stages.len() {
+            let runs = self.runs(&self.pipeline.stages[index], sequence, part);
+            let mut copies = BatchedCopy::new(&mut self.pipeline.stages[index])?;
             for run in runs {
                 let range = run.offset.max(skipped_bytes)..run.offset + run.bytes;
                 for (offset, mut stored, bytes) in saved.pieces(range) {
@@ -111,37 +117,40 @@ impl Runtime {
                     // is the host's too.
                     let host = stored.host;
                     stored.mapped.take_if(|mapped| pinner != Some(index) && *mapped != host);
-                    let (inner, outer) = (run.start.skip(offset - run.offset), End::Host(stored));
+                    let (inner, outer) =
+                        (run.start.skip(offset - run.offset), Location::Host(stored));
                     match direction {
-                        Direction::Save => conveyor.copy(outer, inner, bytes)?,
-                        Direction::Restore => conveyor.copy(inner, outer, bytes)?,
+                        Direction::Save => copies.copy(outer, inner, bytes)?,
+                        Direction::Restore => copies.copy(inner, outer, bytes)?,
                     }
                 }
             }
-            conveyor.flush()?;
+            copies.flush()?;
         }
         Ok(())
     }
 
     fn pinner(&self) -> Option<usize> {
-        self.stages.iter().position(|stage| !stage.layout.spec.on_cpu())
+        self.pipeline.stages.iter().position(|stage| !stage.layout.spec.on_cpu())
     }
 
-    fn with_store<T>(&mut self, work: impl FnOnce(&mut Store, &mut Pool, Pin) -> T) -> T {
+    fn with_store<T>(&mut self, work: impl FnOnce(&mut SavedPool, &mut Pool, Pin) -> T) -> T {
         // KV on the host is read at every step, so it has the first claim on what can be pinned.
-        let reserved_bytes = self.stages.iter().map(|s| s.layout.sizes.host_kv_bytes).sum();
+        let reserved_bytes =
+            self.pipeline.stages.iter().map(|s| s.layout.sizes.host_kv_bytes).sum();
         let pinner = self.pinner();
-        work(&mut self.store, &mut lock(&self.threads), &mut |host, bytes| {
-            let mappable = self.stages.iter().all(|stage| stage.can_map(reserved_bytes + bytes));
-            let stage = &mut self.stages[pinner.filter(|_| mappable)?];
-            stage.pin((host, bytes), &self.pin_budget, reserved_bytes)
+        work(&mut self.saved, &mut lock(&self.pipeline.threads), &mut |host, bytes| {
+            let mappable =
+                self.pipeline.stages.iter().all(|stage| stage.can_map(reserved_bytes + bytes));
+            let stage = &mut self.pipeline.stages[pinner.filter(|_| mappable)?];
+            stage.pin(host, bytes, reserved_bytes)
         })
     }
 
     pub fn open_store(&mut self, budget_bytes: usize) -> Result<()> {
-        ensure!(self.store.is_unused(), Usage, "the store is already in use");
-        let (pages, state) = self.saved_bytes(self.settings.context);
-        self.store = Store::new(budget_bytes, pages + state);
+        ensure!(self.saved.is_unused(), Usage, "the store is already in use");
+        let (pages, state) = self.saved_bytes(self.pipeline.settings.context);
+        self.saved = SavedPool::new(budget_bytes, pages + state);
         Ok(())
     }
 
@@ -152,7 +161,7 @@ impl Runtime {
     }
 
     pub fn stored_bytes(&self) -> usize {
-        self.store.used_bytes()
+        self.saved.used_bytes()
     }
 
     fn save(
@@ -162,7 +171,7 @@ impl Runtime {
         base: Option<(&Saved, usize)>,
         loose: bool,
     ) -> Result<Option<Saved>> {
-        self.check_settled()?;
+        self.check_committed()?;
         let room = match loose {
             true => Some((Saved::loose(bytes)?, 0)),
             false => {
@@ -170,7 +179,7 @@ impl Runtime {
             }
         };
         let Some((saved, shared_bytes)) = room else { return Ok(None) };
-        self.exchange(sequence, (part, &saved), shared_bytes, Direction::Save)?;
+        self.transfer(sequence, (part, &saved), shared_bytes, Direction::Save)?;
         Ok(Some(saved))
     }
 
@@ -183,7 +192,8 @@ impl Runtime {
     ) -> Result<Option<Saved>> {
         let bytes = self.saved_bytes(self.length(sequence)?).0;
         let whole = |tokens: usize| self.saved_bytes(tokens / PAGE_TOKENS * PAGE_TOKENS).0;
-        let base = base.map(|(saved, tokens)| (saved, whole(tokens.min(self.settings.context))));
+        let base =
+            base.map(|(saved, tokens)| (saved, whole(tokens.min(self.pipeline.settings.context))));
         self.save(sequence, (Part::Pages, bytes), base, loose)
     }
 
@@ -205,8 +215,14 @@ impl Runtime {
 
     pub fn earliest(&self, sequence: usize) -> Result<usize> {
         let length = self.length(sequence)?;
-        let windows = self.stages.iter().map(|stage| stage.earliest(sequence)).max().unwrap_or(0);
-        Ok(if self.program.states.is_empty() { windows } else { length })
+        let windows = self
+            .pipeline
+            .stages
+            .iter()
+            .map(|stage| stage.store().pages.earliest(sequence))
+            .max()
+            .unwrap_or(0);
+        Ok(if self.pipeline.program.states.is_empty() { windows } else { length })
     }
 
     /// Pages inside a window are each sequence's own, so their tokens count for each.
@@ -218,12 +234,12 @@ impl Runtime {
 
     pub fn used_tokens(&self, sequences: &[usize]) -> Result<usize> {
         sequences.iter().try_for_each(|&sequence| self.length(sequence).map(drop))?;
-        Ok(self.lineage.used(sequences, |sequence| self.tokens[sequence].len()))
+        Ok(self.prefixes.used(sequences, |sequence| self.tokens[sequence].len()))
     }
 
     /// Refuses unless the pool has room for `tokens` besides all sequences but `replaced`.
     pub(super) fn check_room(&self, tokens: usize, replaced: Option<usize>) -> Result<()> {
-        let context = self.settings.context;
+        let context = self.pipeline.settings.context;
         if self.tokens.iter().map(Vec::len).sum::<usize>() + tokens <= context {
             return Ok(());
         }
@@ -232,15 +248,15 @@ impl Runtime {
         ensure!(
             total <= context,
             Context,
-            "{total} tokens do not fit the context of {context}; raise -c"
+            "{total} tokens do not fit the context of {context}"; "load the model with a larger one"
         );
         Ok(())
     }
 
     pub(super) fn forget(&mut self, sequence: usize) {
         self.tokens[sequence].clear();
-        self.lineage.branch(sequence, sequence, 0);
-        self.stages.iter_mut().for_each(|stage| stage.trim(sequence, 0));
+        self.prefixes.branch(sequence, sequence, 0);
+        self.pipeline.stages.iter().for_each(|stage| stage.trim(sequence, 0));
     }
 
     pub fn share(
@@ -250,7 +266,7 @@ impl Runtime {
         length: usize,
         state: Option<&Saved>,
     ) -> Result<()> {
-        self.check_settled().and(self.length(target))?;
+        self.check_committed().and(self.length(target))?;
         let least = if state.is_some() { 0 } else { self.earliest(source)? };
         ensure!(
             (least.max(1)..=self.length(source)?).contains(&length),
@@ -264,11 +280,11 @@ impl Runtime {
         );
         let mut shared = self.shareable_tokens(length);
         if source == target {
-            shared = shared.min(self.lineage.shared(source, 0..self.tokens.len()));
+            shared = shared.min(self.prefixes.shared(source, 0..self.tokens.len()));
         }
         self.check_room(length - shared, Some(target))?;
         self.tokens[target] = self.tokens[source][..length].to_vec();
-        self.lineage.branch(source, target, shared);
+        self.prefixes.branch(source, target, shared);
         let sources = Sources { pages: Some(source), windows: state.is_none().then_some(source) };
         self.rebuild(target, sources, state.map(|state| (Part::State, state)))
     }
@@ -280,11 +296,11 @@ impl Runtime {
         pages: &Saved,
         state: Option<&Saved>,
     ) -> Result<()> {
-        self.check_settled().and(self.length(sequence))?;
+        self.check_committed().and(self.length(sequence))?;
         let (pages_bytes, state_bytes) = self.saved_bytes(tokens.len());
         ensure!(
             !tokens.is_empty()
-                && tokens.iter().all(|&token| (token as usize) < self.program.token_ids())
+                && tokens.iter().all(|&token| (token as usize) < self.pipeline.program.token_ids())
                 && pages.bytes() >= pages_bytes
                 && state.map_or(0, Saved::bytes) == state_bytes,
             Usage,
@@ -293,7 +309,7 @@ impl Runtime {
         );
         self.check_room(tokens.len(), Some(sequence))?;
         self.tokens[sequence] = tokens;
-        self.lineage.branch(sequence, sequence, 0);
+        self.prefixes.branch(sequence, sequence, 0);
         let parts = [(Part::Pages, pages)].into_iter().chain(state.map(|s| (Part::State, s)));
         self.rebuild(sequence, Sources::default(), parts)
     }
@@ -305,10 +321,10 @@ impl Runtime {
         sources: Sources,
         parts: impl IntoIterator<Item = (Part, &'a Saved)>,
     ) -> Result<()> {
-        let (length, budget) = (self.tokens[sequence].len(), &self.pin_budget);
-        let mut stages = self.stages.iter_mut();
-        let built = stages.try_for_each(|stage| stage.rebuild(sequence, length, sources, budget));
-        let fill = |part| self.exchange(sequence, part, 0, Direction::Restore);
+        let length = self.tokens[sequence].len();
+        let mut stages = self.pipeline.stages.iter_mut();
+        let built = stages.try_for_each(|stage| stage.rebuild(sequence, length, sources));
+        let fill = |part| self.transfer(sequence, part, 0, Direction::Restore);
         let outcome = built.and_then(|()| parts.into_iter().try_for_each(fill));
         outcome.inspect_err(|_| self.forget(sequence))
     }

@@ -108,7 +108,7 @@ unsafe fn prepare(
     let (values, rest) = rest.split_at_mut(k_dim.max(v_dim));
     let turns = &mut rest.as_chunks_mut::<2>().0[..rope.pairs];
     // SAFETY: the caller's promise.
-    unsafe { rope.turns(position, turns) };
+    unsafe { rope.turns(attention.batch.rotary_position(row), turns) };
     let load = |input: &Input, head: usize, turns: &[[f32; 2]], x: &mut [f32]| {
         // SAFETY: the caller's promise.
         unsafe {

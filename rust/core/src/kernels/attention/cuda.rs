@@ -6,8 +6,8 @@ use bytemuck::{Pod, Zeroable};
 use orlop_cpu::KvType;
 
 use super::{Attention, tiling::Tiling};
-use crate::kernels::{Addr, Context, Gpu, Input, Launch, Rows, Span, Unit};
-use crate::placement::MOST_DECODE_ROWS;
+use crate::kernels::{Addr, Context, Gpu, Input, Kind, Launch, Rows, Span, Unit};
+use crate::model::placement::MAX_DECODE_ROWS;
 
 /// Spans up to this long go row by row through the decode kernel.
 const SHORT_SPAN_ROWS: usize = 2;
@@ -20,7 +20,7 @@ const MAX_BLOCKS: usize = 384;
 /// ...up to this much in all.
 const MAX_PARTIAL_BYTES: usize = 17 << 20;
 
-const LEAST_TILE_TOKENS: usize = 16;
+const MIN_TILE_TOKENS: usize = 16;
 
 // These mirror the kernels.
 const MAX_SPANS: usize = 16;
@@ -40,6 +40,7 @@ struct Params {
     frequencies: Addr,
     sinks: Addr,
     positions: Addr,
+    rotary_positions: Addr,
     sequences: Addr,
     table: Addr,
     partials: Addr,
@@ -57,7 +58,7 @@ struct Params {
     spans: [SpanTiles; MAX_SPANS],
     picks: Rows,
     log_totals: Addr,
-    first_positions: [u32; MOST_DECODE_ROWS],
+    first_positions: [u32; MAX_DECODE_ROWS],
 }
 
 #[repr(C)]
@@ -71,7 +72,7 @@ struct SpanTiles {
 /// How many results of one head over one split the scratch holds.
 fn partials(attention: &Attention) -> usize {
     let Attention { batch, heads, cache, .. } = attention;
-    let splits = batch.context.div_ceil(LEAST_TILE_TOKENS).clamp(EXACT_SPLITS, MAX_SPLITS);
+    let splits = batch.context.div_ceil(MIN_TILE_TOKENS).clamp(EXACT_SPLITS, MAX_SPLITS);
     let wanted = batch.rows * (heads / cache.kv_heads * MAX_BLOCKS).min(heads * splits);
     wanted.min(MAX_PARTIAL_BYTES / partial_bytes(attention)).max(heads * EXACT_SPLITS)
 }
@@ -89,7 +90,7 @@ pub fn launches(attention: &Attention, context: Context, gpu: &Gpu) -> Vec<Launc
     let mut step = Step::new(attention, context, gpu);
     // Only in a decode step does no row need another's keys. Under `exact` the same compiled code
     // must make the keys in every kind of step.
-    let fused = batch.spans.is_empty() && !context.exact;
+    let fused = batch.kind == Kind::Decode && !context.exact;
     if attention.k.is_some() {
         if fused {
             step.params.stores = 1;
@@ -97,20 +98,32 @@ pub fn launches(attention: &Attention, context: Context, gpu: &Gpu) -> Vec<Launc
             step.store();
         }
     }
-    if batch.spans.is_empty() || context.exact || attention.newest.is_some() {
+    // Rows that have picked different blocks can share no tile.
+    let row_by_row = match batch.kind {
+        Kind::Decode => true,
+        Kind::Verify => batch.rows <= SHORT_SPAN_ROWS || attention.picks.is_some(),
+        Kind::Prefill => false,
+    };
+    if row_by_row || context.exact || attention.newest.is_some() {
         step.decode(0..batch.rows, batch.context);
+    } else if batch.kind == Kind::Verify {
+        let first_position = batch.context.saturating_sub(batch.rows);
+        step.prefill(
+            "attention_verify",
+            &[Span { rows: batch.rows, first_position, ..Span::default() }],
+        );
+    }
+    if batch.kind != Kind::Prefill || context.exact {
         return step.launches;
     }
-    // Rows that have picked different blocks can share no tile.
     let room = attention.picks.map_or(usize::MAX, |picks| picks.room());
-    let short =
-        |span: &Span| span.rows <= SHORT_SPAN_ROWS || span.first_position + span.rows >= room;
+    let short = |span: &Span| span.rows <= SHORT_SPAN_ROWS || span.end() >= room;
     let alike = |a: &Span, b: &Span| short(a) == short(b) && a.first_row + a.rows == b.first_row;
     for spans in batch.spans.chunk_by(alike) {
         if short(&spans[0]) {
             step.decode(rows_of(spans), longest(spans));
         } else {
-            spans.chunks(MAX_SPANS).for_each(|spans| step.prefill(spans));
+            spans.chunks(MAX_SPANS).for_each(|spans| step.prefill("attention_prefill", spans));
         }
     }
     step.launches
@@ -122,7 +135,7 @@ fn rows_of(spans: &[Span]) -> Range<usize> {
 }
 
 fn longest(spans: &[Span]) -> usize {
-    spans.iter().map(|span| span.first_position + span.rows).max().unwrap_or(0)
+    spans.iter().map(|span| span.end()).max().unwrap_or(0)
 }
 
 fn unit(file: &'static str, attention: &Attention, tiling: &Tiling) -> Unit {
@@ -169,6 +182,7 @@ impl<'a> Step<'a> {
             frequencies: rope.frequencies,
             sinks: attention.sinks,
             positions: batch.positions,
+            rotary_positions: batch.rotary_positions,
             sequences: batch.sequences,
             table: cache.table,
             partials: context.scratch,
@@ -248,7 +262,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    fn prefill(&mut self, spans: &[Span]) {
+    fn prefill(&mut self, kernel: &'static str, spans: &[Span]) {
         let Attention { heads, cache, .. } = self.attention;
         let tiling = Tiling::prefill(cache, self.gpu);
         let unused = SpanTiles { first_row: 0, rows: 0, first_tile: u32::MAX };
@@ -266,7 +280,7 @@ impl<'a> Step<'a> {
             Params { query_tiles: tiles as u32, spans: table, ..self.params(&rows, splits) };
         let unit = unit("attention_prefill.cu", self.attention, &tiling);
         let threads = 32 * tiling.warps();
-        let launch = unit.launch("attention_prefill", [blocks, splits, 1], threads, &params);
+        let launch = unit.launch(kernel, [blocks, splits, 1], threads, &params);
         self.launches.push(launch.with_shared(tiling.shared_bytes(cache)));
         if splits > 1 {
             self.merge(&params);

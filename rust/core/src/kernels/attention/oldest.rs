@@ -3,13 +3,12 @@
 use orlop_cpu::{self as cpu, PAGE_TOKENS, Pool};
 
 use super::{KvCache, Rope};
-use crate::host::errands::Errand;
 use crate::kernels::{Addr, Input, Rows};
 
 /// The pages of one row's sequence that the CPU takes, from the first on.
 #[derive(Clone, Debug, Default)]
 pub struct OldestPages {
-    pub position: usize,
+    pub rotary_position: usize,
     pub pages: Vec<Addr>,
 }
 
@@ -25,11 +24,13 @@ pub struct Oldest {
     pub log_sums: Rows,
 }
 
-impl Errand for Oldest {
-    unsafe fn run(&self, pool: &mut Pool) {
+impl Oldest {
+    /// # Safety
+    /// The device must have posted the inputs, and must leave all rows alone until it is told.
+    pub unsafe fn run(&self, pool: &mut Pool) {
         let KvCache { kv_heads, k_dim, v_dim, k_type, v_type, v_in_k, .. } = self.cache;
         let mut turns = vec![[0.0; 2]; self.rope.pairs];
-        for (row, OldestPages { position, pages }) in self.rows.iter().enumerate() {
+        for (row, OldestPages { rotary_position, pages }) in self.rows.iter().enumerate() {
             let attention = cpu::Attention {
                 q: self.q.rows.skip(row).on_cpu(),
                 out: self.out.skip(row).on_cpu(),
@@ -51,7 +52,7 @@ impl Errand for Oldest {
                     self.log_sums.row_mut(row).fill(f32::NEG_INFINITY);
                     continue;
                 }
-                self.rope.turns(*position, &mut turns);
+                self.rope.turns(*rotary_position as isize, &mut turns);
                 for query in self.q.rows.row_mut(row).chunks_exact_mut(k_dim) {
                     self.q.norm.apply(query);
                     self.rope.rotate(&turns, query);

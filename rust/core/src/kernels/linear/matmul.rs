@@ -8,7 +8,7 @@ use crate::kernels::feed_forward::Routing;
 use crate::kernels::{Addr, Gpu, Input, Launch, Matrix, Unit};
 
 const WARPS: usize = 8;
-const MOST_STAGES: usize = 3;
+const MAX_STAGES: usize = 3;
 /// One token's halves for one step of 128 columns.
 const STEP_BYTES: usize = 256;
 /// Tokens in the largest tile whose warps can share weight rows.
@@ -183,7 +183,7 @@ fn plan(
 
     let narrow = tokens <= NARROW_TOKENS;
     let fitting = gpu.shared_bytes / (tokens * STEP_BYTES);
-    let stages = if narrow { 2 } else { fitting.min(MOST_STAGES) };
+    let stages = if narrow { 2 } else { fitting.min(MAX_STAGES) };
     let wants_more = |split| match groups {
         Some(_) => split < EXPERT_SPLIT,
         None => rounded.div_ceil(tokens) * layout(split).1 < gpu.multiprocessors,

@@ -7,7 +7,7 @@ use crate::kernels::feed_forward::Routing;
 use crate::kernels::{Gpu, Input, Launch, Matrix};
 
 /// The most rows that share one pass over the weights. With more, tensor cores win.
-const MOST_ROWS: usize = 4;
+const MAX_ROWS: usize = 4;
 /// Threads fix the order of the norm's sum, so they must not depend on the number of rows.
 const PLAIN_THREADS: usize = 512;
 /// A gate or an expert means more addresses for each thread, which would spill from 64 registers.
@@ -35,7 +35,7 @@ struct Params {
 /// which costs little while most pairs have experts of their own.
 pub fn most_rows(routing: Option<Routing>) -> usize {
     let unshared = routing.map_or(0, |routing| routing.experts / (2 * routing.used));
-    1 << unshared.max(MOST_ROWS).ilog2()
+    1 << unshared.max(MAX_ROWS).ilog2()
 }
 
 pub fn suits(rows: usize, routing: Option<Routing>, exact: bool) -> bool {
@@ -55,7 +55,7 @@ pub fn launch(product: Product, input: Input, gpu: &Gpu) -> Launch {
         Some(_) => 1,
         None => {
             let fitting = 1 << (gpu.shared_bytes / row_bytes).max(1).ilog2();
-            product.rows.next_power_of_two().min(MOST_ROWS).min(fitting)
+            product.rows.next_power_of_two().min(MAX_ROWS).min(fitting)
         }
     };
     let tiles = product.rows.div_ceil(tile_rows);

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use orlop_cpu::Activation;
 
 use super::{Factors, Operands, Rule, Scan, TILE};
-use crate::kernels::{Span, slice, slice_mut};
+use crate::kernels::{Kind, Span, slice, slice_mut};
 
 /// A tile takes this many tokens in turn, while it and their keys stay in the first cache.
 const CHUNK: usize = 16;
@@ -49,7 +49,7 @@ unsafe fn run(scan: &Scan, span: Span, head: usize) {
         let result = |row| slice_mut::<f32>(out.skip(row).addr + first as u64 * 4, value_dim);
         let state = state.skip(span.sequence).addr + (first * key_dim * 4) as u64;
         let state = slice_mut::<Columns>(state, value_dim / TILE * key_dim);
-        let mut copy = scan.batch.tentative.then(|| state.to_vec());
+        let mut copy = (scan.batch.kind == Kind::Verify).then(|| state.to_vec());
         let state = copy.as_deref_mut().unwrap_or(state);
         if span.first_position == 0 {
             state.fill([0.0; TILE]);

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::kernels::{Addr, Batch, Span, slice};
+use crate::kernels::{Addr, DeviceBatch, Kind, Span, slice};
 
 const RUNS_PER_LAUNCH: usize = 16;
 
@@ -12,18 +12,21 @@ const RUNS_PER_LAUNCH: usize = 16;
 pub struct Runs {
     positions: Addr,
     sequences: Addr,
-    /// Each run's first row and length. A decode step leaves them out: there each row is a run.
+    /// Each run's first row and length. Only a prefill step has them.
     spans: [[u32; 2]; RUNS_PER_LAUNCH],
-    tentative: u64,
+    /// The rows of a verify step, or zero.
+    verify: u64,
 }
 
 impl Runs {
     /// For each launch: its runs, their number, and the length of the longest.
-    pub fn launches(batch: &Batch) -> Vec<(Self, usize, usize)> {
-        let Batch { positions, sequences, tentative, .. } = *batch;
-        let none = Self { positions, sequences, tentative: tentative.into(), ..Self::zeroed() };
-        if batch.spans.is_empty() {
-            return vec![(none, batch.rows, 1)];
+    pub fn launches(batch: &DeviceBatch) -> Vec<(Self, usize, usize)> {
+        let DeviceBatch { kind, rows, positions, sequences, .. } = *batch;
+        let none = Self { positions, sequences, ..Self::zeroed() };
+        match kind {
+            Kind::Decode => return vec![(none, rows, 1)],
+            Kind::Verify => return vec![(Self { verify: rows as u64, ..none }, rows, rows)],
+            Kind::Prefill => {}
         }
         let launch = |spans: &[Span]| {
             let mut runs = none;
@@ -37,18 +40,21 @@ impl Runs {
 
     /// # Safety
     /// The batch's positions and sequences must be in host memory.
-    pub unsafe fn on_cpu(batch: &Batch) -> Vec<Span> {
-        if !batch.spans.is_empty() {
+    pub unsafe fn on_cpu(batch: &DeviceBatch) -> Vec<Span> {
+        if batch.kind == Kind::Prefill {
             return batch.spans.clone();
         }
         // SAFETY: the caller's promise.
-        let read = |addr, row: usize| unsafe { slice::<u32>(addr, batch.rows)[row] as usize };
-        let span = |row| Span {
-            first_row: row,
-            rows: 1,
-            sequence: read(batch.sequences, row),
-            first_position: read(batch.positions, row),
+        let [positions, sequences] = unsafe {
+            [batch.positions, batch.sequences].map(|addr| slice::<u32>(addr, batch.rows))
         };
-        (0..batch.rows).map(span).collect()
+        let mut next_row = 0;
+        let span = |run: &[u32]| {
+            let (first_row, rows) = (next_row, run.len());
+            let (sequence, first_position) = (run[0] as usize, positions[first_row] as usize);
+            next_row += rows;
+            Span { first_row, rows, sequence, first_position, ..Span::default() }
+        };
+        sequences.chunk_by(|a, b| a == b).map(span).collect()
     }
 }

@@ -3,7 +3,7 @@
 use orlop_cpu::PAGE_TOKENS;
 
 use super::{Cache, List, Pages, Place};
-use crate::memory::cache::ExpertCache;
+use crate::memory::expert_cache::ExpertCache;
 use crate::memory::slabs::Slabs;
 
 /// Where a rebuilt sequence gets its contents. Pages with no source are left to be filled.

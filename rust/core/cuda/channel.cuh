@@ -1,0 +1,41 @@
+// The GPU's end of the channel to the host; see src/offload/channel.rs.
+#pragma once
+#include "prelude.cuh"
+
+// A dead host thread must never hang the GPU.
+constexpr u64 TIMEOUT_NS = 900000000;
+
+// The header's flags are 128 bytes apart, and the host's answer follows them.
+enum Flag { POSTED, FAILED, ANSWERED, DONE, ANSWER };
+
+struct DeviceState {
+    u32 sequence, failed, unused[2];
+    u32 fetches, on_cpu, also_unused[2];  // the counts of the latest answer
+    DEVICE const u64 *table() const { return (const u64 *)(this + 1); }
+};
+
+struct Channel {
+    u8 *buffer;
+    DeviceState *state;
+    u32 experts, fetches, choices, weights, inputs, sums, tasks, cpu_share;
+    DEVICE u32 *flag(Flag which) const { return (u32 *)(buffer + 128 * which); }
+
+    // These two are for one thread of one block. A barrier extends them to the whole block.
+    DEVICE void post(u32 sequence) const {
+        state->sequence = sequence;
+        store_release(flag(POSTED), sequence);
+    }
+
+    // The first timeout cancels all later waits.
+    DEVICE void wait(Flag which, u32 sequence) const {
+        if (state->failed) return;
+        const u64 start = nanoseconds();
+        while (load_acquire(flag(which)) != sequence) {
+            // The GPU itself may have been away, running another program.
+            if (nanoseconds() - start > TIMEOUT_NS && load_acquire(flag(which)) != sequence) {
+                state->failed = 1;
+                return store_release(flag(FAILED), 1);
+            }
+        }
+    }
+};

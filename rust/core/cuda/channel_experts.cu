@@ -1,0 +1,126 @@
+// A request for experts, and the sum of a token's experts; see src/offload/channel/experts.rs.
+#include "channel.cuh"
+#include "copy.cuh"
+
+struct Fetch {
+    uint4 *to;
+    const uint4 *from;
+};
+
+struct AskForExperts {
+    Channel channel;
+    Input input;
+    const u32 *choices;
+    const float *weights;
+    u32 rows, used;
+};
+
+// Writes a normalised row to the channel. LANES threads share it: a warp, or with 0 the block.
+template <int LANES> DEVICE void post_row(const AskForExperts &p, u32 row) {
+    const u32 quads = p.input.rows.width / 4, step = LANES ? LANES : blockDim.x;
+    const u32 first = LANES ? threadIdx.x % 32 : threadIdx.x;
+    const float4 *x = (const float4 *)p.input.rows[row], *weight = (const float4 *)p.input.norm.weight;
+    float4 *posted = (float4 *)(p.channel.buffer + p.channel.inputs) + row * quads;
+    float scale = 1.f;
+    if (p.input.norm.enabled) {
+        float squares = 0.f;
+        for (u32 i = first; i < quads; i += step) {
+            const float4 v = x[i];
+            squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+        }
+        scale = inverse_rms(LANES ? warp_sum(squares) : block_sum(squares), 4 * quads, p.input.norm.epsilon);
+    }
+    for (u32 i = first; i < quads; i += step) {
+        const float4 v = x[i], w = weight ? weight[i] : make_float4(1.f, 1.f, 1.f, 1.f);
+        posted[i] = make_float4(v.x * scale * w.x, v.y * scale * w.y, v.z * scale * w.z, v.w * scale * w.w);
+    }
+}
+
+KERNEL(1024, 1) ask_for_experts(PARAMS(AskForExperts) p) {
+    await_previous_kernel();
+    const Channel &channel = p.channel;
+    const u32 sequence = channel.state->sequence + 1;
+    for (u32 pair = threadIdx.x; pair < p.rows * p.used; pair += blockDim.x) {
+        ((u32 *)(channel.buffer + channel.choices))[pair] = p.choices[pair];
+        ((float *)(channel.buffer + channel.weights))[pair] = p.weights[pair];
+    }
+    if (channel.cpu_share && p.rows == 1) {
+        post_row<0>(p, 0);
+    } else if (channel.cpu_share) {
+        for (u32 row = threadIdx.x / 32; row < p.rows; row += blockDim.x / 32) post_row<32>(p, row);
+    }
+    // The barriers extend thread 0's release and acquire to the whole block.
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        channel.post(sequence);
+        channel.wait(ANSWERED, sequence);
+    }
+    __syncthreads();
+    const bool failed = channel.state->failed;
+    const uint4 *answer = (const uint4 *)channel.flag(ANSWER);
+    for (u32 i = threadIdx.x; i < 1 + channel.experts / 2 + channel.fetches; i += blockDim.x)
+        ((uint4 *)channel.state)[1 + i] = failed ? make_uint4(0, 0, 0, 0) : answer[i];
+}
+
+struct FetchExperts {
+    Channel channel;
+    u32 bytes;
+    float pace_ns_per_byte;
+};
+
+KERNEL(1024, 1) fetch_experts(PARAMS(FetchExperts) p) {
+    await_previous_kernel();
+    const u64 start = nanoseconds();
+    const u32 count = p.channel.state->fetches;
+    const Fetch *fetches = (const Fetch *)(p.channel.state->table() + p.channel.experts);
+    for (u32 i = 0; i < count; i++) grid_copy(fetches[i].to, fetches[i].from, p.bytes / 16);
+    if (blockIdx.x == 0 && threadIdx.x == 0) {
+        const u64 paced = u64(p.pace_ns_per_byte * p.bytes * count);
+        while (paced && nanoseconds() - start < paced) {}
+    }
+}
+
+struct Combine {
+    Channel channel;
+    Rows results;
+    Target out;
+    const u32 *choices;
+    const float *weights;
+    u32 rows, used;
+};
+
+KERNEL(32, 1) await_cpu(PARAMS(Combine) p) {
+    await_previous_kernel();
+    if (threadIdx.x == 0 && p.channel.state->on_cpu) p.channel.wait(DONE, p.channel.state->sequence);
+}
+
+DEVICE void add_scaled(float4 &sum, float weight, float4 x) {
+    sum = make_float4(fmaf(weight, x.x, sum.x), fmaf(weight, x.y, sum.y), fmaf(weight, x.z, sum.z), fmaf(weight, x.w, sum.w));
+}
+
+KERNEL(1024, 1) combine(PARAMS(Combine) p) {
+    __shared__ float weights[32];
+    __shared__ bool here[32];
+    await_previous_kernel();
+    const u32 row = blockIdx.x, quads = p.results.width / 4;
+    const DeviceState *state = p.channel.state;
+    const bool from_cpu = state && state->on_cpu;
+    if (threadIdx.x < p.used) {
+        const u32 pair = row * p.used + threadIdx.x;
+        weights[threadIdx.x] = p.weights[pair];
+        here[threadIdx.x] = !state || state->table()[p.choices[pair]];
+    }
+    if (from_cpu && p.rows == 1 && threadIdx.x == blockDim.x - 1) p.channel.wait(DONE, state->sequence);
+    __syncthreads();
+    const float4 zero = make_float4(0.f, 0.f, 0.f, 0.f);
+    for (u32 i = threadIdx.x; i < quads; i += blockDim.x) {
+        float4 *out = (float4 *)p.out.rows[row] + i, sum = zero, before = p.out.accumulate ? *out : zero;
+        const float4 cpu = from_cpu ? ((const float4 *)(p.channel.buffer + p.channel.sums))[row * quads + i] : zero;
+#pragma unroll 8
+        for (u32 rank = 0; rank < p.used; rank++)
+            add_scaled(sum, weights[rank], here[rank] ? ((const float4 *)p.results[row * p.used + rank])[i] : zero);
+        add_scaled(sum, 1.f, cpu);
+        add_scaled(before, p.out.scale, sum);
+        *out = before;
+    }
+}

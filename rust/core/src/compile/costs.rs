@@ -1,0 +1,69 @@
+//! What each layer holds and reads, for the planner's cost model.
+
+use serde::Serialize;
+
+use super::layout::survey;
+use super::lowering::{Action, Addresses, NOWHERE};
+use crate::Result;
+use crate::kernels::{Context, Gpu};
+use crate::model::ops::Op;
+use crate::model::placement::Settings;
+use crate::model::program::Program;
+
+/// See `orlop/runtime/dry_run.py`.
+#[derive(Debug, Default, Serialize)]
+pub struct LayerCost {
+    dense_bytes: usize,
+    dense_parameters: usize,
+    experts: usize,
+    experts_used: usize,
+    expert_bytes: usize,
+    expert_parameters: usize,
+    kv_bytes: usize,
+    kv_read_bytes: usize,
+    attention_flops: usize,
+    window: usize,
+    state_bytes: usize,
+    launches: usize,
+}
+
+/// One entry per layer, and a last one for the output layer.
+pub fn layer_costs(program: &Program, settings: &Settings) -> Result<Vec<LayerCost>> {
+    program.layers.iter().chain([&program.head]).map(|ops| cost(program, settings, ops)).collect()
+}
+
+fn cost(program: &Program, settings: &Settings, ops: &[Op]) -> Result<LayerCost> {
+    let nowhere = Addresses::default();
+    let (usage, step) = survey(program, settings, &nowhere, ops)?;
+    let mut cost = LayerCost { attention_flops: usage.attention_flops, ..LayerCost::default() };
+    let mut routed = Vec::new();
+    if let Some(experts) = &usage.experts {
+        (cost.experts, cost.experts_used) = (experts.experts, experts.used);
+        routed.extend(experts.block.weights());
+    }
+    for id in usage.weights {
+        let weight = &program.weights[id];
+        if routed.contains(&id) {
+            cost.expert_bytes += weight.loaded_bytes();
+            cost.expert_parameters += weight.parameters();
+        } else {
+            cost.dense_bytes += weight.experts * weight.loaded_bytes();
+            cost.dense_parameters += weight.experts * weight.parameters();
+        }
+    }
+    for cache in usage.owned_caches.iter().map(|&id| &program.caches[id]) {
+        cost.kv_bytes += cache.max_pages(settings) * cache.page_bytes(settings);
+    }
+    for cache in usage.read_caches.iter().map(|&id| &program.caches[id]) {
+        cost.kv_read_bytes += cache.token_bytes(settings);
+    }
+    cost.window = usage.max_seen;
+    cost.state_bytes = usage.states.iter().map(|&id| program.states[id] * 4).sum();
+    let context = Context { scratch: NOWHERE, exact: settings.exact };
+    for action in &step.actions {
+        if let Action::Run(kernel) = action {
+            cost.launches += kernel.cuda(context, &Gpu::typical(86)).len();
+        }
+    }
+    Ok(cost)
+}

@@ -1,0 +1,383 @@
+//! Where everything of one stage lies. The loader allocates by it, and the planner reads its sizes.
+
+mod elastic;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::lowering::{Addresses, ExpertUsage, Lowering, NOWHERE, OpUsage, Reads, Supply, Usage};
+use super::step::HEAD_ROWS;
+use crate::Result;
+use crate::base::sys::PAGE_BYTES;
+use crate::base::{ALIGNMENT, ensure, failure};
+use crate::batch::{Batch, Kind};
+use crate::kernels::DeviceBatch;
+use crate::memory::pages::PageKind;
+use crate::model::lookup::TableRows;
+use crate::model::ops::Op;
+use crate::model::placement::{MAX_CHUNK, MAX_CONTEXT, MAX_SEQUENCES, Settings, StageSpec};
+use crate::model::program::{Program, WeightId};
+use crate::offload::blocks::{
+    Blocks, CacheLayer, ExpertLayer, OVERREAD_BYTES, Source, WeightBlock,
+};
+use crate::offload::channel::Channel;
+use crate::offload::experts::REMEMBERED_ROWS;
+use crate::offload::store::PageTable;
+
+/// Bounds the channel, and the time that a device waits for the CPU.
+const MAX_ROWS_ON_DEMAND: usize = 256;
+
+/// See `orlop/runtime/dry_run.py`.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Sizes {
+    pub fixed_bytes: usize,
+    pub weights_bytes: usize,
+    pub slab_bytes: usize,
+    pub kv_slabs: usize,
+    pub prompt_slabs: usize,
+    pub min_slabs: usize,
+    pub all_experts_slabs: usize,
+    pub arena_bytes: usize,
+    pub staging_bytes: usize,
+    pub all_kv_slabs: usize,
+    pub least_kv_slabs: usize,
+    pub host_kv_bytes: usize,
+    pub host_weights_bytes: usize,
+    pub ring_slabs: usize,
+}
+
+/// Offsets into the pinned memory that steps pass their inputs and outputs through.
+#[derive(Clone, Copy, Default)]
+pub struct Staging {
+    pub batch: u64,
+    pub residual: u64,
+    pub logits: u64,
+    pub page_table: u64,
+    pub expert_tables: u64,
+    /// For each cached layer, the last choices of a streamed step.
+    pub choices: u64,
+    pub choices_stride: u64,
+}
+
+/// Hands out offsets.
+#[derive(Default)]
+struct Counter(usize);
+
+impl Counter {
+    fn take(&mut self, bytes: usize) -> u64 {
+        let offset = self.0;
+        self.0 += bytes.next_multiple_of(ALIGNMENT);
+        offset as u64
+    }
+}
+
+pub struct Layout {
+    pub program: Arc<Program>,
+    pub settings: Settings,
+    pub spec: StageSpec,
+    /// Weights in the pool, with their offsets.
+    pub resident: Vec<(WeightId, u64)>,
+    /// Weights that a drafter reads where its model has them.
+    pub borrowed: Vec<WeightId>,
+    pub blocks: Arc<Blocks>,
+    /// The most that a row of any CPU task takes in the channel.
+    task_floats: usize,
+    pub states: Vec<(usize, u64)>,
+    /// What the host looks up for each token, with its offset in the staging memory.
+    pub lookups: Vec<(TableRows, u64)>,
+    pub page_table: u64,
+    /// For each cached layer, the address of each expert in a streamed step.
+    pub expert_tables: u64,
+    /// The words in which an emulated link keeps each stream's time.
+    pub clock: u64,
+    /// Its `state` is an offset into the pool, and its `buffer` one into the staging memory.
+    pub channel: Channel,
+    /// The end of the decode steps' working memory.
+    pub decode_top: u64,
+    pub staging: Staging,
+    /// Larger steps stream their experts.
+    pub rows_on_demand: usize,
+    /// Whether the prompt slabs have room for streaming.
+    pub can_stream: bool,
+    pub sizes: Sizes,
+}
+
+/// What `ops` need for one token, found by lowering them.
+pub fn survey<'a>(
+    program: &'a Program,
+    settings: &'a Settings,
+    addresses: &'a Addresses,
+    ops: &[Op],
+) -> Result<(Usage, Lowering<'a>)> {
+    let batch = Batch::largest(Kind::Decode, 1, 1, settings.context);
+    let mut step = Lowering::new(program, settings, addresses, &batch, NOWHERE);
+    let mut usage = step.layer(ops, Supply::Resident)?;
+    usage.weights.sort_unstable();
+    usage.weights.dedup();
+    Ok((usage, step))
+}
+
+impl Layout {
+    pub fn new(program: Arc<Program>, settings: Settings, spec: StageSpec) -> Result<Self> {
+        let Settings { context, chunk, sequences, .. } = settings;
+        ensure!(
+            (1..=MAX_CONTEXT).contains(&context)
+                && (1..=MAX_CHUNK).contains(&chunk)
+                && (1..=MAX_SEQUENCES).contains(&sequences),
+            Usage,
+            "the context, chunk or number of sequences is out of range"
+        );
+        let layers = spec.layers();
+        ensure!(
+            layers.start <= layers.end && layers.end <= program.layers.len(),
+            Usage,
+            "no layers {layers:?}"
+        );
+        let mut layout = Self {
+            program,
+            settings,
+            spec,
+            resident: Vec::new(),
+            borrowed: Vec::new(),
+            blocks: Arc::default(),
+            task_floats: 0,
+            states: Vec::new(),
+            lookups: Vec::new(),
+            page_table: 0,
+            expert_tables: 0,
+            clock: 0,
+            channel: Channel::default(),
+            decode_top: 0,
+            staging: Staging::default(),
+            rows_on_demand: 0,
+            can_stream: false,
+            sizes: Sizes::default(),
+        };
+        let mut pool = Counter::default();
+        layout.place_layers(&mut pool)?;
+        layout.place_tables(&mut pool);
+        let decode = layout.largest_batch(Kind::Decode, layout.settings.max_decode_rows());
+        pool.take(layout.dry_run(&decode, false)?.frame_bytes);
+        layout.decode_top = pool.take(0);
+        layout.sizes.fixed_bytes = pool.0;
+        layout.size_slabs()?;
+        Ok(layout)
+    }
+
+    pub fn has_head(&self) -> bool {
+        self.spec.layers().end == self.program.layers.len() && !self.spec.hands_off
+    }
+
+    /// Whether a step leaves its residual in the staging memory.
+    pub fn stages_residual(&self) -> bool {
+        !self.has_head() || self.settings.keeps_residuals
+    }
+
+    pub fn cpu_takes_tasks(&self) -> bool {
+        let on_host = self.sizes.host_kv_bytes + self.sizes.host_weights_bytes > 0;
+        on_host && self.settings.cpu_takes_misses()
+    }
+
+    fn place_layers(&mut self, pool: &mut Counter) -> Result<()> {
+        let (program, nowhere) = (self.program.clone(), Addresses::default());
+        let layers = self.spec.layers().map(|index| (index, &program.layers[index]));
+        let head = self.has_head().then_some((program.layers.len(), &program.head));
+        let (mut weights, mut ops_before) = (BTreeSet::new(), 0);
+        for (index, ops) in layers.chain(head) {
+            let (usage, _) = survey(&program, &self.settings, &nowhere, ops)?;
+            for &id in &usage.owned_caches {
+                self.add_cache(id, index);
+            }
+            for (op, number) in usage.ops.iter().zip(ops_before..) {
+                weights.extend(self.place_op(index, &usage, op, number)?);
+            }
+            ops_before += usage.ops.len();
+            for rows in usage.lookups {
+                ensure!(index < program.layers.len(), Usage, "the output layer has a lookup");
+                if self.lookups.iter().all(|(known, _)| *known != rows) {
+                    self.lookups.push((rows, 0));
+                }
+            }
+            for id in usage.states {
+                self.states.push((id, pool.take(self.settings.sequences * program.states[id] * 4)));
+            }
+        }
+        for id in weights {
+            let weight = &program.weights[id];
+            if self.spec.borrowed_weights.contains(&weight.name) {
+                self.borrowed.push(id);
+            } else {
+                let bytes = weight.experts * expert_stride(weight.loaded_bytes());
+                self.resident.push((id, pool.take(bytes + OVERREAD_BYTES)));
+                self.sizes.weights_bytes += bytes;
+            }
+        }
+        Ok(())
+    }
+
+    fn blocks_mut(&mut self) -> &mut Blocks {
+        Arc::get_mut(&mut self.blocks).expect("blocks are shared only once they are laid out")
+    }
+
+    fn names(&self, layers: &[usize], index: usize) -> bool {
+        layers.contains(&index) && index < self.program.layers.len() && !self.spec.on_cpu()
+    }
+
+    /// Its quota and host slots are left for when the slabs have a size.
+    fn add_cache(&mut self, id: usize, layer: usize) {
+        let shape = &self.program.caches[id];
+        let (page_bytes, leaves) =
+            (shape.page_bytes(&self.settings), self.names(&self.spec.host_kv_layers, layer));
+        let kind = PageKind { page_bytes, window: shape.window, quota: 0, leaves };
+        self.blocks_mut().caches.push(CacheLayer {
+            id,
+            layer,
+            kind,
+            host_offset: 0,
+            host_slots: 0,
+            readers: 0,
+            sparse: true,
+            cpu_can_help: false,
+        });
+    }
+
+    /// Notes what an operation of layer `index` may fetch, and returns the weights that stay.
+    fn place_op(
+        &mut self,
+        index: usize,
+        layer: &Usage,
+        op: &OpUsage,
+        number: usize,
+    ) -> Result<Vec<WeightId>> {
+        let mut staying = op.weights.clone();
+        self.task_floats = self.task_floats.max(op.task_floats);
+        match op.reads {
+            Reads::Matrices if self.names(&self.spec.host_layers, index) => {
+                let (block, blocks) = (self.weight_block(op), self.blocks_mut());
+                blocks.sources.push((number, Source::Weights(blocks.weights.len())));
+                blocks.weights.push(block);
+                staying.clear();
+            }
+            Reads::Experts if self.names(&self.spec.cached_layers, index) => {
+                let (layer, blocks) = (self.expert_layer(index, layer)?, self.blocks_mut());
+                blocks.sources.push((number, Source::Experts(blocks.experts.len())));
+                staying.retain(|&id| layer.parts.iter().all(|&(part, _)| part != id));
+                blocks.experts.push(layer);
+            }
+            Reads::Pages { cache: id, sparse } => {
+                let Blocks { caches, sources, .. } = self.blocks_mut();
+                let column = caches.iter().position(|cache| cache.id == id).ok_or_else(|| {
+                    failure!(Usage, "layer {index} is on another device than the KV that it shares")
+                })?;
+                let cache = &mut caches[column];
+                let first = cache.readers == 0;
+                sources.extend(first.then_some((number, Source::Cache(column))));
+                // The link brings shared pages once, where the CPU would read them for each layer.
+                cache.cpu_can_help = first && op.task_floats > 0;
+                cache.sparse &= sparse;
+                cache.readers += 1;
+            }
+            _ => {}
+        }
+        Ok(staying)
+    }
+
+    fn weight_block(&mut self, op: &OpUsage) -> WeightBlock {
+        let (mut block, mut parts) = (Counter::default(), Vec::new());
+        for &id in BTreeSet::from_iter(&op.weights) {
+            let weight = &self.program.weights[id];
+            let stride = expert_stride(weight.loaded_bytes());
+            parts.push((id, (block.take(weight.experts * stride + OVERREAD_BYTES), stride as u64)));
+        }
+        let (bytes, arena_offset) = (block.0, self.sizes.arena_bytes);
+        self.sizes.host_weights_bytes += bytes;
+        // Blocks are pinned one by one, so each has pages of its own.
+        self.sizes.arena_bytes += bytes.next_multiple_of(PAGE_BYTES);
+        WeightBlock { parts, bytes, arena_offset, cpu_can_help: op.task_floats > 0 }
+    }
+
+    fn expert_layer(&mut self, index: usize, usage: &Usage) -> Result<ExpertLayer> {
+        let mut block = Counter::default();
+        let ids = usage.experts.iter().flat_map(|experts| experts.block.weights());
+        let parts: Vec<_> = ids
+            .map(|id| (id, block.take(self.program.weights[id].loaded_bytes()) as usize))
+            .collect();
+        let mut addresses = Addresses::default();
+        addresses.weights.extend(parts.iter().map(|&(id, offset)| (id, (offset as u64, 0))));
+        let (usage, _) =
+            survey(&self.program, &self.settings, &addresses, &self.program.layers[index])?;
+        let ExpertUsage { experts, used, kernel, .. } =
+            usage.experts.expect("the layer has experts");
+        let (block_bytes, arena_offset) = (block.0, self.sizes.arena_bytes);
+        let layer = ExpertLayer { index, experts, used, kernel, parts, block_bytes, arena_offset };
+        self.sizes.arena_bytes += layer.arena_bytes();
+        Ok(layer)
+    }
+
+    fn place_tables(&mut self, pool: &mut Counter) {
+        let Settings { context, chunk, sequences, .. } = self.settings;
+        let blocks = self.blocks.clone();
+        let most =
+            |count: fn(&ExpertLayer) -> usize| blocks.experts.iter().map(count).max().unwrap_or(0);
+        let (layers, experts, used) =
+            (blocks.experts.len(), blocks.max_experts(), most(|layer| layer.used));
+        let width = most(|layer| layer.kernel.up.columns.max(layer.kernel.down.rows));
+        // Alone, the link gains from asking only while many experts go unused. With the CPU's help
+        // it gains until the CPU has a good many tokens for each.
+        let picks_per_expert = if self.settings.cpu_takes_misses() { 16 } else { 2 };
+        let rows = (picks_per_expert * experts / used.max(1)).min(MAX_ROWS_ON_DEMAND);
+        self.rows_on_demand = rows.max(self.settings.max_decode_rows()).min(chunk);
+        self.channel = Channel::new(experts, used, self.rows_on_demand, width);
+        self.channel.cpu_share = self.settings.cpu_takes_misses().into();
+        self.channel.state = pool.take(self.channel.state_bytes());
+        self.clock = pool.take(16);
+        self.expert_tables = pool.take(layers * experts * 8);
+        let table_bytes = 8 * PageTable::entries(self.blocks.caches.len(), sequences, context);
+        self.page_table = pool.take(table_bytes);
+
+        let mut staging = Counter::default();
+        let task_rows = usize::from(!self.spec.on_cpu()) * self.settings.max_verify_rows();
+        let choices_stride = (REMEMBERED_ROWS.min(chunk) * used * 4) as u64;
+        self.staging = Staging {
+            batch: staging.take(DeviceBatch::bytes(chunk)),
+            residual: staging.take(chunk * self.program.width() * 4),
+            logits: staging
+                .take(self.has_head() as usize * HEAD_ROWS * self.program.vocabulary() * 4),
+            page_table: staging.take(table_bytes),
+            expert_tables: staging.take(layers * experts * 8),
+            choices: staging.take(layers * choices_stride as usize),
+            choices_stride,
+        };
+        for (rows, offset) in &mut self.lookups {
+            *offset = staging.take(chunk * rows.width() * 4);
+        }
+        self.channel.buffer =
+            staging.take(self.channel.tasks as usize + task_rows * self.task_floats * 4);
+        self.sizes.staging_bytes = staging.0.next_multiple_of(PAGE_BYTES);
+    }
+
+    /// The addresses for a pool at `base`.
+    pub fn addresses(&self, base: u64) -> Addresses {
+        let resident = self.resident.iter().map(|&(id, offset)| {
+            (id, (base + offset, expert_stride(self.program.weights[id].loaded_bytes()) as u64))
+        });
+        let parts = self.blocks.experts.iter().flat_map(|layer| &layer.parts);
+        let columns = self.blocks.caches.iter().zip(0..);
+        Addresses {
+            weights: resident.chain(parts.map(|&(id, offset)| (id, (offset as u64, 0)))).collect(),
+            caches: columns
+                .map(|(cache, column)| (cache.id, base + self.page_table + column * 8))
+                .collect(),
+            sequence_stride: PageTable::entries(self.blocks.caches.len(), 1, self.settings.context),
+            page_stride: self.blocks.caches.len(),
+            states: self.states.iter().map(|&(id, offset)| (id, base + offset)).collect(),
+        }
+    }
+}
+
+/// Each resident expert's matrix starts on a 16-byte boundary.
+pub fn expert_stride(bytes: usize) -> usize {
+    bytes.next_multiple_of(16)
+}

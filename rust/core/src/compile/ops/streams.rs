@@ -1,0 +1,86 @@
+use crate::Result;
+use crate::base::ensure;
+use crate::compile::lowering::Lowering;
+use crate::kernels::{Input, Rows, streams};
+use crate::model::ops::{GateStreams, Operand, ReadStreams, View, WriteStreams};
+
+/// The number of streams, given views of all of them and a view as wide as one.
+fn count(all: &[View], one: View) -> Result<usize> {
+    let width = all[0].width;
+    ensure!(
+        width.checked_rem(one.width) == Some(0)
+            && all.iter().all(|view| view.width == width)
+            && all.iter().chain([&one]).all(|view| view.start % 4 == 0 && view.width % 4 == 0),
+        File,
+        "the tensors of the residual streams disagree in width"; "download the file again"
+    );
+    Ok(width / one.width)
+}
+
+/// An input whose norm, if it has one, has weights for every stream.
+fn weighted(step: &mut Lowering, x: Operand) -> Result<Input> {
+    ensure!(
+        x.norm.is_none_or(|norm| norm.weight.is_some()),
+        Usage,
+        "a stream's norm needs weights"
+    );
+    step.input(x)
+}
+
+impl ReadStreams {
+    pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        let count = count(&[self.normed, self.gates], self.out)?;
+        let (weights, shares) = self.shares.unzip();
+        ensure!(shares.is_none_or(|view| view.width == count), Usage, "a stream has one share");
+        let kernel = streams::ReadStreams {
+            normed: step.rows(self.normed)?,
+            gates: step.rows(self.gates)?,
+            out: step.rows(self.out)?,
+            share_weights: step.floats(weights, count * self.normed.width)?,
+            shares: shares.map_or(Ok(Rows::default()), |view| step.rows(view))?,
+            rows: step.batch.rows as u32,
+            count: count as u32,
+        };
+        step.push(kernel);
+        Ok(())
+    }
+}
+
+impl WriteStreams {
+    pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        let count = count(&[self.streams.view, self.normed], self.input)?;
+        ensure!(self.shares.width == count, Usage, "a stream has one share");
+        let kernel = streams::WriteStreams {
+            streams: weighted(step, self.streams)?,
+            input: step.rows(self.input)?,
+            shares: step.rows(self.shares)?,
+            normed: step.rows(self.normed)?,
+            scale: self.scale,
+            rows: step.batch.rows as u32,
+        };
+        step.push(kernel);
+        Ok(())
+    }
+}
+
+impl GateStreams {
+    pub fn lower(&self, step: &mut Lowering) -> Result<()> {
+        let operands = [self.streams, self.keys, self.added];
+        let count = count(&operands.map(|x| x.view), self.value)?;
+        ensure!(
+            operands.iter().all(|x| x.norm.is_some()),
+            Usage,
+            "gating streams takes three norms"
+        );
+        let kernel = streams::GateStreams {
+            streams: weighted(step, self.streams)?,
+            keys: weighted(step, self.keys)?,
+            value: step.rows(self.value)?,
+            added: weighted(step, self.added)?,
+            rows: step.batch.rows as u32,
+            count: count as u32,
+        };
+        step.push(kernel);
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! Fills a stage's memory: resident weights into the pool, and the others into the arena.
+
+use orlop_cpu::Pool;
+
+use crate::Result;
+use crate::base::sys::{HostMemory, PAGE_BYTES};
+use crate::base::{Addr, ensure};
+use crate::compile::layout::{Layout, expert_stride};
+use crate::device::{Device, Stream};
+use crate::model::program::WeightId;
+use crate::model::weights::{Read, Weights};
+use crate::offload::blocks::PlacedWeight;
+use crate::offload::store::{Arena, PinBudget, Pinner};
+
+/// Resident weights pass through a pinned buffer of this size.
+const BOUNCE_BYTES: usize = 64 << 20;
+
+/// One thread's share of a read.
+const READ_BYTES: usize = 2 << 20;
+
+/// Is told (done, total) bytes, and returns false to stop.
+pub type Progress<'a> = &'a mut dyn FnMut(usize, usize) -> bool;
+
+pub struct Loader<'a> {
+    pub weights: &'a Weights,
+    pub threads: Pool,
+    pub progress: Progress<'a>,
+    pub loaded_bytes: usize,
+    pub total_bytes: usize,
+    pub pin_budget: PinBudget,
+    /// What a drafter reads where its model has it.
+    pub borrowed: Vec<PlacedWeight>,
+}
+
+/// The reads that put a whole weight at `to`, in rising order.
+fn reads_of(layout: &Layout, id: WeightId, to: Addr) -> impl Iterator<Item = Read> {
+    let weight = &layout.program.weights[id];
+    let bytes = weight.loaded_bytes();
+    (0..weight.experts).flat_map(move |expert| {
+        (0..bytes).step_by(READ_BYTES).map(move |start| Read {
+            weight: id,
+            expert,
+            bytes: start..bytes.min(start + READ_BYTES),
+            to: to + (expert * expert_stride(bytes) + start) as u64,
+        })
+    })
+}
+
+impl Loader<'_> {
+    /// # Safety
+    /// As for [`Weights::read`].
+    unsafe fn read(&mut self, layout: &Layout, reads: &[Read]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.weights.read(reads, &mut self.threads, layout.settings.drop_file_cache)? };
+        self.loaded_bytes += reads.iter().map(|read| read.bytes.len()).sum::<usize>();
+        self.report(self.loaded_bytes)
+    }
+
+    pub fn report(&mut self, done_bytes: usize) -> Result<()> {
+        ensure!((self.progress)(done_bytes, self.total_bytes), Cancelled, "loading was stopped");
+        Ok(())
+    }
+
+    pub fn fill_pool(&mut self, layout: &Layout, device: &mut dyn Device) -> Result<()> {
+        // Until they are batched, reads go to offsets in the pool. They come in rising order.
+        let resident = layout.resident.iter();
+        let mut reads: Vec<_> =
+            resident.flat_map(|&(id, offset)| reads_of(layout, id, offset)).collect();
+        if layout.spec.on_cpu() {
+            reads.iter_mut().for_each(|read| read.to += device.pool());
+            // SAFETY: the pool is host memory, in which the layout gives each weight its own bytes.
+            let read = |some| unsafe { self.read(layout, some) };
+            return reads.chunks(BOUNCE_BYTES / READ_BYTES).try_for_each(read);
+        }
+        let bounce = HostMemory::new(BOUNCE_BYTES.min(layout.sizes.fixed_bytes))?;
+        device.pin(bounce.addr(), bounce.bytes());
+        let outcome = self.upload(layout, &mut reads, &bounce, device);
+        device.unpin(bounce.addr());
+        outcome
+    }
+
+    fn upload(
+        &mut self,
+        layout: &Layout,
+        mut reads: &mut [Read],
+        bounce: &HostMemory,
+        device: &mut dyn Device,
+    ) -> Result<()> {
+        while let Some(start) = reads.first().map(|read| read.to) {
+            let end = |read: &Read| (read.to - start) as usize + read.bytes.len();
+            let batch;
+            (batch, reads) =
+                reads.split_at_mut(reads.partition_point(|read| end(read) <= bounce.bytes()));
+            let bytes = batch.last().map_or(0, end);
+            batch.iter_mut().for_each(|read| read.to = read.to - start + bounce.addr());
+            // SAFETY: the reads lie side by side in the bounce buffer, whose last copy has finished.
+            unsafe { self.read(layout, batch)? };
+            device.upload(Stream::Compute, device.pool() + start, bounce.addr(), bytes)?;
+            device.finish(Stream::Compute)?;
+        }
+        Ok(())
+    }
+
+    /// Reading touches the arena from many threads, after which pinning it is quick. Every token
+    /// reads the dense weights, so they have the first claim on what can be pinned.
+    pub fn fill_arena(
+        &mut self,
+        layout: &Layout,
+        arena: &mut Arena,
+        pinner: &mut Pinner,
+        device: &mut dyn Device,
+    ) -> Result<()> {
+        for block in &layout.blocks.weights {
+            let host = arena.memory.addr() + block.arena_offset as u64;
+            let reads =
+                block.at(host).into_iter().flat_map(|(id, (to, _))| reads_of(layout, id, to));
+            // SAFETY: the layout gives each part of each block its own bytes of the arena.
+            unsafe { self.read(layout, &reads.collect::<Vec<_>>())? };
+            arena.weights.push(pinner.pin(device, host, block.bytes.next_multiple_of(PAGE_BYTES)));
+        }
+        for layer in &layout.blocks.experts {
+            let (host, mut reads) = (arena.memory.addr() + layer.arena_offset as u64, Vec::new());
+            // Neighbours in the list run at the same time, so they should not share a huge page.
+            for &(weight, offset) in &layer.parts {
+                reads.extend((0..layer.experts).map(|expert| Read {
+                    weight,
+                    expert,
+                    bytes: 0..layout.program.weights[weight].loaded_bytes(),
+                    to: host + (expert * layer.block_bytes + offset) as u64,
+                }));
+            }
+            // SAFETY: as above.
+            unsafe { self.read(layout, &reads)? };
+            arena.experts.push(pinner.pin(device, host, layer.arena_bytes()));
+        }
+        Ok(())
+    }
+}

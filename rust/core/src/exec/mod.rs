@@ -1,0 +1,12 @@
+//! Loads stages, and runs batches through them.
+
+pub mod copy;
+mod graphs;
+mod load;
+pub mod pipeline;
+pub mod sampler;
+pub mod stage;
+mod step;
+mod verify;
+
+pub use load::Progress;

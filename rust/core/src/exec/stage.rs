@@ -1,0 +1,281 @@
+//! Consecutive layers on one device: their memory, and how it is set up.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::graphs::Graphs;
+use super::load::Loader;
+use super::verify::Verification;
+use crate::base::sys::HostMemory;
+use crate::base::{Addr, ErrorKind, HostAddr, Memory, ensure, lock, slice};
+use crate::compile::layout::Layout;
+use crate::compile::lowering::Addresses;
+use crate::compile::step::{StepCompiler, kernels_needed};
+use crate::device::driver::Card;
+use crate::device::{Cpu, Cuda, Device, Module, SharedPool, Stream, Virtual};
+use crate::kernels::Rows;
+use crate::memory::expert_cache::ExpertCache;
+use crate::memory::pages::Pages;
+use crate::memory::slabs::Slabs;
+use crate::memory::weight_cache::WeightCache;
+use crate::model::placement::{DeviceSpec, MAX_DECODE_ROWS};
+use crate::model::program::WeightId;
+use crate::offload::experts::{self, MissHandler};
+use crate::offload::prefetch::Accesses;
+use crate::offload::split::{Balance, cpu_passes};
+use crate::offload::store::{Arena, HostKvPool, PageTable, Pinner, Store};
+use crate::offload::worker::Worker;
+use crate::{Error, Result};
+
+/// The most tokens whose misses the CPU takes unaided, when the link cannot read the arena.
+const UNPINNED_ROWS_ON_DEMAND: usize = 32;
+
+/// Fields drop in order: first what still works on the memory, then the memory.
+pub struct Stage {
+    pub(super) worker: Worker,
+    pub(super) device: Box<dyn Device>,
+    pub(super) store: Arc<Mutex<Store>>,
+    _staging: HostMemory,
+    pub(super) staging: HostAddr,
+    pub(super) threads: SharedPool,
+    pub layout: Layout,
+    addresses: Addresses,
+    pub pool_bytes: usize,
+    pub(super) graphs: Graphs,
+    /// For decode steps, and then for verify steps by their rows.
+    pub(super) balances: Vec<Balance>,
+    pub verification: Verification,
+    /// Steps of more tokens stream their experts.
+    pub(super) rows_on_demand: usize,
+    /// Whether each kernel is launched and timed by itself.
+    pub(super) profiling: bool,
+    pub(super) outputs: Outputs,
+}
+
+/// What the last step left on the host.
+#[derive(Default)]
+pub(super) struct Outputs {
+    /// Logits that had to leave the staging memory, and the rows that are still there.
+    pub collected: Vec<f32>,
+    pub staged_logits: usize,
+    pub residual_rows: usize,
+}
+
+fn open_device(
+    layout: &Layout,
+    bytes: usize,
+    cubins: Vec<Vec<u8>>,
+    threads: &SharedPool,
+) -> Result<Box<dyn Device>> {
+    let pace = layout.spec.device.pace_ns_per_byte();
+    Ok(match layout.spec.device {
+        DeviceSpec::Cpu => Box::new(Cpu::new(bytes, threads.clone())?),
+        DeviceSpec::Virtual { delay_seed, .. } => {
+            Box::new(Virtual::new(bytes, layout.settings.thread_pool(), pace, delay_seed)?)
+        }
+        DeviceSpec::Cuda { ordinal, force_sm75, .. } => {
+            let card = Card::open(ordinal)?;
+            let gpu = card.gpu(force_sm75)?;
+            let units = kernels_needed(layout, &gpu)?;
+            ensure!(units.len() == cubins.len(), Usage, "the stage needs {} cubins", units.len());
+            let module =
+                |((unit, kernels), cubin)| Module { unit, kernels: Vec::from_iter(kernels), cubin };
+            let modules = units.into_iter().zip(cubins).map(module).collect();
+            let mut device = Cuda::new(card, gpu, bytes, modules)?;
+            device.clear(layout.clock, 16)?;
+            device.pace_uploads(pace, device.pool() + layout.clock);
+            Box::new(device)
+        }
+    })
+}
+
+/// An empty store, for a pool with `count` slabs.
+fn open_store(
+    layout: &Layout,
+    (pool, count): (Addr, usize),
+    staging: Addr,
+    (arena, host_kv, pinner): (Arena, HostKvPool, Pinner),
+) -> Store {
+    let (blocks, slab_bytes) = (layout.blocks.clone(), layout.sizes.slab_bytes);
+    let (base, limit) = (pool + layout.decode_top, layout.spec.cache_limit_slabs.unwrap_or(count));
+    let slabs = Slabs::new(base, slab_bytes, count, limit);
+    // Idle slabs go to the experts, if there are any.
+    let top = slabs.top() - blocks.idle_rings().bytes().next_multiple_of(slab_bytes) as u64;
+    let idle_slabs = if blocks.experts.is_empty() { limit.min(count) } else { 0 };
+    let idle = base.max(top.saturating_sub((idle_slabs * slab_bytes) as u64))..top;
+    let weight_bytes: Vec<_> = blocks.weights.iter().map(|block| block.bytes).collect();
+    let kinds: Vec<_> = blocks.caches.iter().map(|cache| cache.kind).collect();
+    let table = (pool + layout.page_table, staging + layout.staging.page_table);
+    Store {
+        slabs,
+        experts: ExpertCache::new(blocks.experts.iter().map(|l| (l.experts, l.block_bytes))),
+        weights: WeightCache::new(&weight_bytes, idle),
+        pages: Pages::new(&kinds, layout.settings.sequences),
+        table: PageTable::new(table.0, table.1, kinds.len(), &layout.settings),
+        blocks,
+        arena,
+        host_kv,
+        pinner,
+    }
+}
+
+fn pinning_refused(what: &str, pinned_bytes: usize) -> Error {
+    let cause = format!("the system refused to pin {what}");
+    let error = Error::out_of(Memory::Pinned, cause, "free some memory");
+    Error { pinned_bytes: Some(pinned_bytes), ..error }
+}
+
+/// Names the GPU in an error that is its own.
+pub(super) fn blame(device: DeviceSpec, mut error: Error) -> Error {
+    let own = error.kind == ErrorKind::Device || error.memory == Some(Memory::Vram);
+    if let (DeviceSpec::Cuda { ordinal, .. }, true) = (device, own) {
+        error.device = Some(ordinal);
+    }
+    error
+}
+
+impl Stage {
+    pub(super) fn load(
+        mut layout: Layout,
+        cubins: Vec<Vec<u8>>,
+        threads: &SharedPool,
+        loader: &mut Loader,
+    ) -> Result<Self> {
+        let (sizes, settings, spec) = (layout.sizes, layout.settings.clone(), layout.spec.clone());
+        let count = spec.slabs.unwrap_or(sizes.min_slabs);
+        ensure!(count >= sizes.min_slabs, Usage, "the stage needs {} slabs", sizes.min_slabs);
+        let pool_bytes = sizes.fixed_bytes + count * sizes.slab_bytes;
+
+        // These come before the device, which must be dropped first if loading fails.
+        let staging_memory = HostMemory::new(sizes.staging_bytes)?;
+        let memory = HostMemory::new(sizes.arena_bytes)?;
+        let mut arena = Arena { memory, experts: Vec::new(), weights: Vec::new() };
+        let host_kv = HostKvPool::new(layout.blocks.clone(), threads.clone())?;
+        let mut device = open_device(&layout, pool_bytes, cubins, threads)?;
+        let mapped = device.pin(staging_memory.addr(), staging_memory.bytes());
+        let mapped = mapped.ok_or_else(|| pinning_refused("the GPU's inputs and outputs", 0))?;
+        let staging = HostAddr::new(staging_memory.addr(), Some(mapped));
+        let mut pinner = Pinner { budget: loader.pin_budget.clone(), pinned_bytes: 0 };
+        loader.fill_pool(&layout, device.as_mut())?;
+        loader.fill_arena(&layout, &mut arena, &mut pinner, device.as_mut())?;
+
+        let rows_on_demand = match arena.experts.iter().all(|layer| layer.mapped.is_some()) {
+            true => layout.rows_on_demand,
+            false if settings.cpu_takes_misses() => {
+                layout.rows_on_demand.min(UNPINNED_ROWS_ON_DEMAND)
+            }
+            false => 0,
+        };
+        if rows_on_demand == 0 && !layout.stream_unplanned(count) {
+            let what = "the experts, and exact mode has no room to stream two layers of them";
+            return Err(pinning_refused(what, pinner.pinned_bytes));
+        }
+        let unstreamed = if arena.experts.is_empty() { usize::MAX } else { rows_on_demand };
+        let verification = Verification::new(&layout, count, unstreamed)?;
+
+        let mut addresses = layout.addresses(device.pool());
+        addresses.weights.extend(loader.borrowed.iter().copied());
+        let store =
+            open_store(&layout, (device.pool(), count), staging.host, (arena, host_kv, pinner));
+        let store = Arc::new(Mutex::new(store));
+        let misses = MissHandler::new(
+            spec.link_gbs,
+            settings.cpu_takes_misses().then_some(settings.cpu_gbs),
+        );
+        let balance = |rows| {
+            Balance::new(settings.cpu_gbs / cpu_passes(rows), spec.link_gbs, spec.pageable_link_gbs)
+        };
+        let channel = layout.channel.at(staging.host, 0);
+        let mut stage = Self {
+            // SAFETY: the stage drops its worker before its staging memory.
+            worker: unsafe { Worker::start(channel, store.clone(), threads.clone(), misses) },
+            device,
+            store,
+            _staging: staging_memory,
+            staging,
+            threads: threads.clone(),
+            layout,
+            addresses,
+            pool_bytes,
+            graphs: Graphs::default(),
+            balances: (0..=MAX_DECODE_ROWS).map(balance).collect(),
+            verification,
+            rows_on_demand,
+            profiling: false,
+            outputs: Outputs::default(),
+        };
+        stage.reset()?;
+        experts::admit(&mut lock(&stage.store), usize::MAX, stage.device.as_mut())?;
+        lock(&stage.store).finish_copies(stage.device.as_mut())?;
+        stage.record_graphs()?;
+        stage.device.finish(Stream::Compute)?;
+        Ok(stage)
+    }
+
+    /// Returns to a known state with an empty cache, at load and after a failed step.
+    pub(super) fn reset(&mut self) -> Result<()> {
+        self.worker.abandon();
+        self.device.finish(Stream::Compute).and(self.device.finish(Stream::Copy))?;
+        self.device.clear(self.layout.channel.state, self.layout.channel.state_bytes())?;
+        self.worker.reset();
+        self.store().reset();
+        (self.outputs, self.verification.open) = (Outputs::default(), None);
+        Ok(())
+    }
+
+    /// Not to be called during a step, when the worker has it.
+    pub fn store(&self) -> MutexGuard<'_, Store> {
+        lock(&self.store)
+    }
+
+    pub(super) fn compiler<'a>(&'a self, accesses: &'a Accesses) -> StepCompiler<'a> {
+        let (layout, addresses, pool) = (&self.layout, &self.addresses, self.device.pool());
+        StepCompiler { layout, addresses, pool, staging: self.staging, accesses: Some(accesses) }
+    }
+
+    /// The address of a weight that is always on the device, and the stride of its experts.
+    pub(super) fn place_of(&self, weight: WeightId) -> Option<(Addr, u64)> {
+        let resident = self.layout.resident.iter().any(|&(id, _)| id == weight);
+        self.addresses.weights.get(&weight).copied().filter(|_| resident)
+    }
+
+    /// The host address of a part of the staging memory.
+    pub(super) fn staged(&self, offset: u64) -> Addr {
+        self.staging.host + offset
+    }
+
+    /// Host rows that hold a step's input, and afterwards its output if the stage has no head.
+    pub(super) fn residual(&self) -> Rows {
+        Rows::packed(self.staged(self.layout.staging.residual), self.layout.program.width())
+    }
+
+    pub(super) fn staged_floats(&self, offset: u64, count: usize) -> &[f32] {
+        // SAFETY: the staging memory is written only in calls that borrow the stage mutably.
+        unsafe { slice(self.staged(offset), count) }
+    }
+
+    /// What the last layer left of each row of the last step, if the stage keeps that.
+    pub fn residuals(&self) -> &[f32] {
+        let count = self.outputs.residual_rows * self.layout.program.width();
+        self.staged_floats(self.layout.staging.residual, count)
+    }
+
+    /// The last step's logits, a row at a time.
+    pub fn logits(&self) -> impl Iterator<Item = &[f32]> {
+        let width = self.layout.program.vocabulary();
+        let staged =
+            self.staged_floats(self.layout.staging.logits, self.outputs.staged_logits * width);
+        self.outputs.collected.chunks(width).chain(staged.chunks(width))
+    }
+
+    /// Keeps only what a sequence of `length` tokens needs, and gives the rest to the cache.
+    pub fn trim(&self, sequence: usize, length: usize) {
+        let store = &mut *self.store();
+        store.pages.trim(sequence, length, &mut store.slabs);
+        if !store.pages.any_on_host() {
+            store
+                .slabs
+                .keep_lent(store.blocks.idle_rings().bytes() + self.verification.kept_bytes());
+        }
+        store.end_loan();
+    }
+}

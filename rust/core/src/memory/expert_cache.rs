@@ -1,0 +1,299 @@
+//! The expert cache: which expert is in which slot, and which is worth least.
+//!
+//! An expert's worth is its decayed use count. LRU would fall to zero hits as soon as the cache is
+//! smaller than one token's experts.
+
+use std::ops::Range;
+
+use crate::base::Addr;
+
+/// What is left of a use after one token. The quick count follows the topic; the slow one learns
+/// which experts are popular throughout, which the quick one is too noisy to tell.
+const QUICK_DECAY: f32 = 0.93;
+const SLOW_DECAY: f32 = 0.998;
+const SLOW_WEIGHT: f32 = 0.15;
+
+/// An expert whose layer runs next is worth this share more than one whose layer has just run,
+/// which cannot be missed for a whole token.
+const NEXT_LAYER_BONUS: f32 = 0.25;
+
+/// A copy in the background must be worth this much more than what it replaces.
+const ADMISSION_MARGIN: f32 = 1.3;
+
+/// An expert, numbered across all cached layers.
+pub type Key = usize;
+
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    layer: u32,
+    quick: f32,
+    slow: f32,
+    /// Its slot, once it can be read there.
+    home: Addr,
+    /// A copy to its slot is in flight.
+    arriving: bool,
+    /// The last request that chose it.
+    request: u64,
+}
+
+impl Entry {
+    fn worth(&self) -> f32 {
+        self.quick + SLOW_WEIGHT * self.slow
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    addr: Addr,
+    holder: Option<Key>,
+}
+
+/// The layers whose experts have one size share their slots.
+struct Class {
+    slot_bytes: usize,
+    experts: usize,
+    slots: Vec<Slot>,
+}
+
+struct Layer {
+    keys: Range<Key>,
+    class: usize,
+}
+
+#[derive(Default)]
+pub struct ExpertCache {
+    layers: Vec<Layer>,
+    classes: Vec<Class>,
+    entries: Vec<Entry>,
+    arriving: Vec<(Key, Addr)>,
+    request: u64,
+}
+
+impl ExpertCache {
+    /// An empty cache with no slots, for layers given as (experts, bytes of each).
+    pub fn new(layers: impl IntoIterator<Item = (usize, usize)>) -> Self {
+        let mut cache = Self { request: 1, ..Self::default() };
+        for (experts, slot_bytes) in layers {
+            let class = cache.classes.iter().position(|class| class.slot_bytes == slot_bytes);
+            let class = class.unwrap_or_else(|| {
+                cache.classes.push(Class { slot_bytes, experts: 0, slots: Vec::new() });
+                cache.classes.len() - 1
+            });
+            cache.classes[class].experts += experts;
+            let keys = cache.entries.len()..cache.entries.len() + experts;
+            let layer = cache.layers.len() as u32;
+            cache.entries.resize(keys.end, Entry { layer, ..Entry::default() });
+            cache.layers.push(Layer { keys, class });
+        }
+        cache
+    }
+
+    /// Cuts memory into slots for the size class that has the fewest for its number of experts.
+    /// Returns false if every expert has a slot already.
+    pub fn grow(&mut self, memory: Range<Addr>) -> bool {
+        let share = |class: &Class| class.slots.len() as f64 / class.experts as f64;
+        let wanting = self.classes.iter_mut().filter(|class| class.slots.len() < class.experts);
+        let Some(class) = wanting.min_by(|a, b| share(a).total_cmp(&share(b))) else {
+            return false;
+        };
+        let bytes = class.slot_bytes as u64;
+        let addrs =
+            (0..(memory.end - memory.start) / bytes).map(|slot| memory.start + slot * bytes);
+        class.slots.extend(addrs.map(|addr| Slot { addr, holder: None }));
+        true
+    }
+
+    /// Gives up the slots in `memory`. No step may be running, and no copy in flight.
+    pub fn shrink(&mut self, memory: Range<Addr>) {
+        assert!(self.arriving.is_empty(), "copies must land before slots are taken away");
+        for class in &mut self.classes {
+            for slot in class.slots.extract_if(.., |slot| memory.contains(&slot.addr)) {
+                slot.holder.into_iter().for_each(|key| self.entries[key].home = 0);
+            }
+        }
+    }
+
+    /// Forgets what the slots hold, after a failed step may have left them half written.
+    pub fn empty(&mut self) {
+        self.land();
+        self.entries.iter_mut().for_each(|entry| entry.home = 0);
+        let slots = self.classes.iter_mut().flat_map(|class| &mut class.slots);
+        slots.for_each(|slot| slot.holder = None);
+    }
+
+    /// The memory of every slot.
+    pub fn slots(&self) -> impl Iterator<Item = Range<Addr>> {
+        self.classes.iter().flat_map(|class| {
+            class.slots.iter().map(|slot| slot.addr..slot.addr + class.slot_bytes as u64)
+        })
+    }
+
+    fn entry(&self, layer: usize, expert: usize) -> &Entry {
+        &self.entries[self.layers[layer].keys.clone()][expert]
+    }
+
+    pub fn slot(&self, layer: usize, expert: usize) -> Option<Addr> {
+        Some(self.entry(layer, expert).home).filter(|&home| home != 0)
+    }
+
+    pub fn is_arriving(&self, layer: usize, expert: usize) -> bool {
+        self.entry(layer, expert).arriving
+    }
+
+    pub fn worth(&self, layer: usize, expert: usize) -> f32 {
+        self.entry(layer, expert).worth()
+    }
+
+    /// Lets `tokens` pass.
+    pub fn age(&mut self, tokens: usize) {
+        let (quick, slow) = (QUICK_DECAY.powi(tokens as i32), SLOW_DECAY.powi(tokens as i32));
+        // Flushing what is negligible keeps the counts clear of slow subnormal arithmetic.
+        let decay = |count: f32, by: f32| if count * by > 1e-12 { count * by } else { 0.0 };
+        for entry in &mut self.entries {
+            (entry.quick, entry.slow) = (decay(entry.quick, quick), decay(entry.slow, slow));
+        }
+    }
+
+    /// Counts a layer's choices, `used` for each token, oldest token first. Until the next call,
+    /// the chosen experts keep their slots.
+    pub fn request(&mut self, layer: usize, choices: &[u32], used: usize) {
+        self.request += 1;
+        let entries = &mut self.entries[self.layers[layer].keys.clone()];
+        let (mut quick, mut slow) = (1.0, 1.0);
+        for token in choices.chunks(used).rev() {
+            for &expert in token {
+                let entry = &mut entries[expert as usize];
+                entry.quick += quick;
+                entry.slow += slow;
+                entry.request = self.request;
+            }
+            (quick, slow) = (quick * QUICK_DECAY, slow * SLOW_DECAY);
+        }
+    }
+
+    /// Up to `count` slots that could take an expert of `layer`, the least valuable last. This is
+    /// the slow part of an eviction, and can be done before the request arrives.
+    pub fn victims(&self, layer: usize, count: usize) -> Victims {
+        let (now, layers) = (layer as u32, self.layers.len() as u32);
+        let bonus = NEXT_LAYER_BONUS / layers as f32;
+        self.coldest(self.layers[layer].class, count, |entry| {
+            let layers_ago = if entry.layer <= now { now } else { now + layers } - entry.layer;
+            entry.worth() * (1.0 + bonus * layers_ago as f32)
+        })
+    }
+
+    fn coldest(&self, class: usize, count: usize, worth: impl Fn(&Entry) -> f32) -> Victims {
+        let price = |(index, slot): (usize, &Slot)| match slot.holder.map(|key| &self.entries[key])
+        {
+            None => Some((-1.0, index)),
+            Some(entry) => (!entry.arriving).then(|| (worth(entry), index)),
+        };
+        let mut slots: Vec<_> =
+            self.classes[class].slots.iter().enumerate().filter_map(price).collect();
+        let cheaper = |a: &(f32, usize), b: &(f32, usize)| a.0.total_cmp(&b.0);
+        if count < slots.len() {
+            slots.select_nth_unstable_by(count, cheaper);
+            slots.truncate(count);
+        }
+        slots.sort_unstable_by(|a, b| cheaper(b, a));
+        Victims { class, slots }
+    }
+
+    /// Drops the victims that the current request needs, and returns how many are left.
+    pub fn spare_chosen(&self, victims: &mut Victims) -> usize {
+        let slots = &self.classes[victims.class].slots;
+        let idle = |key: Key| self.entries[key].request != self.request;
+        victims.slots.retain(|&(_, index)| slots[index].holder.is_none_or(idle));
+        victims.slots.len()
+    }
+
+    fn replace(&mut self, victims: &mut Victims, key: Key) -> Option<Addr> {
+        let slot = &mut self.classes[victims.class].slots[victims.slots.pop()?.1];
+        if let Some(old) = slot.holder.replace(key) {
+            self.entries[old].home = 0;
+        }
+        Some(slot.addr)
+    }
+
+    /// Gives a missing expert the next victim's slot, which the step fills before it reads it.
+    pub fn fetch(&mut self, victims: &mut Victims, layer: usize, expert: usize) -> Option<Addr> {
+        let key = self.layers[layer].keys.start + expert;
+        self.entries[key].home = self.replace(victims, key)?;
+        Some(self.entries[key].home)
+    }
+
+    /// Picks up to `budget_bytes` of missing experts that are worth a slot, as (layer, expert, slot).
+    /// They count as missing, and their slots as taken, until [`Self::land`].
+    pub fn admit(&mut self, budget_bytes: usize) -> Vec<(usize, usize, Addr)> {
+        let mut admissions = Vec::new();
+        for class in 0..self.classes.len() {
+            let Class { slot_bytes, experts, .. } = self.classes[class];
+            let share = budget_bytes as f64 * experts as f64 / self.entries.len() as f64;
+            let count = ((share / slot_bytes as f64).round() as usize).min(experts);
+            let mut victims = self.coldest(class, count, Entry::worth);
+            self.spare_chosen(&mut victims);
+            let Some(&(floor, _)) = victims.slots.last() else { continue };
+
+            let mut wanted = Vec::new();
+            for (layer, spec) in self.layers.iter().enumerate().filter(|(_, l)| l.class == class) {
+                for (expert, entry) in self.entries[spec.keys.clone()].iter().enumerate() {
+                    let worth = entry.worth();
+                    if entry.home == 0 && !entry.arriving && worth > floor * ADMISSION_MARGIN {
+                        wanted.push((worth, expert, layer));
+                    }
+                }
+            }
+            // Ties go by expert before layer, so that a cold cache holds as much of every layer.
+            wanted.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then((a.1, a.2).cmp(&(b.1, b.2))));
+            for (worth, expert, layer) in wanted {
+                if victims.slots.last().is_none_or(|victim| worth <= victim.0 * ADMISSION_MARGIN) {
+                    break;
+                }
+                let key = self.layers[layer].keys.start + expert;
+                let addr = self.replace(&mut victims, key).expect("a victim is left");
+                self.entries[key].arriving = true;
+                self.arriving.push((key, addr));
+                admissions.push((layer, expert, addr));
+            }
+        }
+        admissions
+    }
+
+    pub fn has_arrivals(&self) -> bool {
+        !self.arriving.is_empty()
+    }
+
+    /// The copies that [`Self::admit`] asked for are complete.
+    pub fn land(&mut self) {
+        for (key, home) in self.arriving.drain(..) {
+            self.entries[key] = Entry { home, arriving: false, ..self.entries[key] };
+        }
+    }
+}
+
+/// Slots with their worth. It holds only until the cache grows or shrinks.
+pub struct Victims {
+    class: usize,
+    slots: Vec<(f32, usize)>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ExpertCache;
+
+    #[test]
+    fn of_equally_used_experts_the_one_whose_layer_ran_last_leaves() {
+        for now in 0..3 {
+            let mut cache = ExpertCache::new([(2, 1); 3]);
+            cache.grow(1..4);
+            let mut choose = |layer, expert: u32| {
+                let mut victims = cache.victims(layer, 1);
+                cache.request(layer, &[expert], 1);
+                cache.fetch(&mut victims, layer, expert as usize);
+            };
+            (0..3).for_each(|layer| choose(layer, 0));
+            choose(now, 1);
+            assert!((0..3).all(|layer| cache.slot(layer, 0).is_none() == (layer == now)));
+        }
+    }
+}

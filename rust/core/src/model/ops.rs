@@ -1,0 +1,260 @@
+//! What a Program says of each operation. `compile/ops/` turns them into kernels.
+
+use orlop_cpu::Activation;
+use serde::Deserialize;
+
+use super::lookup::TableRows;
+use super::program::WeightId;
+
+#[derive(Debug, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum Op {
+    Attention(Attention),
+    Experts(Experts),
+    FeedForward(FeedForward),
+    Conv(Conv),
+    DeltaNet(DeltaNet),
+    Scan(Scan),
+    HeadLinear(HeadLinear),
+    Linear(Linear),
+    Indexer(Indexer),
+    Lookup(Lookup),
+    Map(Map),
+    GateStreams(GateStreams),
+    ReadStreams(ReadStreams),
+    WriteStreams(WriteStreams),
+}
+
+/// Some columns of a value.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct View {
+    pub value: usize,
+    pub start: usize,
+    pub width: usize,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Norm {
+    pub weight: Option<WeightId>,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Operand {
+    pub view: View,
+    pub norm: Option<Norm>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Output {
+    pub view: View,
+    pub scale: f32,
+    pub accumulate: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Projection {
+    pub weight: WeightId,
+    pub bias: Option<WeightId>,
+    /// One float for each expert, which multiplies the product before the bias is added.
+    pub scale: Option<WeightId>,
+}
+
+#[derive(Deserialize)]
+#[serde(remote = "Activation", rename_all = "snake_case")]
+enum ActivationName {
+    Identity,
+    Silu,
+    Gelu,
+    Relu2,
+    Sigmoid,
+    SwigluOai,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Rope {
+    pub frequencies: WeightId,
+    pub start: usize,
+    pub halves: bool,
+    pub scale: f32,
+}
+
+/// See the kernel `Attention`. Without `k`, `cache` belongs to an earlier layer.
+#[derive(Debug, Deserialize)]
+pub struct Attention {
+    pub q: Operand,
+    pub k: Option<Operand>,
+    pub v: Option<Operand>,
+    pub cache: usize,
+    pub rope: Option<Rope>,
+    pub scale: f32,
+    pub sinks: Option<WeightId>,
+    /// An indexer's picks, and the tokens in each of its blocks.
+    pub picks: Option<(View, usize)>,
+    pub out: View,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(tag = "mode", rename_all = "snake_case")]
+pub enum Conv {
+    /// See the kernel `Conv`.
+    Causal {
+        input: View,
+        weight: WeightId,
+        bias: Option<WeightId>,
+        taps: usize,
+        dilation: usize,
+        state: usize,
+        out: Output,
+    },
+    /// See the kernel `Unzip`.
+    Unzip { input: View, run: usize, out: View },
+}
+
+/// See the kernel `Delta`.
+#[derive(Debug, Deserialize)]
+pub struct DeltaNet {
+    pub recurrence: Recurrence,
+    pub strength: View,
+    pub epsilon: f32,
+}
+
+/// Routes each token to `used` experts and sums their results. See the kernel `Route` for the choice.
+#[derive(Debug, Deserialize)]
+pub struct Experts {
+    pub input: Operand,
+    pub logits: View,
+    pub used: usize,
+    pub sigmoid: bool,
+    pub normalise: bool,
+    /// How many groups the experts form, and how many of them a token can use.
+    pub groups: Option<(usize, usize)>,
+    pub choice_bias: Option<WeightId>,
+    pub expert_scales: Option<WeightId>,
+    pub block: Block,
+    /// Work that does not need the experts' results, to do while the CPU computes its share.
+    pub meanwhile: Vec<Op>,
+    pub out: Output,
+}
+
+/// The weights of a dense feed-forward block, or of all the experts of a layer.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Block {
+    pub gate: Option<Projection>,
+    pub up: Projection,
+    pub down: Projection,
+    #[serde(with = "ActivationName")]
+    pub activation: Activation,
+}
+
+impl Block {
+    pub fn weights(&self) -> impl Iterator<Item = WeightId> {
+        let projections = [self.gate, Some(self.up), Some(self.down)].into_iter().flatten();
+        projections.flat_map(|each| [Some(each.weight), each.bias, each.scale]).flatten()
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct FeedForward {
+    pub input: Operand,
+    pub block: Block,
+    pub out: Output,
+}
+
+/// See the kernel `HeadLinear`.
+#[derive(Debug, Deserialize)]
+pub struct HeadLinear {
+    pub input: View,
+    /// Each head reads the whole input, instead of its own share.
+    pub shared_input: bool,
+    pub weight: WeightId,
+    pub out: View,
+}
+
+/// See the kernel `Indexer`.
+#[derive(Debug, Deserialize)]
+pub struct Indexer {
+    pub q: Operand,
+    pub k: Operand,
+    pub rope: Option<Rope>,
+    pub cache: usize,
+    /// The keys of the block that is not yet whole.
+    pub state: usize,
+    pub picks: View,
+}
+
+/// Several projections of one input.
+#[derive(Debug, Deserialize)]
+pub struct Linear {
+    pub input: Operand,
+    pub parts: Vec<(Projection, Output)>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Lookup {
+    pub rows: TableRows,
+    pub out: View,
+}
+
+/// See the kernel `Map`.
+#[derive(Debug, Deserialize)]
+pub struct Map {
+    pub input: Operand,
+    pub group: usize,
+    pub gate: Option<View>,
+    #[serde(with = "ActivationName")]
+    pub activation: Activation,
+    pub cap: f32,
+    pub out: Output,
+}
+
+/// Mamba-2. See the kernel `Rule::Mamba`.
+#[derive(Debug, Deserialize)]
+pub struct Scan {
+    pub recurrence: Recurrence,
+    pub skip: WeightId,
+    pub gate: View,
+}
+
+/// What every rule takes. See the kernel `Operands`.
+#[derive(Debug, Deserialize)]
+pub struct Recurrence {
+    pub q: View,
+    pub k: View,
+    pub v: View,
+    pub key_dim: usize,
+    pub step: View,
+    pub step_bias: WeightId,
+    pub rate: WeightId,
+    pub state: usize,
+    pub out: View,
+}
+
+/// See the kernel `ReadStreams`.
+#[derive(Debug, Deserialize)]
+pub struct ReadStreams {
+    pub normed: View,
+    pub gates: View,
+    /// Their weights, and where they go.
+    pub shares: Option<(WeightId, View)>,
+    pub out: View,
+}
+
+/// See the kernel `WriteStreams`.
+#[derive(Debug, Deserialize)]
+pub struct WriteStreams {
+    pub streams: Operand,
+    pub input: View,
+    pub shares: View,
+    pub normed: View,
+    pub scale: f32,
+}
+
+/// See the kernel `GateStreams`.
+#[derive(Debug, Deserialize)]
+pub struct GateStreams {
+    pub streams: Operand,
+    pub keys: Operand,
+    pub value: View,
+    pub added: Operand,
+}

@@ -1,0 +1,178 @@
+//! A model as lists of operations, as `orlop.models` builds it.
+
+use std::path::PathBuf;
+
+use orlop_cpu::{KvType, PAGE_TOKENS, Quant};
+use serde::{Deserialize, Deserializer, de};
+
+use super::ops::Op;
+use super::placement::Settings;
+use crate::Result;
+use crate::base::{ensure, failure};
+
+pub type WeightId = usize;
+
+/// The value that carries each token from layer to layer. All others live within one layer.
+pub const RESIDUAL: usize = 0;
+
+#[derive(Debug, Deserialize)]
+pub struct Program {
+    pub files: Vec<PathBuf>,
+    pub weights: Vec<Weight>,
+    /// Floats per token of each value.
+    pub values: Vec<usize>,
+    pub caches: Vec<Cache>,
+    /// Floats per sequence of each recurrent state.
+    pub states: Vec<usize>,
+    pub embedding: Embedding,
+    pub layers: Vec<Vec<Op>>,
+    pub head: Vec<Op>,
+    /// The value that `head` leaves the logits in.
+    pub logits: usize,
+}
+
+/// A row of `table`, times `scale`, repeated until it fills the residual.
+#[derive(Debug, Deserialize)]
+pub struct Embedding {
+    pub table: WeightId,
+    pub scale: f32,
+}
+
+/// A tensor or a part of one: `experts` matrices, of which a vector is the one-row case.
+#[derive(Debug, Deserialize)]
+pub struct Weight {
+    pub name: String,
+    #[serde(rename = "type", deserialize_with = "quant")]
+    pub quant: Quant,
+    pub experts: usize,
+    pub rows: usize,
+    pub columns: usize,
+    /// Small weights are expanded at load, so that kernels need only know floats.
+    pub as_floats: bool,
+    pub source: Source,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(untagged)]
+pub enum Source {
+    File { file: usize, offset: u64, expert_stride: u64 },
+    Computed { floats: Vec<f32> },
+}
+
+fn quant<'de, D: Deserializer<'de>>(text: D) -> std::result::Result<Quant, D::Error> {
+    let name = String::deserialize(text)?;
+    Quant::from_name(&name).ok_or_else(|| de::Error::custom(format!("unknown type {name}")))
+}
+
+impl Weight {
+    /// One expert's share, as it is in the file.
+    pub fn stored_bytes(&self) -> usize {
+        self.rows * self.quant.row_bytes(self.columns)
+    }
+
+    /// One expert's share, as kernels see it.
+    pub fn loaded_bytes(&self) -> usize {
+        if self.as_floats { self.parameters() * 4 } else { self.stored_bytes() }
+    }
+
+    pub fn parameters(&self) -> usize {
+        self.rows * self.columns
+    }
+}
+
+/// The KV that one attention layer owns.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Cache {
+    pub kv_heads: usize,
+    pub k_dim: usize,
+    pub v_dim: usize,
+    pub v_in_k: bool,
+    /// Zero keeps every token.
+    pub window: usize,
+    /// Above zero, an indexer's: one key of halves for each block of so many tokens.
+    pub block: usize,
+}
+
+impl Cache {
+    pub fn token_bytes(&self, settings: &Settings) -> usize {
+        let v = if self.v_in_k { 0 } else { settings.v_type.row_bytes(self.v_dim) };
+        self.kv_heads * (settings.k_type.row_bytes(self.k_dim) + v)
+    }
+
+    pub fn page_bytes(&self, settings: &Settings) -> usize {
+        match self.block {
+            0 => self.token_bytes(settings) * PAGE_TOKENS,
+            block => KvType::F16.row_bytes(self.k_dim) * PAGE_TOKENS.div_ceil(block),
+        }
+    }
+
+    /// The most pages that all sequences can hold at once.
+    pub fn max_pages(&self, settings: &Settings) -> usize {
+        let full = settings.context.div_ceil(PAGE_TOKENS) + settings.sequences - 1;
+        if self.window == 0 {
+            return full;
+        }
+        let each = self.window.div_ceil(PAGE_TOKENS) + 2;
+        full.min(settings.sequences * each + settings.chunk.div_ceil(PAGE_TOKENS))
+    }
+
+    pub fn check(&self, settings: &Settings) -> Result<()> {
+        for (kind, dim) in [(settings.k_type, self.k_dim), (settings.v_type, self.v_dim)] {
+            ensure!(
+                dim % 16 == 0 && (16..=576).contains(&dim),
+                Unsupported,
+                "attention heads of size {dim} are not supported"; "use another model"
+            );
+            ensure!(
+                dim % 32 == 0 || matches!(kind, KvType::F16),
+                Unsupported,
+                "attention heads of size {dim} cannot be quantised"; "keep keys and values in f16"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Program {
+    pub fn from_json(text: &str) -> Result<Self> {
+        let program: Self = serde_json::from_str(text)
+            .map_err(|error| failure!(Usage, "not a valid program: {error}"))?;
+        for weight in &program.weights {
+            let Weight { name, experts, rows, columns, .. } = weight;
+            let whole = match &weight.source {
+                Source::File { file, .. } => *file < program.files.len(),
+                Source::Computed { floats } => {
+                    weight.as_floats && floats.len() == experts * rows * columns
+                }
+            };
+            let blocks = columns % weight.quant.block_len() == 0;
+            ensure!(
+                whole && blocks && experts * rows * columns > 0,
+                File,
+                "tensor {name} has an impossible shape"; "download the file again"
+            );
+        }
+        let table = program.weights.get(program.embedding.table);
+        ensure!(
+            program.logits < program.values.len()
+                && table.is_some_and(|table| program.width().is_multiple_of(table.columns)),
+            Usage,
+            "the program's embedding or logits do not fit its values"
+        );
+        Ok(program)
+    }
+
+    /// Floats per token in the residual.
+    pub fn width(&self) -> usize {
+        self.values[RESIDUAL]
+    }
+
+    /// The number of different tokens.
+    pub fn token_ids(&self) -> usize {
+        self.weights[self.embedding.table].rows
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.values[self.logits]
+    }
+}

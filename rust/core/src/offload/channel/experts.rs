@@ -1,0 +1,148 @@
+//! The device's side of a request for experts: asking, fetching some, and summing all of them.
+
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+use orlop_cpu::Pool;
+
+use super::{Channel, Endpoint, Header};
+use crate::base::{Addr, slice, slice_mut};
+use crate::kernels::{Context, Gpu, Input, Kernel, Launch, Rows, Target, Unit};
+
+const FILE: &str = "channel_experts.cu";
+
+/// What the router chose: a `u32` expert and a weight for each of `rows * used` pairs.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Choices {
+    pub experts: Addr,
+    pub weights: Addr,
+    pub rows: u32,
+    pub used: u32,
+}
+
+impl Choices {
+    /// # Safety
+    /// They must be in host memory.
+    unsafe fn on_cpu<'a>(self) -> (&'a [u32], &'a [f32]) {
+        let pairs = (self.rows * self.used) as usize;
+        // SAFETY: the caller's promise.
+        unsafe { (slice(self.experts, pairs), slice(self.weights, pairs)) }
+    }
+}
+
+/// Posts the choices (and the input, if the CPU may take a share), and keeps the host's answer.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct AskForExperts {
+    pub channel: Channel,
+    pub input: Input,
+    pub choices: Choices,
+}
+
+impl Kernel for AskForExperts {
+    unsafe fn cpu(&self, _: Context, _: &mut Pool) {
+        let channel = self.channel;
+        // SAFETY: the caller's promise; the header passes the channel back and forth.
+        unsafe {
+            let (end, (experts, weights)) = (Endpoint::new(channel), self.choices.on_cpu());
+            end.choices(experts.len()).copy_from_slice(experts);
+            end.weights(weights.len()).copy_from_slice(weights);
+            for row in 0..(self.choices.rows * channel.cpu_share) as usize {
+                let posted = end.inputs(self.input.rows.width as usize).row_mut(row);
+                posted.copy_from_slice(self.input.rows.row(row));
+                self.input.norm.apply(posted);
+            }
+            end.post();
+            let kept = slice_mut::<u8>(channel.kept_answer(), channel.answer_bytes());
+            match end.wait(&end.header().answered) {
+                true => kept.copy_from_slice(end.part(size_of::<Header>() as u32, kept.len())),
+                false => kept.fill(0),
+            }
+        }
+    }
+
+    fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
+        let threads = if self.choices.rows == 1 { 512 } else { 1024 };
+        vec![Unit::new(FILE).launch("ask_for_experts", [1, 1, 1], threads, self)]
+    }
+}
+
+/// Makes the copies that the answer lists, from pinned memory to slots of the cache.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FetchExperts {
+    pub channel: Channel,
+    /// Of one expert; a multiple of 16.
+    pub bytes: u32,
+    pub pace_ns_per_byte: f32,
+}
+
+impl Kernel for FetchExperts {
+    unsafe fn cpu(&self, _: Context, _: &mut Pool) {
+        let (start, bytes) = (Instant::now(), self.bytes as usize);
+        // SAFETY: the caller's promise.
+        let answer = unsafe { Endpoint::new(self.channel) }.answer_at(self.channel.kept_answer());
+        for fetch in &answer.fetches[..answer.counts.fetches as usize] {
+            // SAFETY: the caller's promise; the cache gave each fetch a slot of its own.
+            unsafe { slice_mut::<u8>(fetch.to, bytes).copy_from_slice(slice(fetch.from, bytes)) };
+        }
+        let paced_ns = answer.counts.fetches as f32 * bytes as f32 * self.pace_ns_per_byte;
+        std::thread::sleep(Duration::from_nanos(paced_ns as u64).saturating_sub(start.elapsed()));
+    }
+
+    fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
+        vec![Unit::new(FILE).launch("fetch_experts", [16, 1, 1], 1024, self)]
+    }
+}
+
+/// Sums each token's experts in the router's order, then adds any sum that the CPU computed.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Combine {
+    /// All zero when the host was not asked.
+    pub channel: Channel,
+    /// A row per pair.
+    pub results: Rows,
+    pub out: Target,
+    pub choices: Choices,
+}
+
+impl Kernel for Combine {
+    unsafe fn cpu(&self, _: Context, pool: &mut Pool) {
+        let (used, width) = (self.choices.used as usize, self.results.width as usize);
+        // SAFETY: the caller's promise; the host has finished with its sums once it says so.
+        unsafe {
+            let (end, (experts, weights)) = (Endpoint::new(self.channel), self.choices.on_cpu());
+            let answer =
+                (self.channel.buffer != 0).then(|| end.answer_at(self.channel.kept_answer()));
+            let from_cpu = answer.as_ref().is_some_and(|answer| answer.counts.on_cpu != 0)
+                && end.wait(&end.header().done);
+            pool.for_each(self.choices.rows as usize, |row| {
+                let mut sum = vec![0.0; width];
+                for pair in row * used..(row + 1) * used {
+                    if answer.as_ref().is_none_or(|a| a.table[experts[pair] as usize] != 0) {
+                        let result = self.results.row(pair);
+                        sum.iter_mut().zip(result).for_each(|(sum, x)| *sum += weights[pair] * x);
+                    }
+                }
+                if from_cpu {
+                    sum.iter_mut().zip(end.sums(width).row(row)).for_each(|(sum, x)| *sum += x);
+                }
+                self.out.store(row, &sum);
+            });
+        }
+    }
+
+    fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
+        let (rows, quads) = (self.choices.rows as usize, self.results.width as usize / 4);
+        let (unit, mut launches) = (Unit::new(FILE), Vec::new());
+        // Only one block ever spins: a lone block waits by itself, and several follow one that did.
+        if self.channel.cpu_share != 0 && rows > 1 {
+            launches.push(unit.launch("await_cpu", [1, 1, 1], 32, self));
+        }
+        let threads = quads.next_multiple_of(32).min(1024);
+        launches.push(unit.launch("combine", [rows, 1, 1], threads, self));
+        launches
+    }
+}

@@ -1,0 +1,172 @@
+//! The host's side of the channel. Its thread makes no driver calls, so the device gets its answers
+//! even while a launch blocks.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use orlop_cpu::Pool;
+
+use super::channel::{Channel, Endpoint};
+use super::experts::{MissHandler, Traffic};
+use super::store::Store;
+use crate::base::{failure, lock};
+use crate::device::{Device, SharedPool, Stream};
+use crate::{Error, Result};
+
+/// How often a wait for the worker checks that the device is still at work.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What the device will ask for. A step's requests are known, in order, before it is launched.
+pub enum Request {
+    /// Those that the router picks in this one of the offloaded layers.
+    Experts(usize),
+    /// A computation on rows of the channel.
+    CpuTask(Box<dyn Fn(&mut Pool) + Send + Sync>),
+}
+
+/// A step's number of rows, and its requests.
+type Job = (usize, Arc<[Request]>);
+
+pub struct Worker {
+    end: Endpoint,
+    cancel: Arc<AtomicBool>,
+    jobs: Option<Sender<Job>>,
+    outcomes: Receiver<Result<Traffic>>,
+    thread: Option<JoinHandle<()>>,
+    busy: bool,
+}
+
+/// What the thread owns.
+struct Server {
+    channel: Channel,
+    store: Arc<Mutex<Store>>,
+    threads: SharedPool,
+    misses: MissHandler,
+    cancel: Arc<AtomicBool>,
+}
+
+impl Server {
+    fn serve(&mut self, (rows, requests): Job) -> Result<Traffic> {
+        let store = &mut *lock(&self.store);
+        // SAFETY: the promise of `Worker::start`; the header passes the channel back and forth.
+        let end_for = |pairs| unsafe { Endpoint::new(self.channel.for_pairs(pairs)) };
+        let header = end_for(0).header();
+        let await_post = |sequence| {
+            if self.channel.cpu_share != 0 {
+                lock(&self.threads).wake();
+            }
+            let give_up = |_| self.cancel.load(Ordering::Relaxed) || header.failed.get() != 0;
+            header.posted.wait(sequence, give_up).then_some(()).ok_or_else(stalled)
+        };
+        store.experts.age(rows);
+        for request in requests.iter() {
+            let sequence = header.done.get().wrapping_add(1);
+            match *request {
+                Request::CpuTask(ref task) => {
+                    await_post(sequence)?;
+                    task(&mut lock(&self.threads));
+                }
+                Request::Experts(layer) => {
+                    let pairs = rows * store.blocks.experts[layer].used;
+                    let (end, victims) = (end_for(pairs), store.experts.victims(layer, pairs));
+                    await_post(sequence)?;
+                    let for_cpu = self.misses.answer(store, (layer, rows), end, victims);
+                    header.answered.set(sequence);
+                    if !for_cpu.is_empty() {
+                        let (layer, pool) =
+                            (&store.blocks.experts[layer], &mut lock(&self.threads));
+                        self.misses.compute(layer, rows, end, &for_cpu, pool);
+                    }
+                }
+            }
+            header.done.set(sequence);
+        }
+        Ok(std::mem::take(&mut self.misses.traffic))
+    }
+}
+
+impl Worker {
+    /// # Safety
+    /// The channel's buffer must be at its host address, and outlive the worker.
+    pub unsafe fn start(
+        channel: Channel,
+        store: Arc<Mutex<Store>>,
+        threads: SharedPool,
+        misses: MissHandler,
+    ) -> Self {
+        let cancel = Arc::new(AtomicBool::new(false));
+        let mut server = Server { channel, store, threads, misses, cancel: cancel.clone() };
+        let ((jobs, inbox), (outbox, outcomes)) = (mpsc::channel(), mpsc::channel());
+        let thread = std::thread::spawn(move || {
+            for job in inbox {
+                let outcome = catch_unwind(AssertUnwindSafe(|| server.serve(job)));
+                let _ = outbox.send(outcome.unwrap_or_else(|_| Err(stalled())));
+            }
+        });
+        // SAFETY: the caller's promise; only the header is used here.
+        let end = unsafe { Endpoint::new(channel) };
+        Self { end, cancel, jobs: Some(jobs), outcomes, thread: Some(thread), busy: false }
+    }
+
+    /// Starts serving a step that is about to be launched. The worker holds the store until
+    /// [`Self::finish`] or [`Self::abandon`].
+    pub fn begin(&mut self, rows: usize, requests: &Arc<[Request]>) {
+        self.cancel.store(false, Ordering::Relaxed);
+        let send = |jobs: &Sender<Job>| jobs.send((rows, requests.clone())).is_ok();
+        self.busy = !requests.is_empty() && self.jobs.as_ref().is_some_and(send);
+    }
+
+    /// Waits until the last request has been served. The device may still be running.
+    pub fn finish(&mut self, device: &mut dyn Device) -> Result<Traffic> {
+        while self.busy {
+            device.flush()?;
+            match self.outcomes.recv_timeout(CHECK_INTERVAL) {
+                Err(RecvTimeoutError::Timeout) => {
+                    self.cancel.store(device.is_idle(Stream::Compute)?, Ordering::Relaxed);
+                }
+                outcome => {
+                    self.busy = false;
+                    return outcome.unwrap_or_else(|_| Err(stalled()));
+                }
+            }
+        }
+        Ok(Traffic::default())
+    }
+
+    /// Fails if the device, which must be idle, gave up on any request.
+    pub fn check(&self) -> Result<()> {
+        (self.end.header().failed.get() == 0).then_some(()).ok_or_else(stalled)
+    }
+
+    /// Stops serving a step that has failed.
+    pub fn abandon(&mut self) {
+        self.cancel.store(true, Ordering::Relaxed);
+        if std::mem::take(&mut self.busy) {
+            let _ = self.outcomes.recv();
+        }
+    }
+
+    /// Numbers requests from one again. The device must be idle, with its state cleared.
+    pub fn reset(&self) {
+        let header = self.end.header();
+        for flag in [&header.posted, &header.failed, &header.answered, &header.done] {
+            flag.set(0);
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.abandon();
+        self.jobs = None;
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn stalled() -> Error {
+    failure!(Stalled, "the CPU did not answer the GPU in time"; "try again, or close busy programs")
+}
