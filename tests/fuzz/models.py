@@ -164,6 +164,7 @@ def run(model, end, rng):
             file.write((fill * (end // len(fill) + 1))[: end - start])
     workload = Workload(128, exact=rng.random() < 0.3)
     job = Job(workload, Constraints(threads=1, chunk=32), desktop(host_gib=2))
+    model = Model.open(path)  # a file that has changed since it was opened is not loaded
     with load_engine(model, job, serving=Serving(cache_ram_mib=0)) as llm:
         last = model.dry_run.program.vocabulary - 1
         with refusing(Error):
