@@ -396,3 +396,15 @@ def test_a_prompts_logprobs_are_those_of_its_logits_whatever_is_cached(llm, max_
     chosen = expected[range(199), prompt[1:]]
     assert [each.chosen for each in found] == pytest.approx(chosen, abs=1e-4)
     assert [each.top[0][0] for each in found] == expected[:-1].argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize("preset", [HYBRID, WINDOWED])
+def test_a_raw_prompt_whose_end_changes_computes_little_more_than_that(cold, preset):
+    prompt = words(0, 400)
+    with load(preset, 1024) as llm:
+        assert Call(llm, prompt, 200).reply
+        for seed in (1, 2):
+            varied = prompt[:-16] + words(seed, 16)
+            call = Call(llm, varied)
+            assert call.cached >= 400 - 32
+    assert call.reply == cold(preset, varied).reply

@@ -6,7 +6,7 @@ import pytest
 
 from orlop.machine import GIB, MIB
 from orlop.planner import Constraints, Workload, make_plan, restore_plan
-from planner.samples import DENSE, EXPERTS, card, desktop, hollow
+from planner.samples import DENSE, EXPERTS, HYBRID, card, desktop, hollow
 
 
 def pc(vram_gib, **host):
@@ -46,3 +46,14 @@ def test_a_saved_plan_opens_whether_or_not_it_knew_of_the_screen(preset, vram_gi
 def test_not_all_of_host_memory_is_pinned():
     host = plan(EXPERTS, pc(4, host_gib=18)).to_dict()["host"]
     assert 15 * GIB < host["pinned_bytes"] <= host["capacity_bytes"] - 2 * GIB
+
+
+def test_a_server_takes_a_long_context_only_where_it_harms_nothing():
+    def context(machine, preset=HYBRID):
+        workload = Workload(sequences=4, max_context=131072)
+        made = make_plan(hollow(preset, 8).dry_run, machine, workload, Constraints())
+        return made.layout.settings.context, made.notices
+
+    assert context(pc(12)) == (131072, ())
+    cut, notices = context(desktop(host_gib=5), DENSE)
+    assert (32768 <= cut < 131072, notices) == (True, ())

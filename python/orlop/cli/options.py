@@ -13,6 +13,7 @@ from .. import text_files
 from ..errors import UsageError
 from ..options import Constraints, Drafting, Workload
 from ..options.declare import MAX_COUNT, options_of
+from ..options.planning import AGENT_CONTEXT, DEFAULT_SLOTS
 from ..paths import user_path
 from ..progress import Progress
 
@@ -152,13 +153,14 @@ class Planning(flags_of(Workload, Constraints)):  # type: ignore[misc]
     ] = None
 
     def job(
-        self, machine: str | None = None, drafting: Drafting | None = None, auto_sequences: int = 1
+        self, machine: str | None = None, drafting: Drafting | None = None, serving: bool = False
     ) -> "Job":
         from ..loading import Job
 
         workload, limits = typed_for(Workload, self), typed_for(Constraints, self)
         # llama.cpp's users write -np -1 and -t -1 to leave the choice to the program.
-        workload |= {"sequences": auto_sequences} if workload["sequences"] == -1 else {}
+        workload |= {"sequences": DEFAULT_SLOTS} if serving and workload["sequences"] == -1 else {}
+        workload |= {"max_context": AGENT_CONTEXT} if serving else {}
         threads = [n for n in (limits.get("threads"), self.batch_threads) if n and n != -1]
         chunks = [n for n in (limits.get("chunk"), self.batch) if n is not None]
         limits |= {"threads": min(threads, default=None), "chunk": min(chunks, default=None)}

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("orlop")
 
-DEFAULT_SLOTS = 4
-
 
 class Command(TyperCommand):
     """Reads llama-server's command lines, where `-fa` is one flag and not `-f -a`."""
@@ -72,7 +70,7 @@ def serve(
 
     job, drafting, access, folder, fields, changes, serving, _ = _all_or_refuse(
         invocation.meta["refusals"],
-        partial(planning.job, auto_sequences=DEFAULT_SLOTS),
+        partial(planning.job, serving=True),
         speculation.drafting,
         network.access,
         operation.slot_folder,

@@ -1,9 +1,11 @@
 """A loaded model."""
 
+import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
@@ -11,12 +13,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _core
-from ..loading import Model
+from ..loading import Job, Model
 from ..options import Serving
 from ..planner import Plan
 from ..progress import Progress
-from ..scheduler import Command, Limits, Metrics
+from ..scheduler import Command, Metrics
 from ..scheduler.slots import Slot
 from ..text import ChatTemplate, Tokenizer
 from ..text.events import ContentDelta
@@ -25,8 +26,9 @@ from .intake import Intake
 from .loop import EngineLoop
 from .reply import Completion, Reply
 from .request import Listener, Request, Ticket
+from .sleep import Kept
 from .slot_file import SlotFiles
-from .speculation import Speculator
+from .startup import start_loop
 from .status import SlotFile, SlotView
 
 if TYPE_CHECKING:
@@ -36,9 +38,6 @@ Prompt = str | Iterable[int] | Messages
 Stop = str | Sequence[str] | None
 T = TypeVar("T")
 
-LOGITS_PER_STEP = 1 << 27
-"""Bounds the copy that a step's logits take, at half a gibibyte."""
-
 
 class Engine:
     """What `orlop.load` returns. Any thread may call it, and calls share its slots and steps."""
@@ -46,16 +45,14 @@ class Engine:
     def __init__(
         self,
         model: Model,
-        plan: Plan,
-        runtime: _core.Runtime,
+        job: Job,
+        serving: Serving,
         tokenizer: Tokenizer,
         progress: Progress,
-        serving: Serving,
-        cache_bytes: int,
-        speculator: Speculator | None = None,
+        loop: EngineLoop,
+        plan: Plan,
     ) -> None:
         program, settings = model.dry_run.program, plan.layout.settings
-        self.plan = plan
         self.file = model.file
         self.tokenizer = tokenizer
         cap = serving.context_per_request or settings.context
@@ -70,20 +67,19 @@ class Engine:
             program.trained_context,
             settings.sequences,
         )
-        limits = Limits(
-            slots=settings.sequences,
-            pool_tokens=settings.context,
-            chunk=settings.chunk,
-            cache_bytes=cache_bytes,
-            checkpoints=serving.checkpoints,
-            logit_rows=max(LOGITS_PER_STEP // program.vocabulary, 1),
-            longest_span=runtime.longest_span(),
-        )
-        self._files = SlotFiles(model, settings, self.context, runtime.saved_bytes)
+        self._model, self._serving = model, serving
+        self._job = replace(job, workload=replace(plan.workload, context=settings.context))
+        self._kept: Kept | None = None
+        self._transition = threading.RLock()
+        """Held while it goes to sleep, wakes or closes."""
         self._file_work = ThreadPoolExecutor(1, "orlop files")
         """One at a time, since each may hold a whole sequence outside the cache's budget."""
-        self._loop = EngineLoop(runtime, limits, serving.queue, speculator)
-        weakref.finalize(self, self._loop.close)
+        self._attach(loop, plan)
+
+    def _attach(self, loop: EngineLoop, plan: Plan) -> None:
+        self._files = SlotFiles(self._model, plan.layout.settings, self.context, loop.saved_bytes)
+        self._loop, self.plan = loop, plan
+        self._finalizer = weakref.finalize(self, loop.close)
 
     def __enter__(self) -> Self:
         return self
@@ -93,8 +89,33 @@ class Engine:
 
     def close(self) -> None:
         """Free all memory. A call running in another thread ends with an error."""
-        self._loop.close()
+        with self._transition:
+            self._kept = None
+            self._loop.close()
         self._file_work.shutdown(wait=False)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._loop.is_sleeping
+
+    def sleep(self) -> None:
+        """Free the weights and all VRAM but the driver's context, and keep the prefix cache.
+
+        Raises UsageError if a request is open. Until `wake`, only text and status calls work.
+        """
+        with self._transition:
+            if not self.is_sleeping:
+                self._kept = self._loop.sleep()
+
+    def wake(self, progress: Progress | None = None) -> None:
+        """Plan for the memory that is free now, and load. After a failure it is still asleep."""
+        with self._transition:
+            if self.is_sleeping:
+                inputs = (self._model, self._job, self._serving, progress or self._progress)
+                loop, plan = start_loop(*inputs, self._kept)
+                self._finalizer.detach()
+                self._attach(loop, plan)
+                self._kept = None
 
     def tokenize(self, text: str) -> list[int]:
         """Adds no start or end token."""
@@ -170,7 +191,8 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         """Counts of all decode steps since loading, and the memory in use now."""
-        self._loop.check_open()
+        if not self.is_sleeping:
+            self._loop.check_open()
         return with_ratios(self._loop.stats)
 
     def submit(self, request: Request, listener: Listener) -> Ticket:

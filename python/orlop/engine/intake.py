@@ -16,6 +16,8 @@ from .request import MAX_LOGPROBS, PromptTooLongError, Request
 from .sampling import resolve_sampling
 
 MAX_BIAS = 1e30
+RAW_TAIL_TOKENS = 32
+"""A prompt without messages gets a checkpoint this far from its end, which callers often vary."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Intake:
         sampler.report(request.logprobs)
         # A hint costs a step, and what lies between these two was an earlier request's last.
         hints = sorted({n for n in request.checkpoints if _is_count(n) and 0 < n <= len(tokens)})
+        if not hints and len(tokens) > 2 * RAW_TAIL_TOKENS:
+            hints = [len(tokens) - RAW_TAIL_TOKENS]
         return Generation(
             tokens=tokens,
             limit=room if most is None else min(room, most),

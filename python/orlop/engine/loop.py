@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING
 from .. import _core
 from ..errors import DeviceError, Error, UsageError
 from ..scheduler import Command, Limits, Metrics, Scheduler
+from ..scheduler.history import History, Snapshot
 from .generation import Generation
 from .request import Listener, QueueFullError
 from .runner import Runner
+from .sleep import Kept, detach, park_all
 from .speculation import Speculator
 from .status import SlotView
 
@@ -27,6 +29,7 @@ STATS_PERIOD_S = 0.25
 HUNG_S, HUNG_S_PER_ROW = 120.0, 1.0
 SPARE_CHECKPOINTS = 3
 CLOSED = "the model is closed; load it again"
+ASLEEP = "the model is asleep; wake it first"
 
 
 class EngineLoop:
@@ -36,14 +39,22 @@ class EngineLoop:
         limits: Limits,
         queue: int | None,
         speculator: Speculator | None = None,
+        kept: Kept | None = None,
     ) -> None:
         runtime.open_store(limits.cache_bytes)
-        self.scheduler: Scheduler[Generation] = Scheduler(runtime, limits)
+        self.scheduler: Scheduler[Generation] = Scheduler(
+            runtime, limits, metrics=kept.metrics if kept else None
+        )
+        if kept is not None:
+            kept.move_into(self.scheduler)
+        self.is_sleeping = False
+        self.saved_bytes = runtime.saved_bytes
+        self._parked: list[Snapshot] = []
         self._runner = Runner(runtime, self.scheduler, speculator)
         self.stats: Stats = runtime.stats()
         self._runtime = runtime
         self._max_tasks = None if queue is None else limits.slots + queue
-        self._ids = itertools.count()
+        self._ids = itertools.count(self.scheduler.metrics.requests)
         self._tasks: set[Generation] = set()
         self._lock = threading.RLock()
         """Orders new work against `_error`, so that none is left unanswered."""
@@ -78,14 +89,26 @@ class EngineLoop:
     def close(self) -> None:
         """Returns after the current step, with all memory freed."""
         with self._lock:
-            self._error = UsageError(CLOSED)
+            self._error, self.is_sleeping = UsageError(CLOSED), False
         self._wake()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def sleep(self) -> Kept:
+        """Close, but keep the cached sequences. They are copied once the weights have gone."""
+        with self._lock:
+            self.check_open()
+            if self._tasks:
+                raise UsageError("the model cannot sleep during a request; wait for its end")
+            self.is_sleeping, self._error = True, UsageError(ASLEEP)
+        self._wake()
+        self._thread.join()
+        parked, self._parked = self._parked, []
+        return detach(parked, self.scheduler.metrics)
+
     def health(self) -> str | None:
         if self._error is not None:
-            return str(self._error)
+            return None if self.is_sleeping else str(self._error)
         if step := self._runner.step_began:
             seconds = time.perf_counter() - step[0]
             if seconds > HUNG_S + HUNG_S_PER_ROW * step[1]:
@@ -136,6 +159,8 @@ class EngineLoop:
                 self._read_inbox()
                 self._runner.step()
                 self._report_ends()
+            if self.is_sleeping:
+                self._parked = park_all(scheduler)
         except BaseException as error:
             log.debug("The scheduler stopped.", exc_info=True)
             with self._lock:
@@ -145,7 +170,8 @@ class EngineLoop:
         scheduler.abandon(self._error)
         self._report_ends()
         for slot in scheduler.slots.all:
-            slot.history.checkpoints.clear()
+            slot.history = History()
+        scheduler.slots.free_tokens = scheduler.slots.pool_tokens
         scheduler.cache.parked.clear()
         self._runtime.close()
 

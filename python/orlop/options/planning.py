@@ -12,6 +12,10 @@ from .declare import MAX_COUNT, Options, option, options_of, zero_is_unset
 KV_TYPES = ("f16", "q8_0", "q4_0")
 TYPE: dict[str, Any] = {"kind": str, "metavar": "TYPE"}
 LIST: dict[str, Any] = {"kind": str, "metavar": "LIST"}
+DEFAULT_SLOTS = 4
+DEFAULT_CONTEXT = 32768
+AGENT_CONTEXT = 131072
+"""What `serve` aims for: coding agents compact or give up below 65536."""
 
 TEXT_SKEW = 5.0
 """Routing of real text. Traces of 128 tokens fit 6, and flatter large caches."""
@@ -42,6 +46,8 @@ class Workload(Options):
     exact: bool = option(
         False, "--exact", "Make logits independent of placement, batch and caches.", kind=bool
     )
+    max_context: int = DEFAULT_CONTEXT
+    """The most that the planner chooses by itself."""
     prompt_tokens: int = 2048
     """With `generated_tokens`, the typical request whose time is minimised."""
     generated_tokens: int = 512

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cache, partial
 
 from ..errors import PlanError
-from ..machine import MIB, Machine
-from ..options.planning import FLAGS, Constraints, Workload
+from ..machine import GIB, MIB, Machine
+from ..options.planning import DEFAULT_CONTEXT, FLAGS, Constraints, Workload
 from ..runtime import DryRun
 from . import explain
 from .cost import CostModel
@@ -16,11 +16,11 @@ from .layout import Layout
 from .plan import Plan, fingerprint
 from .search import Search
 
-DEFAULT_CONTEXT = 32768
 USEFUL_CONTEXT = 4096
 CONTEXT_TOLL = 0.03
 """How much a chosen context beyond the useful one may slow a request that does not need it."""
-CONTEXT_STEP = 256
+CONTEXT_STEP, LONG_CONTEXT_STEP = 256, 8192
+MAX_KEPT_BYTES = 4 * GIB
 ROOMY_CHUNK = 128
 
 
@@ -42,6 +42,10 @@ def make_plan(
         if context < wanted:
             why = "would be slower; -c sets it" if search(wanted).fits() else "does not fit"
             notices.append(f"The context is cut to {context} tokens, because {wanted} {why}.")
+        else:
+            context = _grown(
+                search, context, min(trained * workload.sequences, workload.max_context)
+            )
     else:
         context = workload.context
         if context > trained * workload.sequences:
@@ -87,14 +91,38 @@ def _choose_context(search: Callable[[int], Search], wanted: int) -> int:
     if not layout.cpu_layers and layout.settings.chunk >= enough:
         return wanted
 
-    def short_request_s(context: int) -> float:
-        layout, workload = search(context).best(), search(context).workload
-        return CostModel(layout, workload.skew).request_s(workload, floor) if layout else math.inf
-
-    allowed_s = short_request_s(floor) * (1 + CONTEXT_TOLL)
-    if short_request_s(wanted) <= allowed_s:
+    allowed_s = _short_request_s(search(floor)) * (1 + CONTEXT_TOLL)
+    if _short_request_s(search(wanted)) <= allowed_s:
         return wanted
-    return max(_largest(wanted, lambda context: short_request_s(context) <= allowed_s) or 0, floor)
+    found = _largest(wanted, lambda context: _short_request_s(search(context)) <= allowed_s)
+    return max(found or 0, floor)
+
+
+def _grown(search: Callable[[int], Search], context: int, wanted: int) -> int:
+    """Beyond the default, a context must also leave host memory for the prefix cache."""
+
+    def spare_bytes(context: int) -> int:
+        layout = search(context).best()
+        return layout.machine.host.free_bytes - layout.host_needed_bytes if layout else -1
+
+    def is_harmless(larger: int) -> bool:
+        kept_bytes = min(spare_bytes(context) // 2, MAX_KEPT_BYTES)
+        allowed_s = _short_request_s(search(context)) * (1 + CONTEXT_TOLL)
+        return spare_bytes(larger) >= kept_bytes and _short_request_s(search(larger)) <= allowed_s
+
+    if wanted <= context or search(context).best() is None:
+        return context
+    if is_harmless(wanted):
+        return wanted
+    return max(
+        _largest(wanted, lambda n: n <= context or is_harmless(n), LONG_CONTEXT_STEP) or 0, context
+    )
+
+
+def _short_request_s(search: Search) -> float:
+    layout, workload = search.best(), search.workload
+    costs = layout and CostModel(layout, workload.skew)
+    return costs.request_s(workload, USEFUL_CONTEXT) if costs else math.inf
 
 
 def _largest(limit: int, works: Callable[[int], bool], step: int = CONTEXT_STEP) -> int | None:

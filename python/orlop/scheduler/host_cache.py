@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakSet
 
 from .backend import Backend, Saved
@@ -56,9 +56,7 @@ class HostCache:
     def adopt(self, history: History, checkpoint: Checkpoint) -> None:
         """Bring a checkpoint from a file inside the budget."""
         if self.takes_checkpoints:
-            size = self._runtime.saved_bytes(checkpoint.length)[1]
-            state = self._saving(lambda: self._runtime.adopt(checkpoint.state), size)
-            self.add_checkpoint(history, checkpoint.length, state)
+            self.add_checkpoint(history, checkpoint.length, self._adopted(checkpoint.state))
 
     def park(self, sequence: int, history: History, keep: Collection[object]) -> Parked | None:
         """Copy a sequence to the host, without evicting `keep`. None if it cannot fit.
@@ -91,6 +89,22 @@ class HostCache:
         self.parked.append(Parked(Snapshot(history, pages, state), next(self._clock)))
         self.touch(*history.checkpoints[-FRESH_CHECKPOINTS:])
         return self.parked[-1]
+
+    def adopt_parked(self, snapshot: Snapshot) -> None:
+        """Bring a sequence from outside the budget in, as the most recently used."""
+        saved = snapshot.history
+        history = replace(saved, checkpoints=[])
+        for checkpoint in saved.checkpoints:
+            self.adopt(history, checkpoint)
+        pages = self._adopted(snapshot.pages)
+        state = self._state_at_end(history)
+        if self.has_state and state is None:
+            state = self._adopted(snapshot.state)
+        if pages is not None and (state is not None or not self.has_state):
+            self.parked.append(Parked(Snapshot(history, pages, state), next(self._clock)))
+
+    def _adopted(self, saved: Saved) -> Saved | None:
+        return self._saving(lambda: self._runtime.adopt(saved), saved.size_bytes)
 
     def forget(self, history: History, keep: Collection[object] = ()) -> None:
         """Drop the copies of a conversation's earlier turns."""

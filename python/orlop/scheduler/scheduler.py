@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from .._core import PAGE_TOKENS
@@ -56,10 +56,16 @@ class Command:
 
 class Scheduler(Generic[T]):
     def __init__(
-        self, runtime: Backend, limits: Limits, clock: Callable[[], float] = time.perf_counter
+        self,
+        runtime: Backend,
+        limits: Limits,
+        clock: Callable[[], float] = time.perf_counter,
+        metrics: Metrics | None = None,
     ) -> None:
-        self.metrics = Metrics(
-            pool_tokens=limits.pool_tokens, cache_budget_bytes=limits.cache_bytes
+        self.metrics = replace(
+            metrics or Metrics(),
+            pool_tokens=limits.pool_tokens,
+            cache_budget_bytes=limits.cache_bytes,
         )
         self.cache = HostCache(runtime, limits.cache_bytes, limits.checkpoints)
         self.slots = Slots(runtime, limits.slots, limits.pool_tokens, self.cache, self.metrics)

@@ -1,0 +1,67 @@
+"""Plans a model with its host cache, loads it, and starts its loop."""
+
+import logging
+from dataclasses import replace
+
+from .. import _core
+from ..loading import Drafting, Job, Model
+from ..loading.host_budget import UNCAPPED_BYTES, plan_around_cache, with_cache
+from ..loading.start import start
+from ..options import Serving
+from ..planner import Plan
+from ..progress import Progress
+from ..scheduler import Limits
+from .loop import EngineLoop
+from .sleep import Kept
+from .speculation import BlockDrafter, Drafter, Speculator
+
+log = logging.getLogger("orlop")
+
+LOGITS_PER_STEP = 1 << 27
+"""Bounds the copy that a step's logits take, at half a gibibyte."""
+
+
+def start_loop(
+    model: Model, job: Job, serving: Serving, progress: Progress, kept: Kept | None = None
+) -> tuple[EngineLoop, Plan]:
+    plan, charged_bytes = plan_around_cache(model, job, serving.cache_ram_mib)
+    runtime, plan = start(model, job, plan, progress)
+    try:
+        plan = with_cache(plan, serving.cache_ram_mib, charged_bytes)
+        if kept is not None:
+            # The machine's free memory was read without what is about to move into the cache.
+            cache_bytes = min(plan.layout.cache_bytes + kept.size_bytes, kept.budget_bytes)
+            cache_bytes = max(cache_bytes, plan.layout.cache_bytes)
+            plan = replace(plan, layout=replace(plan.layout, cache_bytes=cache_bytes))
+        settings = plan.layout.settings
+        limits = Limits(
+            slots=settings.sequences,
+            pool_tokens=settings.context,
+            chunk=settings.chunk,
+            cache_bytes=UNCAPPED_BYTES if serving.cache_ram_mib == -1 else plan.layout.cache_bytes,
+            checkpoints=serving.checkpoints,
+            logit_rows=max(LOGITS_PER_STEP // model.dry_run.program.vocabulary, 1),
+            longest_span=runtime.longest_span(),
+        )
+        speculator = _speculator(model, job.drafting, plan, runtime)
+        return EngineLoop(runtime, limits, serving.queue, speculator, kept), plan
+    except BaseException:
+        runtime.close()
+        raise
+
+
+def _speculator(
+    model: Model, drafting: Drafting, plan: Plan, runtime: _core.Runtime
+) -> Speculator | None:
+    drafter: Drafter | None = None
+    placed, least = plan.layout.drafter, drafting.min_probability
+    if placed is not None and model.nextn is not None:
+        drafter = BlockDrafter(runtime.drafter(), placed.settings, least, model.nextn, runtime)
+    elif placed is not None and model.drafter is not None:
+        small = model.drafter.program
+        known = min(model.dry_run.program.vocabulary, small.vocabulary)
+        drafter = Drafter(runtime.drafter(), placed.settings, small.trained_context, known, least)
+    rows = runtime.max_verify_rows()
+    if drafter is not None and not rows:
+        log.warning("The drafter is idle, because a step has no room for its tokens; raise -ub.")
+    return Speculator(drafting, rows, drafter) if rows and (drafter or drafting.lookup) else None
