@@ -1,5 +1,6 @@
 """`orlop bench --profile` charges a step's time to what holds it up."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -60,9 +61,9 @@ def test_every_back_ends_waits_go_to_the_right_part(backend, monkeypatch):
     names = report["profile"]["decode"]
 
     def part(word):
-        (name,) = (name for name in names if name.lower().endswith(word))
+        (name,) = (name for name in names if re.search(word, name, re.IGNORECASE))
         split = time_split(layout, dict.fromkeys(names, 0.0) | {name: 1.0}, 1.0)
         return max(split, key=split.get)
 
-    words = ("route", "fetch", "transfer", "combine", "join", "ask")
+    words = ("^route", "fetch", "transfer$", "combine", "join", "ask")
     assert list(map(part, words)) == ["gpu_s", "link_s", "link_s", "cpu_s", "cpu_s", "waiting_s"]
