@@ -39,6 +39,11 @@ def call_text(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
+def in_order(text, *pieces):
+    places = [text.index(piece) for piece in pieces]
+    return places == sorted(places)
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():

@@ -1,13 +1,14 @@
 """What each protocol reads and writes, with a scripted model."""
 
 import json
+from itertools import groupby
 
 import anthropic
 import openai
 import pytest
 
 from served import CHAT
-from server.scripted import CACHED, HELLO, call_text
+from server.scripted import CACHED, HELLO, call_text, in_order
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 CHAT_TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
@@ -27,11 +28,6 @@ def gpt(site):
 def claude(site):
     with anthropic.Anthropic(base_url=site.url, api_key="any", max_retries=0) as client:
         yield client
-
-
-def in_order(text, *pieces):
-    places = [text.index(piece) for piece in pieces]
-    return places == sorted(places)
 
 
 def test_chat_streams_what_it_returns_whole(site, gpt):
@@ -139,7 +135,8 @@ def test_a_messages_stream_names_its_events_and_closes_each_block(site):
     lines = [line for line in site.send("/v1/messages", body).lines() if "ping" not in line]
     events = [json.loads(line[6:]) for line in lines[1::2]]
     assert lines[::2] == [f"event: {event['type']}" for event in events]
-    assert [(e.get("delta", {}).get("type", e["type"]), e.get("index")) for e in events] == [
+    steps = ((e.get("delta", {}).get("type", e["type"]), e.get("index")) for e in events)
+    assert [step for step, _ in groupby(steps)] == [
         ("message_start", None),
         *[(name, 0) for name in ("content_block_start", "thinking_delta", "signature_delta")],
         ("content_block_stop", 0),
@@ -186,7 +183,7 @@ def test_claude_codes_history_keeps_its_order(site):
     site.call("/v1/messages?beta=true", body)
     prompt = site.engine.prompt
     assert in_order(prompt, "Hello", "Hm", OSLO, "Error: No such city", "image", "Also", "Reminder")
-    assert "Sealed" not in prompt and "web_search" not in prompt
+    assert "Sealed" not in prompt and in_order(prompt, "not available", "web_search", "Hello")
     assert prompt.endswith("<think></think>")
 
 

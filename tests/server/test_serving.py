@@ -181,6 +181,40 @@ def test_a_slot_is_saved_erased_and_restored(server, folder):
     assert warm["tokens"] == cold["tokens"]
 
 
+def test_an_echo_scores_the_prompt_as_generation_did(server):
+    prompt = list(range(300, 320))
+    first = server.call("/v1/completions", {"prompt": prompt, "logprobs": 1, **GREEDY})
+    expected = first["choices"][0]["logprobs"]
+    longer = prompt + [entry["id"] for entry in expected["content"]]
+    body = {"prompt": longer, "logprobs": 1, "echo": True, "max_tokens": 0}
+    (choice,) = server.call("/v1/completions", body)["choices"]
+    scores = choice["logprobs"]["token_logprobs"]
+    assert scores[0] is None
+    assert scores[len(prompt) :] == pytest.approx(expected["token_logprobs"], abs=1e-3)
+    assert choice["text"].endswith(first["choices"][0]["text"])
+    text = server.call("/v1/completions", body | {"prompt": "é a"})["choices"][0]
+    assert (text["text"], text["logprobs"]["text_offset"]) == ("é a", [0, 0, 1])
+
+
+def test_keys_and_salts_share_nothing(tmp_path):
+    def send(key, path, body=None):
+        return server.send(path, body, headers={"x-api-key": key}).json()
+
+    def reused(key, **fields):
+        body = {"prompt": list(range(300, 400)), "max_tokens": 1, "id_slot": 0}
+        return send(key, "/completion", body | fields)["tokens_cached"]
+
+    with serve(DENSE, "-c", 512, "--api-key", "a,b", "--slot-save-path", tmp_path) as server:
+        assert [reused("a"), reused("b"), reused("a", cache_salt="x")] == [0, 0, 0]
+        assert reused("a") > 0
+        wait_until(lambda: send("a", "/slots")[0]["n_past"] >= 100)
+        assert send("b", "/slots")[0]["n_past"] == send("b", "/status")["slots"][0]["tokens"] == 0
+        file = {"filename": "one"}
+        assert send("a", "/slots/0?action=save", file)["n_saved"] >= 100
+        for action in ("0?action=save", "0?action=erase", "1?action=restore"):
+            assert "API key" in send("b", f"/slots/{action}", file)["error"]["message"]
+
+
 def test_metrics_count_tokens_and_nothing_shows_a_prompt(server):
     def generated():
         families = text_string_to_metric_families(server.send("/metrics").text())

@@ -18,8 +18,9 @@ from .guard import Guard
 from .page import page_response
 from .protocols.adapter import Adapter
 from .protocols.chat import Chat
-from .protocols.completions import Completions, Native
+from .protocols.completions import Completions
 from .protocols.messages import Messages
+from .protocols.native import Infill, Native, either_completions
 from .protocols.responses import Responses
 from .service import Service
 from .settings import Settings
@@ -29,30 +30,34 @@ log = logging.getLogger("orlop")
 
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Any]]
+Reader = Callable[[Service, Fields], Adapter]
 
 
 def _both(path: str) -> tuple[str, str]:
     return f"/v1{path}", path
 
 
-GENERATION: dict[tuple[str, ...], type[Adapter]] = {
+GENERATION: dict[tuple[str, ...], Reader] = {
     _both("/chat/completions"): Chat,
-    _both("/completions"): Completions,
+    ("/v1/completions",): Completions,
+    ("/completions",): either_completions,
     _both("/responses"): Responses,
     ("/v1/messages",): Messages,
     ("/completion",): Native,
+    ("/infill",): Infill,
 }
-TEXT: dict[str, Callable[[Service, Fields], Any]] = {
-    "/v1/messages/count_tokens": text_routes.count_tokens,
-    "/tokenize": text_routes.tokenize,
-    "/detokenize": text_routes.detokenize,
-    "/apply-template": text_routes.apply_template,
+TEXT: dict[tuple[str, ...], Callable[[Service, Fields], Any]] = {
+    _both("/chat/completions/input_tokens"): partial(text_routes.count_tokens, Chat),
+    _both("/responses/input_tokens"): partial(text_routes.count_tokens, Responses),
+    ("/v1/messages/count_tokens",): partial(text_routes.count_tokens, Messages),
+    ("/tokenize",): text_routes.tokenize,
+    ("/detokenize",): text_routes.detokenize,
+    ("/apply-template",): text_routes.apply_template,
 }
 VIEWS: dict[tuple[str, ...], Callable[[Service], Any]] = {
     _both("/health"): status.health,
     _both("/models"): status.models,
     ("/props",): status.props,
-    ("/status",): status.overview,
     ("/metrics",): metrics.report,
 }
 UNIMPLEMENTED = (
@@ -60,7 +65,6 @@ UNIMPLEMENTED = (
     *_both("/rerank"),
     *_both("/reranking"),
     "/embedding",
-    "/infill",
 )
 
 
@@ -86,11 +90,12 @@ class Site:
 
         for paths, adapter in GENERATION.items():
             add("POST", paths, partial(self._generate, adapter))
-        for path, function in TEXT.items():
-            add("POST", (path,), partial(self._text, function))
+        for paths, function in TEXT.items():
+            add("POST", paths, partial(self._text, function))
         for paths, view in VIEWS.items():
             add("GET", paths, partial(self._view, view))
         add("GET", ("/",), _page)
+        add("GET", ("/status",), self._overview)
         add("GET", ("/slots",), self._list_slots)
         add("POST", ("/slots/{slot}",), self._change_slot)
         add("GET POST", UNIMPLEMENTED, _unimplemented)
@@ -113,7 +118,7 @@ class Site:
 
         return Response(await self._prepare(request, answer), media_type="application/json")
 
-    async def _generate(self, adapter: type[Adapter], request: Request) -> Response:
+    async def _generate(self, adapter: Reader, request: Request) -> Response:
         def read(service: Service, data: bytes) -> Adapter:
             return adapter(service, _fields(request, data))
 
@@ -122,9 +127,12 @@ class Site:
     async def _view(self, view: Callable[[Service], Any], request: Request) -> Any:
         return view(self._ready())
 
+    async def _overview(self, request: Request) -> Any:
+        return status.overview(self._ready(), request.scope["owner"])
+
     async def _list_slots(self, request: Request) -> Any:
         strict = request.query_params.get("fail_on_no_slot", "0") not in ("0", "false")
-        return slots.listing(self._ready(), strict)
+        return slots.listing(self._ready(), request.scope["owner"], strict)
 
     async def _change_slot(self, request: Request) -> Any:
         service = self._ready()
@@ -134,7 +142,9 @@ class Site:
 
 
 def _fields(request: Request, data: bytes) -> Fields:
-    return body.parse(data)
+    fields = body.parse(data)
+    fields.owner = request.scope["owner"]
+    return fields
 
 
 def _endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:

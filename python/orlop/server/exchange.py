@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 from starlette.responses import Response
@@ -13,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..engine.request import Event, Failed, Finished, PromptTooLongError, Ticket
 from ..errors import Error
-from .faults import HttpError, encode, error_response, expected, json_response
+from .faults import HttpError, encode, error_response, expected, json_response, log_refusal
 from .protocols.adapter import Adapter, Frame
 
 log = logging.getLogger("orlop")
@@ -114,7 +115,11 @@ class Exchange(Response):
         except Exception as error:
             self._cancel()
             response = error_response(scope["path"], expected(error))
-        await (self._stream(send) if response is None else response(scope, receive, send))
+        await (
+            self._stream(scope["path"], send)
+            if response is None
+            else response(scope, receive, send)
+        )
 
     def _submit(self) -> None:
         adapter = self._adapter
@@ -144,9 +149,12 @@ class Exchange(Response):
                     yield frames
                     raise event.error
                 if isinstance(event, Finished):
+                    event = replace(event, reason="limit") if index in adapter.stopped else event
                     self._note(event)
                     unfinished -= 1
-                frames += adapter.write(index, event)
+                frames += adapter.receive(index, event)
+                if index in adapter.stopped:
+                    self._tickets[index].cancel()
                 if not unfinished:
                     yield [*frames, *adapter.closing()]
                     return
@@ -167,7 +175,7 @@ class Exchange(Response):
         events, self._inbox = self._inbox, []
         return events
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, path: str, send: Send) -> None:
         async def write(frames: Iterable[Frame], more: bool) -> None:
             data = b"".join(map(self._encode, frames))
             async with asyncio.timeout(self._settings.timeout_s):
@@ -183,7 +191,8 @@ class Exchange(Response):
             raise
         except Exception as error:
             self._cancel()
-            last = self._adapter.failure(expected(error))
+            log_refusal(path, failure := expected(error))
+            last = self._adapter.failure(failure)
         await write(last, False)
 
     def _encode(self, frame: Frame) -> bytes:

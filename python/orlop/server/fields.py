@@ -23,6 +23,8 @@ class Fields:
         if not isinstance(values, Mapping):
             raise UsageError(f"{path or 'the body'} has the wrong type; send a JSON object")
         self.values = {name: value for name, value in values.items() if value is not None}
+        self.owner = ""
+        """Of a whole body: what identifies the API key that it came with."""
         self._path = path
 
     def __contains__(self, name: str) -> bool:

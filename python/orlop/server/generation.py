@@ -1,9 +1,13 @@
 """The request fields that every protocol shares, by llama-server's names."""
 
+import json
 import math
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from ..cancellation import check_cancelled
 from ..engine.request import MAX_LOGPROBS
 from ..engine.sampling import SETTINGS, check_sampling
 from ..errors import UsageError
@@ -13,45 +17,17 @@ from .fields import Fields
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_BIAS = 1e6
-SAMPLER_ORDER = ["penalties", "top_k", "top_p", "min_p", "temperature"]
-OTHER_SAMPLERS = ("dry", "top_n_sigma", "typ_p", "xtc")
-
-UNIMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "n_cmpl": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "mirostat": (0,),
-    "typical_p": (1,),
-    "top_n_sigma": (-1, 0),
-    "dynatemp_range": (0,),
-    "xtc_probability": (0,),
-    "xtc_threshold": (0.1,),
-    "dry_multiplier": (0,),
-    "dry_base": (1.75,),
-    "dry_allowed_length": (2,),
-    "dry_penalty_last_n": (-1, 64),
-    "dry_sequence_breakers": (["\n", ":", '"', "*"],),
-    "lora": ([],),
-    "grammar_lazy": (False,),
-    "post_sampling_probs": (False,),
-    "chat_template": ("",),
-}
-"""Fields that would change the answer, with the values at which they do not."""
-
-
-def refuse_unimplemented(fields: Fields) -> None:
-    for name, harmless in UNIMPLEMENTED.items():
-        if name in fields and fields.raw(name) not in harmless:
-            raise fields.refuse(name, "is not implemented at that value; leave it out")
-    order = fields.get("samplers", list, SAMPLER_ORDER)
-    if [name for name in order if name not in OTHER_SAMPLERS] != SAMPLER_ORDER:
-        raise fields.refuse("samplers", f"is fixed at {', '.join(SAMPLER_ORDER)}; leave it out")
+MAX_CHOICES = 32
+"""For one request: its prompts times `n`."""
+_UNQUOTABLE = re.compile(r'["\\\x00-\x1f]')
 
 
 def sampling(fields: Fields) -> dict[str, object]:
     given = {name: fields.get(name, type(setting.default)) for name, setting in SETTINGS.items()}
+    if "repetition_penalty" in fields:
+        # This is vLLM's name, and there the penalty covers the whole context.
+        given["repeat_penalty"] = fields.get("repetition_penalty", float)
+        given["repeat_last_n"] = fields.get("repeat_last_n", int, -1)
     # llama.cpp's clients also write its "random" seed unsigned, and OpenAI allows negative ones.
     if (seed := fields.get("seed", int, -1)) != -1:
         given["seed"] = -1 if seed == (1 << 32) - 1 else seed % (1 << 64)
@@ -60,6 +36,8 @@ def sampling(fields: Fields) -> dict[str, object]:
 
 
 def max_tokens(fields: Fields) -> int | None:
+    if fields.child("prompt_cache_options").get("prewarm", bool, False):
+        return 0
     name = fields.first("max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict")
     limit = fields.get(name, int, -1)
     if limit < -1:
@@ -74,10 +52,30 @@ def stops(fields: Fields) -> list[str]:
     if len(texts) > MAX_STOPS or not all(
         isinstance(text, str) and len(text) <= MAX_STOP_CHARACTERS for text in texts
     ):
-        raise fields.refuse(
-            name, f"is unusable; send up to {MAX_STOPS} strings of {MAX_STOP_CHARACTERS} at most"
-        )
+        limits = f"{MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters"
+        raise fields.refuse(name, f"is unusable; send up to {limits}")
     return texts
+
+
+def choices(fields: Fields, prompts: int = 1) -> int:
+    """How many replies each prompt gets."""
+    name = fields.first("n", "n_cmpl")
+    count = fields.get(name, int, 1)
+    if not 1 <= count * prompts <= MAX_CHOICES:
+        raise fields.refuse(name, f"is out of range; ask for 1 to {MAX_CHOICES} replies in all")
+    if fields.get("best_of", int, count) not in (1, count):
+        raise fields.refuse("best_of", "is not implemented; use n, and choose among the replies")
+    return count
+
+
+def cache_scope(body: Fields) -> str:
+    """Requests share cached prefixes only if both their API key and their salt are the same."""
+    salt = body.get("cache_salt", str)
+    return f"{body.owner}:{salt}" if salt else body.owner
+
+
+def scope_owner(scope: object) -> str:
+    return str(scope).partition(":")[0]
 
 
 def logprob_count(fields: Fields, name: str) -> int | None:
@@ -112,22 +110,76 @@ def _is_id(key: str) -> bool:
     return key.removeprefix("-").isdecimal() and len(key) < 20
 
 
-def token_ids(items: list[Any], tokenizer: Tokenizer) -> Iterator[int]:
+def token_ids(items: list[Any], tokenizer: Tokenizer, special: bool = True) -> Iterator[int]:
     """The tokens of a list of ids and strings."""
     size = len(tokenizer)
     for item in items:
+        check_cancelled()
         if isinstance(item, str):
-            yield from tokenizer.encode(item)
+            yield from tokenizer.encode(item, special=special)
         elif type(item) is int and 0 <= item < size:
             yield item
         else:
             raise UsageError(f"there is no token {item!r:.40}; ids run from 0 to {size - 1}")
 
 
-def schema(form: Fields) -> dict[str, Any] | None:
-    """Read an output format. The protocols differ only in whether the schema is wrapped."""
+@dataclass(frozen=True)
+class OutputFormat:
+    """A JSON schema or a GBNF grammar that the answer must match."""
+
+    schema: dict[str, Any] | None = None
+    gbnf: str | None = None
+    strict: bool = False
+    """A keyword of the schema that cannot be enforced is an error."""
+    description: str = ""
+
+
+def output_format(form: Fields) -> OutputFormat | None:
+    """Read an API's own field. The APIs differ only in whether the schema is wrapped."""
     kind = form.choice("type", ("text", "json_object", "json_schema"))
+    if kind is None and ("schema" in form or "json_schema" in form):
+        raise form.refuse("type", "is missing; send json_schema")
     if kind in (None, "text"):
         return None
     holder = form.child("json_schema") if "json_schema" in form else form
-    return holder.get("schema", dict) or ({"type": "object"} if kind == "json_object" else {})
+    return OutputFormat(
+        holder.get("schema", dict) or ({"type": "object"} if kind == "json_object" else {}),
+        strict=holder.get("strict", bool, False),
+        description=holder.get("description", str, ""),
+    )
+
+
+def extra_formats(fields: Fields) -> Iterator[OutputFormat]:
+    """Those in llama-server's fields, and in vLLM's old and new ones."""
+    structured = fields.child("structured_outputs")
+    for holder, schema, grammar, choice in (
+        (fields, "json_schema", "grammar", ""),
+        (fields, "guided_json", "guided_grammar", "guided_choice"),
+        (structured, "json", "grammar", "choice"),
+    ):
+        if holder.raw(schema) not in (None, ""):
+            yield OutputFormat(_schema(holder, schema))
+        if gbnf := holder.get(grammar, str):
+            yield OutputFormat(gbnf=gbnf)
+        if choice and choice in holder:
+            yield OutputFormat(gbnf=_one_of(holder, choice))
+    if structured.get("json_object", bool):
+        yield OutputFormat({"type": "object"})
+
+
+def _schema(fields: Fields, name: str) -> dict[str, Any]:
+    """vLLM also takes a schema as JSON text."""
+    if isinstance(text := fields.raw(name), str):
+        try:
+            fields = Fields({name: json.loads(text)})
+        except (ValueError, RecursionError):
+            raise fields.refuse(name, "is not JSON; send a schema as an object") from None
+    return fields.need(name, dict)
+
+
+def _one_of(fields: Fields, name: str) -> str:
+    texts = fields.need(name, list)
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise fields.refuse(name, "is unusable; send a list of strings")
+    spelled = (_UNQUOTABLE.sub(lambda it: f"\\x{ord(it[0]):02x}", text) for text in texts)
+    return "root ::= " + " | ".join(f'"{text}"' for text in spelled)

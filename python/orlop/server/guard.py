@@ -57,6 +57,8 @@ class Guard:
             app = self._admit(scope["method"], path, headers, owner)
         except HttpError as error:
             app = error_response(path, error)
+        # With one key there is nobody to tell apart, and slot files outlive a change of key.
+        owner = owner if len(self._digests) > 1 else ""
         await app({**scope, "path": path, "owner": owner}, receive, send_marked)
 
     def _check_host(self, host: str) -> None:

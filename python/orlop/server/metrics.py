@@ -1,7 +1,6 @@
 """Prometheus metrics. The `llamacpp:` names keep existing dashboards working."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,10 +12,16 @@ from .service import Service
 
 SERIES = {
     "llamacpp:prompt_tokens_total": ("prompt_tokens", "Prompt tokens computed"),
+    "llamacpp:prompt_tokens_cached_total": ("cached_tokens", "Prompt tokens reused"),
     "llamacpp:prompt_seconds_total": ("prompt_s", "Time spent on prompts"),
     "llamacpp:tokens_predicted_total": ("generated_tokens", "Tokens generated"),
     "llamacpp:tokens_predicted_seconds_total": ("decode_s", "Time spent generating"),
     "llamacpp:n_decode_total": ("decode_steps", "Decode steps"),
+    "llamacpp:n_tokens_max": ("longest_sequence", "Tokens of the longest sequence so far"),
+    "llamacpp:n_busy_slots_per_decode": ("busy_slots", "Mean sequences in a decode step"),
+    "llamacpp:spec_decode_num_drafts_total": ("drafts", "Drafts that were checked"),
+    "llamacpp:spec_decode_num_draft_tokens_total": ("drafted_tokens", "Drafted tokens"),
+    "llamacpp:spec_decode_num_accepted_tokens_total": ("accepted_tokens", "Accepted draft tokens"),
     "llamacpp:prompt_tokens_seconds": ("prefill_tps", "Recent prompt tokens a second"),
     "llamacpp:predicted_tokens_seconds": ("decode_tps", "Recent generated tokens a second"),
     "llamacpp:requests_processing": ("running", "Requests in a slot"),
@@ -42,8 +47,7 @@ class _Collector:
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        engine = self._service.engine
-        values = engine.stats() | asdict(engine.metrics())
+        values = self._service.engine.stats() | status.counters(self._service)
         for name, (key, meaning) in SERIES.items():
             family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             yield family(name, meaning, values[key])

@@ -18,7 +18,7 @@ import uvicorn
 
 from ..errors import DeviceError, UsageError
 from ..progress import Progress
-from .advice import client_settings
+from .advice import client_settings, client_warnings
 from .app import Site
 from .connections import Connection, accept
 from .faults import HttpError
@@ -133,6 +133,8 @@ def serve(settings: Settings, load: Callable[[Progress], Service], progress: Pro
         context, has_key = service.engine.context, bool(settings.access.keys)
         for line in client_settings(url, service.name, context, has_key):
             log.info(line)
+        for line in client_warnings(service.name, context, service.trained_context):
+            log.warning(line)
         site.service = service
         log.info(f"Ready: {url}/ has a chat box and a live view.")
 

@@ -1,10 +1,9 @@
 """The loaded model as the protocols see it: a conversation or a prompt in, a request out."""
 
-import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..engine import Engine
@@ -13,34 +12,22 @@ from ..errors import TemplateError, UsageError
 from ..text.grammar import Grammar
 from ..text.turn import Reasoning, Turn, prepare_turn
 from . import generation
+from .conversation import Conversation
 from .fields import Fields
+from .generation import OutputFormat
 from .settings import Settings
-
-log = logging.getLogger("orlop")
+from .unsupported import refuse_unsupported
 
 REPLY_ROOM_TOKENS = 256
 ALWAYS_COUNTED_CHARACTERS = 1 << 21
 HOPELESS_CHARACTERS_PER_TOKEN = 32
 TYPICAL_CHARACTERS_PER_TOKEN = 4
-CONSTRAINTS = ("grammar", "json_schema")
-
-
-@dataclass
-class Conversation:
-    """What each chat protocol is translated to: the shapes of OpenAI's chat API."""
-
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    tool_choice: str | Mapping[str, Any] | None = None
-    parallel_tool_calls: bool = True
-    reasoning: Reasoning = field(default_factory=Reasoning)
-    schema: Mapping[str, Any] | None = None
-
-
-@lru_cache(maxsize=64)
-def note_dropped_tool(kind: str) -> None:
-    """Says it once, since a client sends its tools on every turn."""
-    log.warning(f"A tool of type {kind!r} was dropped: orlop runs no tools itself.")
+BUDGET_FIELDS = (
+    "reasoning_budget_tokens",
+    "thinking_budget_tokens",
+    "thinking_token_budget",
+    "reasoning_budget",
+)
 
 
 class Service:
@@ -53,7 +40,7 @@ class Service:
 
     def check_defaults(self) -> None:
         """Some flags can only be checked against the vocabulary. This also warms the template."""
-        self.raw_request(Fields({}), [0])
+        self.raw_requests(Fields({}), [0])
         self.turn(Fields({}), Conversation([{"role": "user", "content": "Hello"}]))
 
     def turn(
@@ -67,61 +54,71 @@ class Service:
         except TemplateError as error:
             cause = str(error).rpartition(";")[0]
             raise TemplateError(f"{cause}; use /v1/completions or --chat-template-file") from None
-        fields = self.with_defaults(body)
-        schema, gbnf = self._constraint(body, conversation.schema)
+        refuse_unsupported(body)
+        output = self._output_format(body, conversation.output)
         variables = {
             **self.settings.defaults.get("chat_template_kwargs", {}),
             **body.get("chat_template_kwargs", dict, {}),
         }
+        if documents := body.get("documents", list):
+            if "documents" not in template.source:
+                raise body.refuse("documents", "has no place in this template; use a message")
+            variables["documents"] = documents
         return prepare_turn(
             template,
-            conversation.messages,
-            tools=conversation.tools,
+            conversation.noted_messages(),
+            tools=conversation.toolbox.offered(),
             tool_choice=conversation.tool_choice,
+            allowed_tools=conversation.callable_tools(),
             parallel_tool_calls=conversation.parallel_tool_calls,
-            reasoning=self._reasoning(fields, body, conversation.reasoning),
-            schema=schema,
-            gbnf=gbnf,
+            reasoning=self._reasoning(body, conversation.reasoning),
+            schema=output.schema,
+            gbnf=output.gbnf,
             variables=variables,
             check_length=check_length,
+            add_generation_prompt=body.get("add_generation_prompt", bool, True),
+            continue_final_message=_continues(body),
         )
 
-    def turn_request(self, body: Fields, conversation: Conversation) -> tuple[Request, Turn]:
+    def turn_requests(
+        self, body: Fields, conversation: Conversation, count: int = 1
+    ) -> tuple[list[Request], Turn]:
         request = self._request(body)
         texts = (message.get("content") for message in conversation.messages)
         characters = sum(len(text) for text in texts if isinstance(text, str))
         self._refuse_hopeless(request, characters, len(conversation.messages))
         # Only the template knows which of the tools, calls and reasoning reach the prompt.
         turn = self.turn(body, conversation, partial(self._refuse_hopeless, request))
-        request = replace(
-            request,
-            prompt=turn.ids,
-            stop_ids=turn.end_ids,
-            checkpoints=turn.checkpoints,
-            grammar=turn.grammar.matcher() if turn.grammar else None,
-        )
-        return request, turn
+        return [each.with_turn(turn) for each in _choices(request, count)], turn
 
-    def raw_request(self, body: Fields, prompt: Sequence[Any]) -> Request:
+    def raw_requests(self, body: Fields, prompt: Sequence[Any], count: int = 1) -> list[Request]:
         """`prompt` mixes text and ids. One that starts with text gets the start token."""
+        refuse_unsupported(body)
         request, tokenizer = self._request(body), self.engine.tokenizer
         lengths = [len(item) for item in prompt if isinstance(item, str)]
         self._refuse_hopeless(request, sum(lengths), len(prompt) - len(lengths))
         ids = list(generation.token_ids(list(prompt), tokenizer))
-        if prompt and isinstance(prompt[0], str):
+        if prompt and isinstance(prompt[0], str) and body.get("add_special_tokens", bool, True):
             ids = self.with_start_token(ids)
         if not ids:
             raise UsageError("the prompt is empty; send at least one token")
         if len(ids) > self.engine.context:
             # The engine would say so only after a request's other prompts had been counted.
             raise self._too_long(request, len(ids))
-        schema, gbnf = self._constraint(body, generation.schema(body.child("response_format")))
+        output = self._output_format(body, generation.output_format(body.child("response_format")))
         grammar = None
-        if schema is not None:
-            grammar = Grammar.from_schema(tokenizer, schema)
-        elif gbnf:
-            grammar = Grammar.from_gbnf(tokenizer, gbnf)
-        return replace(request, prompt=ids, grammar=grammar.matcher() if grammar else None)
+        if output.schema is not None:
+            grammar = Grammar.from_schema(tokenizer, output.schema)
+        elif output.gbnf:
+            grammar = Grammar.from_gbnf(tokenizer, output.gbnf)
+        return [
+            replace(each, prompt=ids, grammar=grammar.matcher() if grammar else None)
+            for each in _choices(request, count)
+        ]
+
+    def refuse_hopeless_text(self, body: Fields, characters: int) -> None:
+        """For a route that tokenizes its prompt itself."""
+        self._refuse_hopeless(self._request(body), characters)
 
     def with_start_token(self, ids: list[int]) -> list[int]:
         first = self.engine.tokenizer.bos_id
@@ -132,42 +129,40 @@ class Service:
         return Fields({**self.settings.defaults, **body.values})
 
     def _request(self, body: Fields) -> Request:
-        generation.refuse_unimplemented(body)
-        fields = self.with_defaults(body)
+        fields, tokenizer = self.with_defaults(body), self.engine.tokenizer
         slot = fields.get("id_slot", int, -1)
+        stop_ids = generation.token_ids(fields.get("stop_token_ids", list, []), tokenizer)
         return Request(
             prompt=(),
             max_tokens=generation.max_tokens(fields),
+            min_tokens=fields.get("min_tokens", int, 0),
             sampling=generation.sampling(fields),
             stop=generation.stops(fields),
-            logit_bias=generation.logit_bias(fields, self.engine.tokenizer),
+            stop_ids=frozenset(stop_ids),
+            logit_bias=generation.logit_bias(fields, tokenizer),
             ignore_eos=fields.get("ignore_eos", bool, False),
             reuse=fields.get("cache_prompt", bool, True),
+            cache_scope=generation.cache_scope(body),
             slot=None if slot < 0 else slot,
             reply_room=REPLY_ROOM_TOKENS,
         )
 
-    def _constraint(
-        self, body: Fields, schema: Mapping[str, Any] | None
-    ) -> tuple[Mapping[str, Any] | None, str | None]:
-        """A request's own constraint, of either kind, replaces the command line's."""
-        own = schema is not None or any(body.raw(name) not in (None, "") for name in CONSTRAINTS)
-        fields = body if own else Fields(self.settings.defaults)
-        schema = fields.get("json_schema", dict) if schema is None else schema
-        gbnf = fields.get("grammar", str) or None
-        if schema is not None and gbnf:
-            raise UsageError("there is both a grammar and a JSON schema; give one of them")
-        return schema, gbnf
+    def _output_format(self, body: Fields, own: OutputFormat | None) -> OutputFormat:
+        """A request's own constraint, of any kind, replaces the command line's."""
+        given = [*filter(None, [own]), *generation.extra_formats(body)]
+        given = given or [*generation.extra_formats(Fields(self.settings.defaults))]
+        if any((it.schema, it.gbnf) != (given[0].schema, given[0].gbnf) for it in given):
+            raise UsageError("there is more than one grammar or JSON schema; give one of them")
+        return given[0] if given else OutputFormat()
 
-    def _reasoning(self, fields: Fields, body: Fields, asked: Reasoning) -> Reasoning:
-        enabled, effort, budget = asked.enabled, asked.effort, asked.budget
+    def _reasoning(self, body: Fields, asked: Reasoning) -> Reasoning:
+        fields, budget = self.with_defaults(body), asked.budget
+        enabled = body.child("chat_template_kwargs").get("enable_thinking", bool, asked.enabled)
         if enabled is None:
-            enabled = body.child("chat_template_kwargs").get("enable_thinking", bool)
-        if enabled is None and effort is None:
             enabled = self.settings.defaults.get("enable_thinking")
         if budget is None:
-            budget = fields.get(fields.first("thinking_budget_tokens", "reasoning_budget"), int)
-        return Reasoning(enabled, effort or fields.get("reasoning_effort", str), budget)
+            budget = fields.get(fields.first(*BUDGET_FIELDS), int)
+        return Reasoning(enabled, asked.effort or fields.get("reasoning_effort", str), budget)
 
     def _refuse_hopeless(self, request: Request, characters: int, tokens: int = 0) -> None:
         """Counting tens of megabytes would take many seconds, so their length is estimated."""
@@ -182,3 +177,23 @@ class Service:
         return PromptTooLongError(
             "the prompt is longer than the context; shorten it", tokens, limit, context
         )
+
+
+def _choices(request: Request, count: int) -> list[Request]:
+    """With one seed, all of a prompt's replies would be the same."""
+    seed = request.sampling.get("seed")
+    if not isinstance(seed, int) or seed < 0:
+        return [request] * count
+    seeds = ((seed + index) % (1 << 64) for index in range(count))
+    return [replace(request, sampling={**request.sampling, "seed": seed}) for seed in seeds]
+
+
+def _continues(body: Fields) -> bool | str | None:
+    """vLLM's clients ask for a new turn with `add_generation_prompt` alone."""
+    if isinstance(body.raw("continue_final_message"), str):
+        return body.choice("continue_final_message", ("content", "reasoning_content"))
+    opens = body.get("add_generation_prompt", bool)
+    continues = body.get("continue_final_message", bool, False if opens else None)
+    if continues and opens:
+        raise body.refuse("add_generation_prompt", "and continue_final_message conflict; send one")
+    return continues

@@ -6,7 +6,7 @@ from typing import Any
 from .. import __version__
 from ..engine.sampling import resolve_sampling
 from ..errors import TemplateError
-from . import generation
+from . import generation, slots
 from .faults import HttpError
 from .fields import Fields
 from .service import Service
@@ -55,6 +55,9 @@ def props(service: Service) -> Json:
         },
         "modalities": {"vision": False, "audio": False},
         **{name: "" if id is None else engine.detokenize([id]) for name, id in ends.items()},
+        "endpoint_slots": service.settings.slots,
+        "endpoint_metrics": service.settings.metrics,
+        "endpoint_props": False,
         "build_info": f"orlop {__version__}",
     }
 
@@ -78,11 +81,20 @@ def memory(service: Service) -> list[Json]:
     return pools
 
 
-def overview(service: Service) -> Json:
+def counters(service: Service) -> Json:
+    metrics = service.engine.metrics()
+    return {key: value for key, value in asdict(metrics).items() if key[0] != "_"} | {
+        "decode_tps": metrics.decode_tps,
+        "prefill_tps": metrics.prefill_tps,
+        "busy_slots": metrics.decode_sequences / max(metrics.decode_steps, 1),
+    }
+
+
+def overview(service: Service, owner: str) -> Json:
     """What the page shows."""
     engine = service.engine
     stats = engine.stats()
-    slots = [asdict(view) for view in engine.slots()] if service.settings.slots else []
+    shown = slots.views(service, owner) if service.settings.slots else []
     return {
         "model": service.name,
         "context": engine.context,
@@ -91,6 +103,6 @@ def overview(service: Service) -> Json:
         "expert_hit_rate": stats["expert_hit_rate"] if stats["expert_uses"] else None,
         "host_bytes_per_token": stats["host_bytes_per_token"],
         "predicted": engine.plan.predicted.to_dict(),
-        "engine": asdict(engine.metrics()),
-        "slots": slots,
+        "engine": counters(service),
+        "slots": [asdict(view) for view in shown],
     }

@@ -1,153 +1,151 @@
-"""OpenAI's chat completions."""
+"""OpenAI's chat completions: what goes out."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from ...engine.request import Finished, PromptProgress, Request, Token
-from ...text.events import ToolCall
-from ...text.turn import Reasoning
+from ...engine.request import Finished, PromptProgress, Request
+from ...text.events import ContentDelta, ReasoningDelta
 from .. import generation
+from ..conversation import Json
 from ..fields import Fields
-from ..service import Conversation, note_dropped_tool
 from ..settings import REASONING_FORMATS
-from . import adapter
-from .adapter import Frame, Json, TurnAdapter
+from . import adapter, content, reports
+from .adapter import Frame, Output, TurnAdapter
+from .chat_input import is_legacy, read_conversation
+from .reply import CallClosed, CallDelta, CallOpened, Piece
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+CALL_KEYS = {"function": "arguments", "custom": "input"}
+
+
+@dataclass
+class _Choice:
+    content: list[str] = field(default_factory=list)
+    reasoning_content: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+    tag_is_open: bool = False
 
 
 class Chat(TurnAdapter):
     label = "chat"
     id_prefix = "chatcmpl-"
+    has_choices = True
+    conversation = staticmethod(read_conversation)
 
-    @classmethod
-    def conversation(cls, body: Fields) -> Conversation:
-        body.need("messages", list)
-        tools = []
-        for tool in body.children("tools"):
-            if (kind := tool.get("type", str, "function")) == "function":
-                tool.child("function").need("name", str)
-                tool.child("function").get("parameters", dict)
-                tools.append({"type": "function", "function": tool.child("function").values})
-            else:
-                note_dropped_tool(kind[:40])
-        adapter.check_forced_tool(body, ("function",))
-        choice: str | Json | None
-        if isinstance(body.raw("tool_choice"), dict):
-            name = body.child("tool_choice").child("function").need("name", str)
-            choice = {"type": "function", "function": {"name": name}}
-        else:
-            choice = body.choice("tool_choice", ("auto", "none", "required"))
-        return Conversation(
-            [_message(message) for message in body.children("messages")],
-            tools,
-            choice,
-            body.get("parallel_tool_calls", bool, True),
-            Reasoning(effort=body.get("reasoning_effort", str)),
-            generation.schema(body.child("response_format")),
-        )
+    def logprob_count(self, body: Fields) -> int | None:
+        count = generation.logprob_count(body, body.first("top_logprobs", "n_probs"))
+        return (count or 0) if body.get("logprobs", bool, False) else count or None
 
     def read(self, body: Fields) -> list[Request]:
         self._shows_usage = body.child("stream_options").get("include_usage", bool, False)
+        self._shows_reasoning = body.get("include_reasoning", bool, True)
         self._format = self.service.with_defaults(body).choice(
             "reasoning_format", REASONING_FORMATS
         )
-        self._texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
-        self._calls: list[Json] = []
-        self._logprobs: list[Json] = []
-        self._tag_is_open = False
-        count = generation.logprob_count(body, "top_logprobs") or 0
-        wanted = body.get("logprobs", bool, False)
-        return [replace(super().read(body)[0], logprobs=count if wanted else None)]
+        self._legacy = is_legacy(body)
+        requests = super().read(body)
+        self._choices = [_Choice() for _ in requests]
+        last = body.children("messages")[-1]
+        echoes = body.get("echo", bool) and last.raw("role") == "assistant"
+        self._echo = content.text_of(last.parts("content")) if echoes else ""
+        return requests
 
     def _object(self, kind: str, choices: list[Json]) -> Json:
-        head = {"id": self.id, "object": kind, "created": self.created}
-        return {**head, "model": self.service.name, "choices": choices}
+        head = {"id": self.id, "object": kind, "created": self.created, "model": self.service.name}
+        return {**head, "system_fingerprint": reports.FINGERPRINT, "choices": choices}
 
-    def _chunk(self, delta: Json, **choice: object) -> Json:
-        choices = [{"index": 0, "delta": delta, "finish_reason": None, **choice}]
-        return self._object("chat.completion.chunk", choices)
+    def _chunk(self, index: int, delta: Json, finish_reason: str | None = None) -> Json:
+        choice = {"index": index, "delta": delta, "finish_reason": finish_reason}
+        if entries := self.take_logprobs(index):
+            self._choices[index].logprobs += entries
+            choice["logprobs"] = {"content": entries}
+        timings = self.meters[index].timings() if finish_reason or self.times_tokens else {}
+        return self._object("chat.completion.chunk", [choice]) | timings
 
-    def opening(self) -> Iterable[Frame]:
-        return [self._chunk({"role": "assistant", "content": None})]
+    def opening(self) -> Iterator[Frame]:
+        for index in range(len(self.requests)):
+            yield self._chunk(index, {"role": "assistant", "content": None})
+            if self._echo:
+                yield self._text(index, "content", self._echo)
 
-    def write(self, index: int, event: PromptProgress | Token | Finished) -> Iterator[Frame]:
+    def write(self, index: int, event: Output) -> Iterator[Frame]:
         yield from super().write(index, event)
         if isinstance(event, PromptProgress) and self.shows_progress:
-            yield self._chunk({}) | adapter.progress(event)
-        elif isinstance(event, Token) and event.logprobs:
-            entries = adapter.probabilities(event, self.service.engine.tokenizer)
-            self._logprobs += entries
-            yield self._chunk({}, logprobs={"content": entries})
+            yield self._chunk(index, {}) | reports.progress(event)
+        elif isinstance(event, Finished):
+            yield from self._close_tag(index)
+            yield self._chunk(index, {}, self._finish_reason(index))
 
-    def _text(self, key: str, text: str) -> Json:
-        self._texts[key].append(text)
-        return self._chunk({key: text})
+    def say(self, index: int, piece: Piece) -> Iterator[Frame]:
+        calls = self._choices[index].calls
+        if not isinstance(piece, ReasoningDelta):
+            yield from self._close_tag(index)
+        match piece:
+            case ReasoningDelta(text) if self._shows_reasoning:
+                yield from self._reasoning(index, text)
+            case ContentDelta(text):
+                yield self._text(index, "content", text)
+            case CallOpened(tool):
+                head = {"id": adapter.new_id("call_"), "type": tool.kind}
+                calls.append({**head, tool.kind: {"name": tool.name, CALL_KEYS[tool.kind]: ""}})
+                yield self._call_chunk(index, calls[-1])
+            case CallDelta(text):
+                kind = calls[-1]["type"]
+                yield self._call_chunk(index, {kind: {CALL_KEYS[kind]: text}})
+            case CallClosed(text):
+                kind = calls[-1]["type"]
+                calls[-1] = calls[-1] | {kind: calls[-1][kind] | {CALL_KEYS[kind]: text}}
 
-    def reasoning(self, text: str) -> Iterator[Frame]:
+    def _text(self, index: int, key: str, text: str) -> Json:
+        getattr(self._choices[index], key).append(text)
+        return self._chunk(index, {key: text})
+
+    def _reasoning(self, index: int, text: str) -> Iterator[Frame]:
+        choice = self._choices[index]
         if self._format != "none":
-            yield self._text("reasoning_content", text)
+            yield self._text(index, "reasoning_content", text)
         if self._format in ("none", "deepseek-legacy"):
-            yield self._text("content", text if self._tag_is_open else "<think>" + text)
-            self._tag_is_open = True
+            yield self._text(index, "content", text if choice.tag_is_open else "<think>" + text)
+            choice.tag_is_open = True
 
-    def _close_tag(self) -> Iterator[Frame]:
-        if self._tag_is_open:
-            self._tag_is_open = False
-            yield self._text("content", "</think>")
+    def _close_tag(self, index: int) -> Iterator[Frame]:
+        if self._choices[index].tag_is_open:
+            self._choices[index].tag_is_open = False
+            yield self._text(index, "content", "</think>")
 
-    def content(self, text: str) -> Iterable[Frame]:
-        return [*self._close_tag(), self._text("content", text)]
+    def _call_chunk(self, index: int, call: Json) -> Json:
+        if self._legacy:
+            return self._chunk(index, {"function_call": call["function"]})
+        position = len(self._choices[index].calls) - 1
+        return self._chunk(index, {"tool_calls": [{"index": position, **call}]})
 
-    def call(self, call: ToolCall) -> Iterable[Frame]:
-        arguments = call.arguments or ("{}" if call.complete else "")
-        self._calls.append(adapter.function_call(adapter.new_id("call_"), call.name, arguments))
-        delta = {"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]}
-        return [*self._close_tag(), self._chunk(delta)]
+    def _finish_reason(self, index: int) -> str:
+        reply, called = self.replies[index], "function_call" if self._legacy else "tool_calls"
+        return "length" if reply.cut else called if reply.called else "stop"
 
-    @property
-    def _finish_reason(self) -> str:
-        return "length" if self.cut else "tool_calls" if self.called else "stop"
+    def _totals(self) -> Json:
+        ends = [reply.end for reply in self.replies]
+        return reports.usage(ends, len(ends)) | self.meters[0].timings()
 
     def closing(self) -> Iterator[Frame]:
-        timings = {"timings": adapter.timings(self.end)}
-        yield from self._close_tag()
-        yield self._chunk({}, finish_reason=self._finish_reason) | timings
         if self._shows_usage:
-            usage = {"usage": adapter.usage([self.end])}
-            yield self._object("chat.completion.chunk", []) | usage | timings
+            yield self._object("chat.completion.chunk", []) | self._totals()
         yield adapter.DONE
 
-    def whole(self) -> Json:
-        content = "".join(self._texts["content"])
-        message: Json = {"role": "assistant", "content": content or (None if self._calls else "")}
-        if reasoning := "".join(self._texts["reasoning_content"]):
+    def _whole_choice(self, index: int) -> Json:
+        choice = self._choices[index]
+        text = "".join(choice.content)
+        message: Json = {"role": "assistant", "content": text or (None if choice.calls else "")}
+        if reasoning := "".join(choice.reasoning_content):
             message["reasoning_content"] = reasoning
-        if self._calls:
-            message["tool_calls"] = self._calls
-        choice = {"index": 0, "message": message, "finish_reason": self._finish_reason}
-        choice["logprobs"] = {"content": self._logprobs} if self._logprobs else None
-        totals = {"usage": adapter.usage([self.end]), "timings": adapter.timings(self.end)}
-        return self._object("chat.completion", [choice]) | totals
+        if choice.calls and self._legacy:
+            message["function_call"] = choice.calls[0]["function"]
+        elif choice.calls:
+            message["tool_calls"] = choice.calls
+        logprobs = {"content": choice.logprobs} if choice.logprobs else None
+        ending = {"finish_reason": self._finish_reason(index), "logprobs": logprobs}
+        return {"index": index, "message": message, **ending}
 
-
-def _message(given: Fields) -> Json:
-    given.need("role", str)
-    role = given.choice("role", ROLES)
-    message: Json = {
-        "role": "tool" if role == "function" else role,
-        "content": adapter.text_of(given.parts("content")),
-    }
-    message |= {key: given.get(key, str) for key in ("name", "tool_call_id") if key in given}
-    if reasoning := given.get(given.first("reasoning_content", "reasoning"), str):
-        message["reasoning_content"] = reasoning
-    if calls := given.children("tool_calls"):
-        message["tool_calls"] = [
-            adapter.function_call(
-                call.get("id", str, ""),
-                call.child("function").need("name", str),
-                call.child("function").raw("arguments") or "{}",
-            )
-            for call in calls
-        ]
-    return message
+    def whole(self) -> Json:
+        choices = [self._whole_choice(index) for index in range(len(self._choices))]
+        return self._object("chat.completion", choices) | self._totals()

@@ -1,91 +1,87 @@
-"""Raw prompts: OpenAI's completions, and llama-server's own route."""
+"""OpenAI's completions."""
 
-import itertools
+import codecs
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
-from ...engine.request import Finished, PromptProgress, Request, Token
+from ...engine.request import Finished, Logprobs, PromptLogprobs, PromptProgress, Request
 from .. import generation
+from ..conversation import Json
 from ..fields import Fields
-from . import adapter
-from .adapter import Adapter, Frame, Json
-
-MAX_PROMPTS = 32
-STOP_TYPES = {"end": "eos", "stop": "word", "limit": "limit", "context": "limit"}
-
-
-@dataclass
-class Output:
-    texts: list[str] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    probabilities: list[Json] = field(default_factory=list)
-    characters: int = 0
-    """Of the tokens in `probabilities`."""
-
-
-class RawAdapter(Adapter):
-    def read_prompts(self, body: Fields, logprobs: int | None) -> list[Request]:
-        """A list that holds an id is one prompt, and any other list is several."""
-        given = body.raw("prompt")
-        if not isinstance(given, str | list) or given == []:
-            raise body.refuse("prompt", "is missing or unusable; send a string, or token ids")
-        several = isinstance(given, list) and not any(type(item) is int for item in given)
-        prompts: list[Any] = list(given) if several else [given]
-        if len(prompts) > MAX_PROMPTS:
-            raise body.refuse("prompt", f"holds over {MAX_PROMPTS} prompts; send them separately")
-        self.outputs = [Output() for _ in prompts]
-        self.ends: dict[int, Finished] = {}
-        items = (prompt if isinstance(prompt, list) else [prompt] for prompt in prompts)
-        return [replace(self.service.raw_request(body, it), logprobs=logprobs) for it in items]
-
-    def record(self, index: int, event: Token | Finished) -> list[Json]:
-        """Returns the token's probabilities, if they were asked for."""
-        output = self.outputs[index]
-        output.texts.append(event.text)
-        if isinstance(event, Finished):
-            self.ends[index] = event
-            return []
-        entries = adapter.probabilities(event, self.service.engine.tokenizer)
-        output.tokens.append(event.id)
-        output.probabilities += entries
-        return entries
+from . import adapter, reports
+from .adapter import Frame, Output
+from .raw import STOP_TYPES, RawAdapter
 
 
 class Completions(RawAdapter):
     label = "completions"
-    id_prefix = "cmpl-"
 
     def read(self, body: Fields) -> list[Request]:
         self._shows_usage = body.child("stream_options").get("include_usage", bool, False)
-        return self.read_prompts(body, generation.logprob_count(body, "logprobs"))
+        self._echoes = body.get("echo", bool, False)
+        if self._echoes and body.raw("suffix"):
+            raise body.refuse("echo", "and suffix conflict; send one of them")
+        count = generation.logprob_count(body, body.first("logprobs", "n_probs"))
+        requests = self.read_prompts(body, count)
+        self._listings = [_Listing() for _ in requests]
+        return [replace(it, prompt_logprobs=count if self._echoes else None) for it in requests]
 
     def _object(self, choices: list[Json]) -> Json:
         head = {"id": self.id, "object": "text_completion", "created": self.created}
-        return {**head, "model": self.service.name, "choices": choices}
+        model = {"model": self.service.name, "system_fingerprint": reports.FINGERPRINT}
+        return {**head, **model, "choices": choices}
 
-    def _choice(self, index: int, text: str, entries: list[Json], offset: int = 0) -> Json:
-        end = self.ends.get(index)
+    def _choice(self, index: int, text: str, logprobs: Json | None = None) -> Json:
+        end = self.replies[index].end
         reason = end and ("length" if STOP_TYPES[end.reason] == "limit" else "stop")
-        logprobs = _listed(entries, offset) if entries else None
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _totals(self) -> Json:
-        ends = list(self.ends.values())
-        return {"usage": adapter.usage(ends), "timings": adapter.timings(ends[-1])}
+    def _chunk(self, index: int, text: str, entries: list[Json]) -> Json:
+        chunk = self._object([self._choice(index, text, self._listings[index].add(entries))])
+        timed = self.times_tokens or self.replies[index].end
+        return chunk | (self.meters[index].timings() if timed else {})
 
-    def write(self, index: int, event: PromptProgress | Token | Finished) -> Iterator[Frame]:
+    def _totals(self) -> Json:
+        ends = [reply.end for reply in self.replies if reply.end]
+        return reports.usage(ends, self.choices) | self.meters[len(ends) - 1].timings()
+
+    def opening(self) -> Iterator[Frame]:
+        for index, request in enumerate(self.requests):
+            if self._echoes and request.prompt_logprobs is None:
+                yield self._echo(index, None)
+
+    def _echo(self, index: int, logprobs: list[Logprobs] | None) -> Json:
+        """A start token that orlop added is left out. Nothing predicts a prompt's first token."""
+        tokenizer, ids = self.service.engine.tokenizer, list(self.requests[index].prompt)
+        given = self.prompts[index // self.choices]
+        added = len(ids) - len(list(generation.token_ids(given, tokenizer)))
+        text = tokenizer.decode(ids[added:])
+        entries: list[Json] = []
+        if logprobs is not None:
+            entries = [reports.spelled(ids[0], tokenizer) | {"logprob": None, "top_logprobs": None}]
+            for token, each in zip(ids[1:], logprobs, strict=True):
+                entries += reports.probabilities(token, each, tokenizer)
+            entries = entries[added:]
+            # SentencePiece puts a space before the text, which `decode` takes away again.
+            spelling = b"".join(bytes(entry["bytes"]) for entry in entries)
+            self._listings[index].offset = len(text) - len(spelling.decode(errors="replace"))
+        self.replies[index].texts.append(text)
+        return self._chunk(index, text, entries)
+
+    def write(self, index: int, event: Output) -> Iterator[Frame]:
         if isinstance(event, PromptProgress):
             if self.shows_progress:
-                yield self._object([self._choice(index, "", [])]) | adapter.progress(event)
-            return
-        entries, output = self.record(index, event), self.outputs[index]
-        chunk = self._object([self._choice(index, event.text, entries, output.characters)])
-        output.characters += sum(len(entry["token"]) for entry in entries)
-        if isinstance(event, Finished):
-            yield chunk | {"timings": adapter.timings(event)}
-        elif event.text or entries:
-            yield chunk
+                yield self._chunk(index, "", []) | reports.progress(event)
+        elif isinstance(event, PromptLogprobs):
+            yield self._echo(index, list(event.logprobs))
+        else:
+            for text, entries in self.record(index, event):
+                if isinstance(event, Finished) and self._echoes and event.end_token is not None:
+                    # Harnesses score all entries but the last, which they take to be generated.
+                    tokenizer = self.service.engine.tokenizer
+                    entries = reports.probabilities(event.end_token, event.end_logprobs, tokenizer)
+                if text or entries or isinstance(event, Finished):
+                    yield self._chunk(index, text, entries)
 
     def closing(self) -> Iterator[Frame]:
         if self._shows_usage:
@@ -94,67 +90,43 @@ class Completions(RawAdapter):
 
     def whole(self) -> Json:
         choices = [
-            self._choice(index, "".join(output.texts), output.probabilities)
-            for index, output in enumerate(self.outputs)
+            self._choice(index, "".join(reply.texts), self._listings[index].whole())
+            for index, reply in enumerate(self.replies)
         ]
         return self._object(choices) | self._totals()
 
 
-def _listed(entries: list[Json], offset: int) -> Json:
+class _Listing:
     """OpenAI's parallel lists, beside the `content` that llama-server sends in their place."""
-    tokens = [entry["token"] for entry in entries]
+
+    def __init__(self) -> None:
+        self.offset = 0
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._entries: list[Json] = []
+        self._offsets: list[int] = []
+
+    def add(self, entries: list[Json]) -> Json | None:
+        """Return the lists for these entries alone."""
+        for entry in entries:
+            self._entries.append(entry)
+            self._offsets.append(max(self.offset, 0))
+            self.offset += len(self._utf8.decode(bytes(entry["bytes"])))
+        return _listed(entries, self._offsets[len(self._offsets) - len(entries) :])
+
+    def whole(self) -> Json | None:
+        return _listed(self._entries, self._offsets)
+
+
+def _listed(entries: list[Json], offsets: list[int]) -> Json | None:
+    def likeliest(top: list[Json] | None) -> Json | None:
+        return None if top is None else {it["token"]: it["logprob"] for it in reversed(top)}
+
+    if not entries:
+        return None
     return {
         "content": entries,
-        "tokens": tokens,
-        "token_logprobs": [entry["logprob"] for entry in entries],
-        "top_logprobs": [
-            {top["token"]: top["logprob"] for top in reversed(entry["top_logprobs"])}
-            for entry in entries
-        ],
-        "text_offset": list(itertools.accumulate(map(len, tokens[:-1]), initial=offset)),
+        "tokens": [entry["token"] for entry in entries],
+        "token_logprobs": [entry.get("logprob") for entry in entries],
+        "top_logprobs": [likeliest(entry.get("top_logprobs")) for entry in entries],
+        "text_offset": offsets,
     }
-
-
-class Native(RawAdapter):
-    label = "completion"
-    id_prefix = "cmpl-"
-
-    def read(self, body: Fields) -> list[Request]:
-        return self.read_prompts(body, generation.logprob_count(body, "n_probs") or None)
-
-    def _chunk(self, index: int, text: str, tokens: list[int], entries: list[Json]) -> Json:
-        chunk = {
-            "index": index,
-            "content": text,
-            "tokens": tokens,
-            "stop": index in self.ends,
-            "tokens_evaluated": len(self.requests[index].prompt),
-            "tokens_predicted": len(self.outputs[index].tokens),
-        }
-        if entries:
-            chunk["completion_probabilities"] = entries
-        if end := self.ends.get(index):
-            chunk |= {
-                "model": self.service.name,
-                "stop_type": STOP_TYPES[end.reason],
-                "stopping_word": end.stop_text or "",
-                "tokens_cached": end.cached_tokens,
-                "truncated": end.reason == "context",
-                "id_slot": end.slot,
-                "timings": adapter.timings(end),
-            }
-        return chunk
-
-    def write(self, index: int, event: PromptProgress | Token | Finished) -> Iterator[Frame]:
-        if not isinstance(event, PromptProgress):
-            tokens = [event.id] if isinstance(event, Token) else []
-            yield self._chunk(index, event.text, tokens, self.record(index, event))
-        elif self.shows_progress:
-            yield self._chunk(index, "", [], []) | adapter.progress(event)
-
-    def whole(self) -> Json | list[Json]:
-        results = [
-            self._chunk(index, "".join(output.texts), output.tokens, output.probabilities)
-            for index, output in enumerate(self.outputs)
-        ]
-        return results if len(results) > 1 else results[0]

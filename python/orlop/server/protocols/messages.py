@@ -1,70 +1,28 @@
-"""Anthropic's messages, as Claude Code speaks them."""
+"""Anthropic's messages, as Claude Code speaks them: what goes out."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 
 from ...engine.request import Request
 from ...errors import Error
-from ...text.events import ToolCall
-from ...text.turn import Reasoning
-from .. import generation
+from ...text.events import ContentDelta, ReasoningDelta
+from ..conversation import Json
 from ..faults import anthropic_error
 from ..fields import Fields
-from ..service import Conversation, note_dropped_tool
 from . import adapter
-from .adapter import Frame, Json, TurnAdapter
+from .adapter import Frame, TurnAdapter
+from .messages_input import read_conversation
+from .reply import CallClosed, CallDelta, CallOpened, Piece
 
 PINGS_SUFFICE_S = 120
 """Claude Code gives up on a stream of nothing but pings, so a longer silence gets empty deltas."""
-TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none", "tool": None}
-# It changes from one conversation or request to the next, at the very start of the prompt.
-_BILLING_LINE = re.compile(
-    r"^x-anthropic-billing-header:(?:[ \t]*[\w-]+=[^;\s]*;?)*[ \t]*\n*", re.MULTILINE
-)
 
 
 class Messages(TurnAdapter):
     label = "messages"
     id_prefix = "msg_"
     named_events = True
-
-    @classmethod
-    def conversation(cls, body: Fields) -> Conversation:
-        if not body.need("messages", list):
-            raise body.refuse("messages", "is empty; send at least one")
-        messages = list(_system(body.parts("system")))
-        for message in body.children("messages"):
-            message.need("role", str)
-            role = message.choice("role", tuple(_READERS)) or ""
-            messages += _READERS[role](message.parts("content"))
-
-        tools = []
-        for tool in body.children("tools"):
-            if (kind := tool.get("type", str, "custom")) == "custom":
-                parameters = tool.get("input_schema", dict)
-                tools.append(adapter.function_tool(tool.need("name", str), tool, parameters))
-            else:
-                note_dropped_tool(kind[:40])
-        choice, output = body.child("tool_choice"), body.child("output_config")
-        named = TOOL_CHOICES[choice.choice("type", tuple(TOOL_CHOICES)) or "auto"]
-        adapter.check_forced_tool(body, ("custom",))
-        thinking = body.child("thinking")
-        mode = thinking.get("type", str)
-        return Conversation(
-            messages,
-            tools,
-            named or {"type": "function", "function": {"name": choice.need("name", str)}},
-            not choice.get("disable_parallel_tool_use", bool, False),
-            Reasoning(
-                None if mode is None else mode != "disabled",
-                output.get("effort", str),
-                thinking.get("budget_tokens", int),
-            ),
-            generation.schema(
-                output.child("format") if "format" in output else body.child("output_format")
-            ),
-        )
+    conversation = staticmethod(read_conversation)
 
     def read(self, body: Fields) -> list[Request]:
         self._blocks: list[Json] = []
@@ -110,36 +68,42 @@ class Messages(TurnAdapter):
         self._texts.append(text)
         yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
 
-    def reasoning(self, text: str) -> Iterable[Frame]:
-        return self._append("thinking", text)
+    def _arguments(self, text: str) -> Json:
+        return self._event("delta", delta={"type": "input_json_delta", "partial_json": text})
 
-    def content(self, text: str) -> Iterable[Frame]:
-        return self._append("text", text)
-
-    def call(self, call: ToolCall) -> Iterator[Frame]:
-        block = {"type": "tool_use", "id": adapter.new_id("toolu_"), "name": call.name, "input": {}}
-        yield from self._start(block)
-        if call.complete:
-            self._blocks[-1]["input"] = json.loads(call.arguments or "{}")
-        yield self._event(
-            "delta", delta={"type": "input_json_delta", "partial_json": call.arguments}
-        )
-        yield from self._stop()
+    def say(self, index: int, piece: Piece) -> Iterator[Frame]:
+        match piece:
+            case ReasoningDelta(text):
+                yield from self._append("thinking", text)
+            case ContentDelta(text):
+                yield from self._append("text", text)
+            case CallOpened(tool):
+                head = {"type": "tool_use", "id": adapter.new_id("toolu_"), "name": tool.name}
+                yield from self._start({**head, "input": {}})
+            case CallDelta(text):
+                yield self._arguments(text)
+            case CallClosed(text, complete):
+                self._blocks[-1]["input"] = json.loads(text) if complete else {}
+                yield from self._stop()
 
     def keep_alive(self, silent_s: float) -> Iterable[Frame]:
         if silent_s < PINGS_SUFFICE_S:
             return [{"type": "ping"}]
+        if self._open == "tool_use":
+            return [self._arguments("")]
         thinks_next = self.turn.in_reasoning and not self._blocks
         return self._append(self._open or ("thinking" if thinks_next else "text"), "")
 
     def _ending(self) -> Json:
-        reason = "stop_sequence" if self.end.stop_text else "end_turn"
-        reason = "max_tokens" if self.cut else "tool_use" if self.called else reason
-        sequence = self.end.stop_text if reason == "stop_sequence" else None
+        (reply,) = self.replies
+        reason = "stop_sequence" if reply.end.stop_text else "end_turn"
+        reason = "max_tokens" if reply.cut else "tool_use" if reply.called else reason
+        sequence = reply.end.stop_text if reason == "stop_sequence" else None
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _final_usage(self) -> Json:
-        return _usage(self.end.prompt_tokens, self.end.cached_tokens, self.end.generated_tokens)
+        end = self.replies[0].end
+        return _usage(end.prompt_tokens, end.cached_tokens, end.generated_tokens)
 
     def closing(self) -> Iterator[Frame]:
         yield from self._stop()
@@ -161,34 +125,3 @@ def _usage(prompt: int, cached: int, generated: int) -> Json:
         "cache_creation_input_tokens": 0,
         "output_tokens": generated,
     }
-
-
-def _system(blocks: list[Fields]) -> Iterator[Json]:
-    if text := _BILLING_LINE.sub("", adapter.text_of(blocks)):
-        yield {"role": "system", "content": text}
-
-
-def _user(blocks: list[Fields]) -> Iterator[Json]:
-    """Results must follow their calls at once, so the user's own text goes after them."""
-    results = [block for block in blocks if block.raw("type") == "tool_result"]
-    for result in results:
-        text = adapter.text_of(result.parts("content"))
-        mark = "Error: " if result.get("is_error", bool, False) else ""
-        call_id = result.get("tool_use_id", str, "")
-        yield {"role": "tool", "tool_call_id": call_id, "content": mark + text}
-    if (text := adapter.text_of(blocks)) or not results:
-        yield {"role": "user", "content": text}
-
-
-def _assistant(blocks: list[Fields]) -> Iterator[Json]:
-    message: Json = {"role": "assistant", "content": adapter.text_of(blocks)}
-    for block in blocks:
-        if block.raw("type") == "thinking" and (thought := block.get("thinking", str)):
-            message["reasoning_content"] = message.get("reasoning_content", "") + thought
-        elif block.raw("type") == "tool_use":
-            call = (block.get("id", str, ""), block.need("name", str), block.get("input", dict, {}))
-            message.setdefault("tool_calls", []).append(adapter.function_call(*call))
-    yield message
-
-
-_READERS = {"user": _user, "assistant": _assistant, "system": _system}

@@ -1,19 +1,22 @@
 """OpenAI's responses, as Codex speaks them: what goes out."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from ...engine.request import Finished, PromptProgress, PromptTooLongError, Request, Token
+from ...engine.request import PromptTooLongError, Request
 from ...errors import Error
-from ...text.events import ToolCall
+from ...text.events import ContentDelta, ReasoningDelta
+from .. import generation
+from ..conversation import Json, Tool
 from ..faults import openai_error, status_of
 from ..fields import Fields
-from ..service import Conversation
 from . import adapter
-from .adapter import Frame, Json, TurnAdapter
-from .responses_input import Toolbox, read_conversation
+from .adapter import Frame, TurnAdapter
+from .reply import CallClosed, CallDelta, CallOpened, Piece
+from .responses_input import read_conversation
 
 PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
+CALL_KEYS = {"function_call": "arguments", "custom_tool_call": "input"}
 ECHOED = ("instructions", "max_output_tokens", "temperature", "top_p", "metadata")
 
 
@@ -22,13 +25,15 @@ class Responses(TurnAdapter):
     id_prefix = "resp_"
     named_events = True
     streams_overflow = True
+    shows_cut_calls = False
+    conversation = staticmethod(read_conversation)
 
-    @classmethod
-    def conversation(cls, body: Fields) -> Conversation:
-        return read_conversation(body)
+    def logprob_count(self, body: Fields) -> int | None:
+        count = generation.logprob_count(body, "top_logprobs")
+        included = "message.output_text.logprobs" in body.get("include", list, [])
+        return (count or 0) if included else count or None
 
     def read(self, body: Fields) -> list[Request]:
-        self._toolbox = Toolbox(body)
         self._echo = {name: body.raw(name) for name in ECHOED} | {
             "tool_choice": body.raw("tool_choice") or "auto",
             "parallel_tool_calls": body.get("parallel_tool_calls", bool, True),
@@ -37,7 +42,9 @@ class Responses(TurnAdapter):
         self._items: list[Json] = []
         self._open: Json | None = None
         self._texts: list[str] = []
-        self._tokens = self._reasoning_tokens = self._tokens_placed = 0
+        self._logprobs: list[Json] = []
+        self._output_index = -1
+        self._reasoning_tokens = self._tokens_placed = 0
         return super().read(body)
 
     def _response(self, status: str, **values: object) -> Json:
@@ -61,7 +68,7 @@ class Responses(TurnAdapter):
         return {"type": f"response.{kind}", "sequence_number": self._sequence - 1, **values}
 
     def _item_event(self, kind: str, **values: object) -> Json:
-        return self._event(kind, output_index=len(self._items), **values)
+        return self._event(kind, output_index=self._output_index, **values)
 
     def _part_event(self, item: Json, kind: str, **values: object) -> Json:
         return self._item_event(kind, item_id=item["id"], content_index=0, **values)
@@ -73,78 +80,71 @@ class Responses(TurnAdapter):
         """Codex's idle timer counts only events that it can parse."""
         yield self._event("in_progress", response=self._response("in_progress"))
 
-    def write(self, index: int, event: PromptProgress | Token | Finished) -> Iterator[Frame]:
-        self._tokens += isinstance(event, Token)
-        return super().write(index, event)
+    def say(self, index: int, piece: Piece) -> Iterator[Frame]:
+        tokens, logprobs = self.meters[index].tokens, self.take_logprobs(index)
+        new_tokens, self._tokens_placed = tokens - self._tokens_placed, tokens
+        match piece:
+            case ReasoningDelta(text):
+                self._reasoning_tokens += new_tokens
+                yield from self._append("reasoning", text, [])
+            case ContentDelta(text):
+                yield from self._append("message", text, logprobs)
+            case CallOpened(tool):
+                yield from self._close("completed")
+                self._call = _call_item(tool)
+                yield self._added(self._call)
+            case CallDelta(text) if key := CALL_KEYS.get(kind := self._call["type"]):
+                yield self._item_event(f"{kind}_{key}.delta", item_id=self._call["id"], delta=text)
+            # Codex runs every call that is done, whatever its status, so a broken one never is.
+            case CallClosed(text, complete=True):
+                yield from self._finish_call(self._call, text)
 
-    def _append(self, kind: str, text: str) -> Iterator[Frame]:
-        if kind == "reasoning":
-            self._reasoning_tokens += self._tokens - self._tokens_placed
-        self._tokens_placed = self._tokens
+    def _added(self, item: Json) -> Json:
+        self._output_index += 1
+        return self._item_event("output_item.added", item=item)
+
+    def _done(self, item: Json) -> Json:
+        self._items.append(item)
+        return self._item_event("output_item.done", item=item)
+
+    def _append(self, kind: str, text: str, logprobs: list[Json]) -> Iterator[Frame]:
         if self._open is None or self._open["type"] != kind:
             yield from self._close("completed")
             # Codex skips an item that lacks one of these lists.
             own: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
-            item_id = adapter.new_id("rs_" if kind == "reasoning" else "msg_")
-            self._open = {
-                "id": item_id,
-                "type": kind,
-                "status": "in_progress",
-                "content": [],
-                **own,
-            }
-            yield self._item_event("output_item.added", item=self._open)
-            yield self._part_event(self._open, "content_part.added", part=_part(kind, ""))
+            head = {"id": adapter.new_id("rs_" if kind == "reasoning" else "msg_"), "type": kind}
+            self._open = {**head, "status": "in_progress", "content": [], **own}
+            yield self._added(self._open)
+            yield self._part_event(self._open, "content_part.added", part=_part(kind, "", []))
         self._texts.append(text)
-        yield self._part_event(self._open, f"{PARTS[kind]}.delta", delta=text, logprobs=[])
+        self._logprobs += logprobs
+        yield self._part_event(self._open, f"{PARTS[kind]}.delta", delta=text, logprobs=logprobs)
 
     def _close(self, status: str) -> Iterator[Frame]:
         if (item := self._open) is None:
             return
-        text, self._texts, self._open = "".join(self._texts), [], None
-        part = _part(item["type"], text)
-        yield self._part_event(item, f"{part['type']}.done", text=text, logprobs=[])
+        text, logprobs = "".join(self._texts), self._logprobs
+        self._texts, self._logprobs, self._open = [], [], None
+        part = _part(item["type"], text, logprobs)
+        yield self._part_event(item, f"{part['type']}.done", text=text, logprobs=logprobs)
         yield self._part_event(item, "content_part.done", part=part)
         yield self._done(item | {"status": status, "content": [part]})
 
-    def _done(self, item: Json) -> Json:
-        event = self._item_event("output_item.done", item=item)
-        self._items.append(item)
-        return event
-
-    def reasoning(self, text: str) -> Iterable[Frame]:
-        return self._append("reasoning", text)
-
-    def content(self, text: str) -> Iterable[Frame]:
-        return self._append("message", text)
-
-    def call(self, call: ToolCall) -> Iterator[Frame]:
-        if not call.complete:
-            # Codex runs every call item, whatever its status.
-            return
-        yield from self._close("completed")
-        tool = self._toolbox.find(call.name)
-        kind, key, text = "function_call", "arguments", call.arguments or "{}"
-        if tool.custom:
-            raw = json.loads(text).get("input", text)
-            kind, key, text = "custom_tool_call", "input", raw if isinstance(raw, str) else text
-        item = {"id": adapter.new_id("ctc_" if tool.custom else "fc_"), "type": kind}
-        item |= {"call_id": adapter.new_id("call_"), "name": tool.name}
-        item |= {"namespace": tool.namespace} if tool.namespace else {}
-        yield self._item_event("output_item.added", item=item | {key: "", "status": "in_progress"})
-        yield self._item_event(f"{kind}_{key}.delta", item_id=item["id"], delta=text)
-        whole = {"item_id": item["id"], "name": tool.name, key: text}
-        yield self._item_event(f"{kind}_{key}.done", **whole)
-        yield self._done(item | {key: text, "status": "completed"})
+    def _finish_call(self, item: Json, text: str) -> Iterator[Frame]:
+        if key := CALL_KEYS.get(item["type"]):
+            whole = {"item_id": item["id"], "name": item["name"], key: text}
+            yield self._item_event(f"{item['type']}_{key}.done", **whole)
+        arguments = {key: text} if key else {"arguments": json.loads(text)}
+        yield self._done(item | arguments | {"status": "completed"})
 
     def closing(self) -> Iterator[Frame]:
-        yield from self._close("incomplete" if self.cut else "completed")
+        yield from self._close("incomplete" if self.replies[0].cut else "completed")
         try:
             response = self.whole()
         except PromptTooLongError as error:
             yield from self.failure(error)
         else:
-            yield self._event(response["status"], response=response)
+            yield self._event(response["status"], response=response, **self.meters[0].timings())
 
     def failure(self, error: Error) -> Iterator[Frame]:
         details = openai_error(error)["error"]
@@ -155,7 +155,7 @@ class Responses(TurnAdapter):
         yield self._event("failed", response=self._response("failed", error=fault))
 
     def whole(self) -> Json:
-        end, context = self.end, self.service.engine.context
+        end, context = self.replies[0].end, self.service.engine.context
         total = end.prompt_tokens + end.generated_tokens
         if end.reason == "context":
             # Only this answer makes Codex compact.
@@ -167,12 +167,25 @@ class Responses(TurnAdapter):
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": total,
         }
-        if self.cut:
+        if self.replies[0].cut:
             details = {"reason": "max_output_tokens"}
             return self._response("incomplete", usage=usage, incomplete_details=details)
         return self._response("completed", usage=usage)
 
 
-def _part(kind: str, text: str) -> Json:
-    notes: Json = {"annotations": []} if kind == "message" else {}
+def _part(kind: str, text: str, logprobs: list[Json]) -> Json:
+    notes: Json = {"annotations": [], "logprobs": logprobs} if kind == "message" else {}
     return {"type": PARTS[kind], "text": text, **notes}
+
+
+def _call_item(tool: Tool) -> Json:
+    item = {"call_id": adapter.new_id("call_"), "status": "in_progress"}
+    if tool.kind == "tool_search":
+        own: Json = {"type": "tool_search_call", "execution": "client", "arguments": {}}
+        return {"id": adapter.new_id("tsc_"), **own, **item}
+    prefix, kind = (
+        ("ctc_", "custom_tool_call") if tool.kind == "custom" else ("fc_", "function_call")
+    )
+    item |= {"name": tool.name, CALL_KEYS[kind]: ""}
+    item |= {"namespace": tool.namespace} if tool.namespace else {}
+    return {"id": adapter.new_id(prefix), "type": kind, **item}
