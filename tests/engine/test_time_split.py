@@ -65,5 +65,5 @@ def test_every_back_ends_waits_go_to_the_right_part(backend, monkeypatch):
         split = time_split(layout, dict.fromkeys(names, 0.0) | {name: 1.0}, 1.0)
         return max(split, key=split.get)
 
-    words = ("^route", "fetch", "transfer$", "combine", "join", "ask")
+    words = ("^route", "fetch", "transfer$", "combine", "join", "^ask")
     assert list(map(part, words)) == ["gpu_s", "link_s", "link_s", "cpu_s", "cpu_s", "waiting_s"]
