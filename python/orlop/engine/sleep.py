@@ -43,9 +43,11 @@ def detach(snapshots: list[Snapshot], metrics: Metrics) -> Kept:
         if total_bytes + size_bytes <= budget_bytes:
             total_bytes += size_bytes
             copies = {part: _copy(part) for part in parts if part}
-            copied = [Checkpoint(c.length, copies.get(c.state)) for c in checkpoints]
+            copied = [Checkpoint(c.length, c.state and copies[c.state]) for c in checkpoints]
             history = replace(history, checkpoints=copied)
-            kept.append(Snapshot(history, copies[snapshot.pages], copies.get(snapshot.state)))
+            kept.append(
+                Snapshot(history, copies[snapshot.pages], snapshot.state and copies[snapshot.state])
+            )
     return Kept(kept, total_bytes, budget_bytes, metrics)
 
 

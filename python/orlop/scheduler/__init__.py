@@ -1,4 +1,4 @@
-"""Decides what each step computes, as plain logic: see docs/scheduler.md."""
+"""Decides what each step computes, as plain logic. It calls the runtime only to move KV."""
 
 from .batch import Batch, Entry, Output, Result
 from .metrics import Metrics

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._core import PAGE_TOKENS
-from .backend import Saved
+from .._core import PAGE_TOKENS, Saved
 
 TEMPLATE_TOKENS = 16
 """A chat template may rewrite about this much of a prompt's end once the reply is history."""

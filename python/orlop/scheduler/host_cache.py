@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from weakref import WeakSet
 
-from .backend import Backend, Saved
+from .._core import Runtime, Saved
 from .history import Checkpoint, History, Snapshot, common_length
 
 MAX_PARKED = 256
@@ -23,7 +23,7 @@ class Parked:
 
 
 class HostCache:
-    def __init__(self, runtime: Backend, budget_bytes: int, max_checkpoints: int) -> None:
+    def __init__(self, runtime: Runtime, budget_bytes: int, max_checkpoints: int) -> None:
         self.budget_bytes = budget_bytes
         self.parked: list[Parked] = []
         self.has_state = runtime.saved_bytes(1)[1] > 0
@@ -97,14 +97,12 @@ class HostCache:
         for checkpoint in saved.checkpoints:
             self.adopt(history, checkpoint)
         pages = self._adopted(snapshot.pages)
-        state = self._state_at_end(history)
-        if self.has_state and state is None:
-            state = self._adopted(snapshot.state)
+        state = self._state_at_end(history) or self._adopted(snapshot.state)
         if pages is not None and (state is not None or not self.has_state):
             self.parked.append(Parked(Snapshot(history, pages, state), next(self._clock)))
 
-    def _adopted(self, saved: Saved) -> Saved | None:
-        return self._saving(lambda: self._runtime.adopt(saved), saved.size_bytes)
+    def _adopted(self, saved: Saved | None) -> Saved | None:
+        return saved and self._saving(lambda: self._runtime.adopt(saved), saved.size_bytes)
 
     def forget(self, history: History, keep: Collection[object] = ()) -> None:
         """Drop the copies of a conversation's earlier turns."""

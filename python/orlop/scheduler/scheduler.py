@@ -8,9 +8,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
-from .._core import PAGE_TOKENS
+from .._core import PAGE_TOKENS, Runtime
 from ..errors import Error, StalledError
-from .backend import Backend
 from .batch import Batch, Entry, Output
 from .history import TEMPLATE_TOKENS, common_length
 from .host_cache import HostCache
@@ -57,7 +56,7 @@ class Command:
 class Scheduler(Generic[T]):
     def __init__(
         self,
-        runtime: Backend,
+        runtime: Runtime,
         limits: Limits,
         clock: Callable[[], float] = time.perf_counter,
         metrics: Metrics | None = None,

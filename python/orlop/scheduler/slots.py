@@ -4,9 +4,8 @@ from array import array
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 
-from .._core import PAGE_TOKENS
+from .._core import PAGE_TOKENS, Runtime
 from ..errors import UsageError
-from .backend import Backend, Saved
 from .history import Checkpoint, History, Snapshot, common_length
 from .host_cache import HostCache, Parked
 from .metrics import Metrics
@@ -33,7 +32,7 @@ class Match:
 
 class Slots:
     def __init__(
-        self, runtime: Backend, count: int, pool_tokens: int, cache: HostCache, metrics: Metrics
+        self, runtime: Runtime, count: int, pool_tokens: int, cache: HostCache, metrics: Metrics
     ) -> None:
         self.all = [Slot(id) for id in range(count)]
         self.pool_tokens = pool_tokens
@@ -178,9 +177,9 @@ class Slots:
         _check_scope(slot, scope)
         runtime, history = self._runtime, slot.history
         pages = runtime.save_pages(slot.id, None, 0, False)
-        if pages is None:
-            pages = runtime.save_pages(slot.id, None, 0, True)
-        state: Saved | None = runtime.save_state(slot.id, True) if self._cache.has_state else None
+        pages = pages or runtime.save_pages(slot.id, None, 0, True)
+        assert pages is not None
+        state = runtime.save_state(slot.id, True) if self._cache.has_state else None
         earlier = history.checkpoints_within(len(history.tokens) - 1)
         checkpoints = [Checkpoint(c.length, c.state) for c in earlier]
         return Snapshot(
