@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from .. import _core
-from ..errors import DeviceError, Error, UsageError
+from ..errors import DeviceError, DeviceLostError, Error, UsageError
 from ..scheduler import Command, Limits, Metrics, Scheduler
 from ..scheduler.history import History, Snapshot
 from .generation import Generation
@@ -165,7 +165,8 @@ class EngineLoop:
             log.debug("The scheduler stopped.", exc_info=True)
             with self._lock:
                 cause = error if isinstance(error, Error) else repr(error)
-                self._error = self._error or DeviceError(f"the engine has stopped: {cause}")
+                kind = DeviceLostError if isinstance(error, DeviceLostError) else DeviceError
+                self._error = self._error or kind(f"the engine has stopped: {cause}")
         self._read_inbox()
         scheduler.abandon(self._error)
         self._report_ends()

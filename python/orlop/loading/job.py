@@ -55,25 +55,26 @@ class Job:
 
 def make_job_plan(model: Model, job: Job, machine: Machine | None = None) -> Plan:
     """Plan for `machine`, or else for the job's, and log the plan's notices."""
+    plan = plan_quietly(model, job, machine or job.machine())
+    if plan.layout.settings.k_type == "q4_0":
+        log.warning("Keys in q4_0 can make answers much worse; -ctk q8_0 costs almost nothing.")
+    for notice in plan.notices:
+        log.warning(notice)
+    return plan
 
+
+def plan_quietly(model: Model, job: Job, machine: Machine) -> Plan:
     def plan_on(machine: Machine) -> Plan:
         inputs = (model.dry_run, machine, job.workload, job.constraints, model.file.size_bytes)
         if job.saved_plan is None:
             return make_plan(*inputs)
         return restore_plan(job.saved_plan, *inputs)
 
-    machine, drafting = machine or job.machine(), job.drafting
     if model.drafter is None:
-        plan = plan_on(machine)
-    else:
-        hidden_width = model.nextn.hidden_width if model.nextn else 0
-        options = DrafterOptions(model.drafter, hidden_width, drafting.context, drafting.on_cpu)
-        plan = plan_with_drafter(plan_on, model.dry_run, machine, options)
-    if plan.layout.settings.k_type == "q4_0":
-        log.warning("Keys in q4_0 can make answers much worse; -ctk q8_0 costs almost nothing.")
-    for notice in plan.notices:
-        log.warning(notice)
-    return plan
+        return plan_on(machine)
+    hidden_width, drafting = model.nextn.hidden_width if model.nextn else 0, job.drafting
+    options = DrafterOptions(model.drafter, hidden_width, drafting.context, drafting.on_cpu)
+    return plan_with_drafter(plan_on, model.dry_run, machine, options)
 
 
 def _read_plan(path: Path) -> object:

@@ -1,22 +1,26 @@
-"""Loads a plan, and plans again with less when memory is refused."""
+"""Loads a plan, and plans again by the kind of memory that is refused."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 
 from .. import _core, runtime
 from ..errors import OutOfMemoryError, PlanError
-from ..machine import Machine, host
+from ..machine import Gpu, Machine, host
 from ..machine import compile as compiler
 from ..planner import Plan, explain
+from ..planner.desktop import spare_vram_bytes
 from ..planner.layout import Layout, with_pool_room
 from ..progress import Progress
-from .job import Job, make_job_plan
+from .job import Job, make_job_plan, plan_quietly
 from .model import Model
 
 log = logging.getLogger("orlop")
 
 RETREATS = (0.03, 0.1, 0.3, 0.5, 1.0)
 """The share of the refused pool that each new plan gives up. The last leaves the GPU."""
+MIN_RELOAD_GAIN = 1.1
+"""How much faster a plan for the real pin limit must be, to be worth loading again."""
 
 
 def start(model: Model, job: Job, plan: Plan, progress: Progress) -> tuple[_core.Runtime, Plan]:
@@ -29,20 +33,44 @@ def start(model: Model, job: Job, plan: Plan, progress: Progress) -> tuple[_core
     while True:
         try:
             loaded = _start(model, job, plan.layout, progress)
-            _report_pinning(plan, loaded.stats()["pinned_bytes"])
-            return loaded, plan
         except OutOfMemoryError as error:
-            share = next(retreats, None)
-            if share is None:
+            if (share := next(retreats, None)) is None:
                 raise
-            log.warning(f"Planning again with less memory, because loading failed: {error}")
+            log.warning(f"Planning again, because loading failed: {error}")
             try:
-                smaller = _smaller(plan.layout, share, str(error).startswith("the host"))
-                if plan.layout.drafter is not None:
-                    smaller = plan.layout.drafter.charge(smaller, -1)
-                plan = make_job_plan(model, job, smaller)
+                job, smaller = _retreat(job, plan.layout, share, error)
+                plan = make_job_plan(model, job, _uncharged(plan.layout, smaller))
             except PlanError:
                 raise error from None
+            continue
+        # The system may refuse to pin sooner than the plan knew, which fails no load.
+        layout, pinned_bytes = plan.layout, loaded.stats()["pinned_bytes"]
+        if layout.pinned_share < 1 or pinned_bytes >= layout.arena_bytes:
+            return loaded, plan
+        settings = replace(layout.settings, pin_limit_bytes=pinned_bytes)
+        plan = replace(plan, layout=replace(layout, settings=settings))
+        better = _plan_for_pin_limit(model, job, plan, pinned_bytes)
+        if better is None or next(retreats, None) is None:
+            for notice in explain.pinning_cost(plan.layout, plan.workload):
+                log.warning(notice)
+            return loaded, plan
+        loaded.close()
+        log.warning(f"Planning again, because only {explain.size(pinned_bytes)} could be pinned.")
+        for notice in better.notices:
+            log.warning(notice)
+        plan = better
+
+
+def _plan_for_pin_limit(model: Model, job: Job, loaded: Plan, limit_bytes: int) -> Plan | None:
+    """None unless it is clearly faster than what has been loaded."""
+    layout = loaded.layout
+    job = replace(job, workload=replace(job.workload, context=layout.settings.context))
+    machine = _with_pin_limit(_uncharged(layout, layout.machine), limit_bytes)
+    with suppress(PlanError):
+        plan = plan_quietly(model, job, machine)
+        if plan.predicted.request_s * MIN_RELOAD_GAIN < loaded.predicted.request_s:
+            return plan
+    return None
 
 
 def _start(model: Model, job: Job, layout: Layout, progress: Progress) -> _core.Runtime:
@@ -67,26 +95,41 @@ def _start(model: Model, job: Job, layout: Layout, progress: Progress) -> _core.
     return loaded
 
 
-def _report_pinning(plan: Plan, pinned_bytes: int) -> None:
-    """The system may refuse sooner than the plan knew. Under a known limit it has said so."""
-    layout = plan.layout
-    if layout.pinned_share == 1 and pinned_bytes < layout.arena_bytes:
-        real = replace(layout, settings=replace(layout.settings, pin_limit_bytes=pinned_bytes))
-        for notice in explain.pinning_cost(real, plan.workload):
-            log.warning(notice)
-
-
-def _smaller(layout: Layout, share: float, host_refused: bool) -> Machine:
-    """The error does not say which card refused, so every card in use gives up the share."""
-    machine, gpus = layout.machine, list(layout.machine.gpus)
-    on_gpus = {part.gpu: part.pool_bytes for part in layout.parts if part.gpu is not None}
-    if host_refused or not on_gpus:
+def _retreat(
+    job: Job, layout: Layout, share: float, error: OutOfMemoryError
+) -> tuple[Job, Machine]:
+    """What to plan for next. Only the kind of memory that was refused shrinks."""
+    machine = layout.machine
+    if error.memory == "host" or not layout.on_gpu:
         free_bytes = layout.host_needed_bytes - round(share * layout.stages_host_bytes)
-        return replace(machine, host=replace(machine.host, free_bytes=free_bytes))
-    for index, pool_bytes in on_gpus.items():
-        room_bytes = round((1 - share) * pool_bytes)
-        gpus[index] = with_pool_room(gpus[index], room_bytes, layout.mappable_bytes)
-    return replace(machine, gpus=tuple(gpus))
+        return job, replace(machine, host=replace(machine.host, free_bytes=free_bytes))
+    if error.memory == "pinned" and share < 1:
+        # A card whose staging memory is refused has pinned nothing, and so has found no limit.
+        limit_bytes = min(error.pinned_bytes or layout.pinned_bytes // 8, layout.pinned_bytes - 1)
+        if limit_bytes < layout.staging_bytes:
+            chunk = max(layout.settings.chunk // 4, layout.settings.sequences)
+            job = replace(job, constraints=replace(job.constraints, chunk=chunk))
+        return job, _with_pin_limit(machine, max(limit_bytes, 0))
+    gpus = list(machine.gpus)
+    for part in layout.parts:
+        if part.gpu is not None and _may_have_refused(gpu := gpus[part.gpu], error):
+            room_bytes = round((1 - share) * part.pool_bytes)
+            room_bytes += spare_vram_bytes(gpu, job.constraints) if room_bytes else 0
+            gpus[part.gpu] = with_pool_room(gpu, room_bytes, layout.mappable_bytes)
+    return job, replace(machine, gpus=tuple(gpus))
+
+
+def _may_have_refused(gpu: Gpu, error: OutOfMemoryError) -> bool:
+    return not isinstance(gpu.device, runtime.Cuda) or error.device in (None, gpu.device.ordinal)
+
+
+def _with_pin_limit(machine: Machine, limit_bytes: int) -> Machine:
+    return replace(machine, host=replace(machine.host, pin_limit_bytes=limit_bytes))
+
+
+def _uncharged(layout: Layout, machine: Machine) -> Machine:
+    """A layout's machine is without the drafter's memory, which a new plan charges again."""
+    return machine if layout.drafter is None else layout.drafter.charge(machine, -1)
 
 
 def _emulation_notice(machine: Machine) -> str:

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .._core import MAX_CONTEXT
 from ..errors import UsageError
 
-MAX_COUNT = MAX_CONTEXT
+MAX_COUNT = (1 << 30) - 1
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import os
 from dataclasses import dataclass
 from typing import Any, Self
 
-from .._core import MAX_DECODE_ROWS
 from ..errors import UsageError
 from .declare import Options, option, zero_is_unset
 from .parsers import layer_ceiling
@@ -14,7 +13,7 @@ log = logging.getLogger("orlop")
 
 MIN_CONTEXT = 64
 """A drafter with less room than this for a sequence leaves it alone."""
-MAX_TOKENS = MAX_DECODE_ROWS - 1
+MAX_TOKENS = 15
 NONE, MODEL, NEXTN, LOOKUP = "none", "draft-simple", "draft-mtp", "ngram"
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from .._core import PAGE_TOKENS, Runtime
-from ..errors import Error, StalledError
+from ..errors import DeviceLostError, Error, FileError, StalledError
 from .batch import Batch, Entry, Output
 from .history import TEMPLATE_TOKENS, common_length
 from .host_cache import HostCache
@@ -296,7 +296,9 @@ class Scheduler(Generic[T]):
     def _check_failure(self, batch: Batch[T], error: Error | None) -> None:
         """A stall is no fault of the requests, so their tokens are computed again."""
         self._failed_steps = 0 if error is None else self._failed_steps + 1
-        if error is not None and self._failed_steps == MAX_FAILED_STEPS:
+        # Every later step would fail too on a dead context, or on a file that has changed.
+        hopeless = isinstance(error, DeviceLostError | FileError)
+        if error is not None and (hopeless or self._failed_steps == MAX_FAILED_STEPS):
             raise error
         if isinstance(error, StalledError):
             lost = sum(entry.task.computed for entry in batch.entries)

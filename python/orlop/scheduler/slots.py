@@ -1,14 +1,17 @@
 """The sequences in the pool: finding the longest usable prefix, and making room for it."""
 
+import logging
 from array import array
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from .._core import PAGE_TOKENS, Runtime
-from ..errors import UsageError
+from ..errors import DeviceError, UsageError
 from .history import Checkpoint, History, Snapshot, common_length
 from .host_cache import HostCache, Parked
 from .metrics import Metrics
+
+log = logging.getLogger("orlop.scheduler")
 
 
 @dataclass(eq=False)
@@ -90,6 +93,11 @@ class Slots:
             self._park(slot, keep)
         try:
             self._fill(slot, match)
+        except DeviceError as error:
+            # If the device is lost, the step that follows finds that out.
+            log.warning(f"Computing a prefix again, because copying it failed: {error}")
+            self.clear(slot)
+            match = Match()
         except BaseException:
             self.clear(slot)
             raise
@@ -156,7 +164,11 @@ class Slots:
     def _park(self, slot: Slot, keep: Collection[object]) -> Parked | None:
         if len(slot.history.tokens) < PAGE_TOKENS:
             return None
-        parked = self._cache.park(slot.id, slot.history, keep)
+        try:
+            parked = self._cache.park(slot.id, slot.history, keep)
+        except DeviceError as error:
+            log.warning(f"A sequence was dropped, because parking it failed: {error}")
+            return None
         self._metrics.parks += parked is not None
         return parked
 
