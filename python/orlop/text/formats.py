@@ -43,8 +43,6 @@ class CallFormat:
     """Comes after the name, before an id of nine letters and digits."""
     short_open: str = ""
     """Another start of a call, which counts only before the name of an offered tool."""
-    interrupts: bool = False
-    """Whether a call may begin inside reasoning, and so end it."""
     parallel: bool = True
     stops: tuple[str, ...] = ()
     """Control tokens that end a reply, though a file may not say so."""
@@ -197,14 +195,12 @@ CALL_FORMATS = (
         close="</function>\n</tool_call>",
         between="\n",
         short_open="<function=",
-        interrupts=True,
     ),
     CallFormat(
         "gemma4",
         open="<|tool_call>call:",
         quote='<|"|>',
         close="<tool_call|>",
-        interrupts=True,
         stops=("<|tool_response>", "<turn|>"),
     ),
     _glm("glm-4.6", "\n"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from orlop.text.grammar.strings import matches, whole_match
 from orlop.text.schemas import Schema, properties, required, type_of, types_of
 
 MAX_INLINED_NODES = 2000
@@ -33,7 +34,7 @@ class Parameters:
         """Return the types that an argument may have. None at all means any."""
         if key in self.listed:
             schemas = [properties(part).get(key) for part in self._parts]
-        else:
+        elif not (schemas := [s for part in self._parts for s in _by_pattern(part, key)]):
             schemas = [part.get("additionalProperties") for part in self._parts]
         types = types_of({"anyOf": schemas}, self._root)
         nullable = any(isinstance(s, Mapping) and s.get("nullable") is True for s in schemas)
@@ -83,6 +84,13 @@ class Inliner:
         types = types_of({key: result.get(key) for key in ("type", "enum", *_UNIONS)}, {})
         implied = {"properties": "object", "items": "array"}
         return _with_type(result, types or {implied[key] for key in implied if key in result})
+
+
+def _by_pattern(schema: Schema, key: str) -> Iterator[Any]:
+    patterns = schema.get("patternProperties")
+    for source, values in patterns.items() if isinstance(patterns, Mapping) else ():
+        if (pattern := whole_match(str(source))) and matches(pattern, key):
+            yield values
 
 
 def _union(branches: list[dict[str, Any]], key: str) -> dict[str, Any]:

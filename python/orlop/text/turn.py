@@ -52,7 +52,7 @@ class Turn:
     end_ids: frozenset[int]
     """The tokens that end the reply: the tokenizer's, and those of the format."""
     grammar: Grammar | None
-    """Set if there is a schema, a grammar, a forced or forbidden call, or a reasoning budget."""
+    """Set if there are tools, a schema, a grammar or a reasoning budget."""
     in_reasoning: bool
     """Whether the prompt leaves the reasoning block open."""
     _parser: Callable[..., ReplyParser] = field(repr=False, compare=False)
@@ -82,6 +82,7 @@ def prepare_turn(
     parallel_tool_calls: bool = True,
     reasoning: Reasoning | None = None,
     schema: Mapping[str, Any] | None = None,
+    strict: bool = False,
     gbnf: str | None = None,
     variables: Mapping[str, Any] | None = None,
     add_generation_prompt: bool = True,
@@ -94,7 +95,8 @@ def prepare_turn(
     messages, `reasoning_content`, and arguments as a string (even a cut one) or an object.
     `tool_choice` is "auto", "none", "required" or {"function": {"name": ...}}. Only `allowed_tools`
     may be called, though the prompt shows all but those with `defer_loading`. `schema={}` asks for
-    any JSON. `variables` reach the template. A last message from the assistant is continued, unless
+    any JSON, and with `strict` a keyword of it that cannot be enforced is an error.
+    `variables` reach the template. A last message from the assistant is continued, unless
     `continue_final_message` is False, or is None and there is no generation prompt.
     `check_length` gets the prompt's count of characters, and may raise to spare the tokenizer.
     Bad input raises UsageError or TemplateError.
@@ -140,6 +142,7 @@ def prepare_turn(
         thinking,
         end_ids,
         schema=schema,
+        strict=strict,
         gbnf=gbnf,
         prefix=answer_prefix,
     )

@@ -1,136 +1,152 @@
-"""Writes the Lark grammar of a reply that must be a tool call, or JSON, or either."""
+"""Writes the rules for tool calls in any `CallFormat`, and says where in a reply one opens."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import re
+from collections.abc import Iterable
+from dataclasses import astuple
 
-from orlop.text.formats import CallFormat, to_json
-from orlop.text.grammar.compiler import json_rule
-from orlop.text.schemas import Schema, closed, loosened, properties, required, standalone, types_of
-from orlop.text.tokenizer import Tokenizer
+from orlop.text.formats import HARMONY, CallFormat, to_json
+from orlop.text.grammar.keywords import Relaxations
+from orlop.text.grammar.lark import ANY_TEXT, EMPTY, Rules, either, escape
+from orlop.text.grammar.shapes import Objects, Shape
+from orlop.text.grammar.tagged import TagWriter, spaced
+from orlop.text.grammar.values import SPACE, ValueWriter
 
-_ID = "\0"
-_NOTHING = '""'
+REPLY_START = "\0"
+"""Stands before the first text of an answer."""
 
+_NAME, _ID = "\ue000", "\ue001"
+_MENTION = r"""`'",.:;)"""
+"""After a marker in the middle of a line, one of these or a word shows that it is only named."""
 
-def reply_grammars(
-    tokenizer: Tokenizer,
-    format: CallFormat,
-    tools: Mapping[str, Schema],
-    *,
-    parallel: bool,
-    schema: Schema | None = None,
-    prefix: str = "",
-) -> Iterator[str]:
-    """Yield ever looser grammars for calls to `tools`, or `prefix` and JSON fitting `schema`."""
-    steps: list[tuple[Callable[[Schema], Schema], Callable[[Schema], Schema]]] = [
-        (closed, closed),
-        (closed, _loose),
-        (_loose, _loose),
-        (_loose, lambda _: {}),
-    ]
-    for for_answer, for_tools in steps:
-        rules, choices = _Rules(tokenizer, format), []
-        if tools:
-            choices.append(rules.calls({k: for_tools(v) for k, v in tools.items()}, parallel))
-        if schema is not None:
-            choices.append(f"{rules.text(prefix)} {rules.add(json_rule(for_answer(schema)))}")
-        yield "\n".join([f"start: {' | '.join(choices)}", *rules.lines])
+# gpt-oss names the tool before or after the channel, and varies the rest of the header.
+_CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
+_HARMONY_STARTS = tuple(f"{before} to=" for before in (*_CHANNELS, "<|start|>assistant"))
+_HARMONY_TYPE = rf"( ?{escape('<|constrain|>')} ?json| json| code)?"
+_HARMONY_NAMED = f"( ?({'|'.join(map(escape, _CHANNELS))}))?{_HARMONY_TYPE}{escape('<|message|>')}"
 
 
-def prefixed(tokenizer: Tokenizer, prefix: str, lark: str) -> str:
-    """Return a grammar for `prefix` and then what `lark` allows."""
-    if not prefix:
-        return lark
-    return f"start: {_literal(tokenizer, prefix)} answer\nanswer: %lark {{\n{lark}\n}}"
+class CallWriter:
+    def __init__(self, rules: Rules, format: CallFormat, parallel: bool) -> None:
+        self._rules, self._format, self._parallel = rules, format, parallel
+        self._values = ValueWriter(rules, ordered=False, quote=format.quote)
+        self._calls: list[str] = []
+        # What follows a call is the end of its rule, since a value that quotes markup never ends.
+        self._after_call = rules.reserve()
+        self._tags = format.parameter and TagWriter(rules, format, self._after_call)
+
+    def add(self, name: str, arguments: Shape, relaxations: Relaxations) -> None:
+        format, head = self._format, self._rules.terminal(f"/{_head(self._format, [name])}/")
+        if self._tags:
+            options = (option for option in arguments.options if isinstance(option, Objects))
+            self._calls += [f"{head} {self._tags.write(option, relaxations)}" for option in options]
+        else:
+            value = self._values.write(arguments, relaxations)
+            self._calls.append(f"{head} {value} {_closing(format.tail)}")
+
+    def finish(self) -> tuple[str, str]:
+        """Return a rule for the calls that one marker opens, and one for a reply of calls."""
+        rules, format = self._rules, self._format
+        call, separator = rules.rule(either(self._calls)), f"{SPACE}{spaced(format.between)}"
+        more = [f"/{separator}{spaced(format.open)}/ {call}"] * bool(
+            self._parallel and format.begin
+        )
+        if self._tags:
+            rules.define(self._after_call, either([*more, _closing(format.end)]))
+            choices = [f"/{_first_open(format)}/ {call}"]
+        else:
+            others = "".join(f"({another})*" for another in more)
+            choices = [f"/{_first_open(format)}/ {call} {others} {_closing(format.end)}"]
+        if format.begin.endswith("["):
+            # Models also leave out the brackets around a single call.
+            closer = _closing(format.end.removeprefix("]"))
+            choices.append(f"/{_markers(format)}{SPACE}/ {call} {closer}")
+        section = rules.rule(either(choices))
+        repeats = self._parallel and not format.begin
+        return section, rules.rule(section + f" (/{separator}/ {section})*" * repeats)
 
 
-def _literal(tokenizer: Tokenizer, text: str) -> str:
-    """No text in a grammar matches a control token, so those go by id."""
-    return " ".join(
-        f"<[{tokenizer.controls[part]}]>" if index % 2 else to_json(part)
-        for index, part in enumerate(tokenizer.control_pattern.split(text))
-        if part
+def _closing(text: str) -> str:
+    return f"/{SPACE}{spaced(text.strip())}/" if text.strip() else EMPTY
+
+
+def markup(format: CallFormat) -> str:
+    """Return text that holds every control token which calls may use."""
+    extra = (*_HARMONY_STARTS, "<|constrain|>") if format is HARMONY else ()
+    return " ".join([*_texts(astuple(format)), format.head(_NAME, _ID), *extra])
+
+
+def cue(format: CallFormat) -> re.Pattern[bytes]:
+    """Find where a call may be opening. From there on, the reply needs masks.
+
+    Half a marker is enough, since the token that ends a marker may run on into the arguments.
+    """
+    markers = _HARMONY_STARTS if format is HARMONY else (format.trigger, format.short_open)
+    cues = [re.escape(marker[: len(marker) * 2 // 3]) for marker in markers if marker]
+    if format is HARMONY or not format.trigger:
+        cues.append(rf"(?<={REPLY_START}){' ?to' if format is HARMONY else SPACE + '[{]'}")
+    return re.compile("|".join(cues).encode())
+
+
+def not_a_call(format: CallFormat, names: Iterable[str]) -> str:
+    """Return a grammar for the text from a cue on, as long as it has not opened a call.
+
+    That text is preceded by a line break if it starts a line, and otherwise by a space.
+    """
+    if format is HARMONY:
+        opens = rf"[\n ]({'|'.join(map(escape, _HARMONY_STARTS))}| ?to=)"
+    elif not format.trigger:
+        # Bare JSON is a call only once it names a tool.
+        named = _head(format, names).rpartition(escape('"' + format.arguments_key))[0]
+        opens = rf"[\n ]{_first_open(format)}{named}"
+    else:
+        markers = f"({'|'.join(escape(m) for m in (format.trigger, format.short_open) if m)})"
+        opens = rf"\n{markers}| {markers}([^ {_MENTION}]| \W)"
+    return f"start: TEXT\nTEXT: {ANY_TEXT} & ~(/{opens}/ {ANY_TEXT})"
+
+
+def _first_open(format: CallFormat) -> str:
+    """Return a regular expression for what comes before the first call's head."""
+    if format is HARMONY:
+        return f"({'|'.join(map(escape, _HARMONY_STARTS))}| ?to=){escape('functions.')}"
+    if not format.trigger:
+        return f"({escape(format.short_open)}|{SPACE}){SPACE}"
+    rest = spaced(_loose(format, format.begin + format.open).removeprefix(format.trigger).lstrip())
+    if format.short_open and format.open.endswith(format.short_open):
+        return f"({escape(format.trigger)}{SPACE}{rest}|{escape(format.short_open)})"
+    return _markers(format) + SPACE + rest
+
+
+def _markers(format: CallFormat) -> str:
+    return f"({'|'.join(escape(m) for m in (format.trigger, format.short_open) if m)})"
+
+
+def _head(format: CallFormat, names: Iterable[str]) -> str:
+    """Return a regular expression for a call from after its `open` to its arguments."""
+    spelled = (to_json(name)[1:-1] if format.arguments_key else name for name in names)
+    name = f"({'|'.join(map(escape, spelled))})"
+    if format is HARMONY:
+        return name + _HARMONY_NAMED + SPACE
+    before, _, after = _loose(format, format.head(_NAME, _ID).removeprefix(format.open)).partition(
+        _NAME
     )
+    before = spaced(before)
+    if not format.trigger:
+        kind = spaced('"type" : "function" , ')
+        before = before.replace(escape('"name"'), f"({kind})?" + escape('"name"'))
+    # White space after a name is what ends it.
+    gap = r"[ \n]" * bool(after[:1].isspace() and after.strip())
+    return before + name + gap + spaced(after).replace(escape(_ID), "[a-zA-Z0-9]{9}")
 
 
-def _loose(schema: Schema) -> Schema:
-    result: Schema = closed(loosened(schema))
-    return result
+def _loose(format: CallFormat, text: str) -> str:
+    """Put a space wherever the JSON around the arguments may have one."""
+    if not format.arguments_key:
+        return text
+    text = text.replace('{"', '{ "').replace('":', '" :').replace('",', '" ,')
+    return text + " " * text.endswith("[")
 
 
-class _Rules:
-    def __init__(self, tokenizer: Tokenizer, format: CallFormat) -> None:
-        self.lines: list[str] = []
-        self._tokenizer, self._format = tokenizer, format
-        self._names: dict[str, str] = {}
-
-    def add(self, body: str, option: str = "") -> str:
-        if body not in self._names:
-            self._names[body] = f"r{len(self.lines)}"
-            self.lines.append(f"{self._names[body]}{option}: {body}")
-        return self._names[body]
-
-    def text(self, text: str) -> str:
-        return _literal(self._tokenizer, text)
-
-    def calls(self, tools: Mapping[str, Schema], parallel: bool) -> str:
-        format = self._format
-        call = self.add(" | ".join(self._call(name, schema) for name, schema in tools.items()))
-        more = f"({self.text(format.between)} {call})*" if parallel and format.parallel else ""
-        return f"{self.text(format.begin)} {call} {more} {self.text(format.end)}"
-
-    def _call(self, name: str, schema: Schema) -> str:
-        format = self._format
-        head = " /[a-zA-Z0-9]{9}/ ".join(map(self.text, format.head(name, _ID).split(_ID)))
-        if format.quote:
-            arguments = f'"{{" {self._members(schema, sorted(properties(schema)), ",")} "}}"'
-        elif format.parameter:
-            arguments = self._members(schema, list(properties(schema)), "")
-        else:
-            empty = {"additionalProperties": False} if schema.get("properties") == {} else {}
-            arguments = self.add(json_rule({**empty, **schema, "type": "object"}))
-        return f"{head} {arguments} {self.text(format.tail)}"
-
-    def _members(self, schema: Schema, keys: list[str], comma: str) -> str:
-        """Each key comes at most once and in order, so that a call must end."""
-        needed, first, rest = required(schema), "", ""
-        for key in reversed(keys):
-            member = self.add(self._member(key, standalone(properties(schema)[key], schema)))
-            skipped = "" if key in needed else f" | {first or _NOTHING}"
-            first = self.add(f"{member} {rest}{skipped}")
-            rest = self.add(f"({self.text(comma)} {member}){'' if key in needed else '?'} {rest}")
-        return first
-
-    def _member(self, key: str, schema: Schema) -> str:
-        quote, tags = self._format.quote, self._format.parameter
-        if tags:
-            start, end = tags.open + key, tags.close
-            raw, other = (
-                (start + tags.middle, end),
-                (start + (tags.json_middle or tags.middle), end),
-            )
-        else:
-            raw, other = (f"{key}:{quote}", quote), (f"{key}:", "")
-        types, choices = types_of(schema, schema), []
-        listed: Any = [schema["const"]] if "const" in schema else schema.get("enum")
-        if isinstance(listed, list) and listed:
-            return " | ".join(
-                self.text(value.join(raw) if isinstance(value, str) else to_json(value).join(other))
-                for value in listed
-            )
-        if "string" in types or (tags and not types):
-            choices.append(f"{self.text(raw[0])} {self._any_text_until(raw[1])}")
-        if not choices or (quote and types != {"string"}):
-            value = self.add(json_rule(schema))
-            choices.append(f"{self.text(other[0])} {value} {self.text(other[1])}")
-        return " | ".join(choices)
-
-    def _any_text_until(self, marker: str) -> str:
-        plain = self._tokenizer.control_pattern.split(marker)[0]
-        if plain == marker:
-            plain = marker.rstrip()
-            text = self.add(f"/(?s:.*)/ {self.text(plain)}", "[lazy]")
-        else:
-            # The control token in the marker ends the text, since no pattern matches it.
-            text = self.add("/(?s:.*)" + "".join(f"\\x{{{ord(c):x}}}" for c in plain) + "/")
-        return f"{text} {self.text(marker[len(plain) :])}"
+def _texts(value: object) -> list[str]:
+    if isinstance(value, tuple):
+        return [text for item in value for text in _texts(item)]
+    return [value] if isinstance(value, str) else []

@@ -1,23 +1,18 @@
-"""Follows a reply token by token: free reasoning within its budget, then a constrained answer."""
+"""Follows a reply token by token: reasoning within its budget, then the answer, and any calls."""
 
 import codecs
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
-
+from orlop.errors import UsageError
 from orlop.text.formats import ReasoningFormat
+from orlop.text.grammar.answers import gbnf_lark, schema_lark
+from orlop.text.grammar.compiler import Bitmask, Parse, Vocabulary, all_but, only
+from orlop.text.grammar.watcher import CallGrammar, CallWatcher
+from orlop.text.schemas import Schema
 from orlop.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-Bitmask = NDArray[np.uint32]
-"""Token `t` is allowed if bit `t % 32` of word `t // 32` is set. Ids past the end are not."""
 
 _MAX_GAP_TOKENS = 2
 
@@ -31,100 +26,160 @@ class Thinking:
     """Whether the prompt has opened it."""
     budget: int | None = None
     """The tokens of reasoning after which it is closed for the model."""
-    exit: str = ""
-    """The start of a tool call, if that ends reasoning too."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A compiled constraint. It may be shared between threads, and gives each reply a matcher."""
+
+    tokenizer: Tokenizer
+    end_ids: frozenset[int]
+    answer: Parse | None = None
+    """Without it the answer is free, but for `calls` and `banned`."""
+    thinking: Thinking | None = None
+    calls: CallGrammar | None = None
+    """Constrains the calls that open in free text."""
+    banned: frozenset[int] = frozenset()
+
+    @classmethod
+    def from_schema(cls, tokenizer: Tokenizer, schema: Schema, *, strict: bool = False) -> Self:
+        """With `strict`, a keyword that cannot be enforced raises UsageError."""
+        return cls._from_lark(tokenizer, schema_lark(schema, strict))
+
+    @classmethod
+    def from_gbnf(cls, tokenizer: Tokenizer, source: str) -> Self:
+        return cls._from_lark(tokenizer, gbnf_lark(source))
+
+    @classmethod
+    def _from_lark(cls, tokenizer: Tokenizer, lark: str) -> Self:
+        answer = Vocabulary.of(tokenizer, tokenizer.end_ids).compile(lark)
+        return cls(tokenizer, tokenizer.end_ids, answer)
+
+    def matcher(self) -> "Matcher":
+        return Matcher(self)
 
 
 class _Phase(Enum):
     UNDECIDED = auto()
     REASONING = auto()
     ANSWER = auto()
+    ENDED = auto()
+    """The only call that is allowed has been made."""
 
 
 class Matcher:
     """Call `mask` before sampling each token, and `accept` after."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        answer: "LLMatcher | None",
-        thinking: Thinking | None,
-        end_ids: frozenset[int],
-        banned: frozenset[int],
-    ) -> None:
+    def __init__(self, grammar: Grammar) -> None:
         self.error: str | None = None
         """Why the reply cannot go on: a refused token, or a grammar that grew too costly."""
-        self._tokenizer, self._thinking = tokenizer, thinking
-        self._end_ids, self._banned = end_ids, banned
-        self._pristine = answer
-        self._answer = answer.deep_copy() if answer else None
+        self._grammar, self._tokenizer = grammar, grammar.tokenizer
+        self._answer = grammar.answer and grammar.answer.copy()
         self._answer_open = True
         """Whether the tokens so far can still be the answer, and not only an opening marker."""
+        self._watcher = CallWatcher(grammar.calls) if grammar.calls else None
         self._phase = _Phase.ANSWER
-        if thinking:
+        if thinking := grammar.thinking:
             self._phase = _Phase.REASONING if thinking.opened else _Phase.UNDECIDED
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._seen = ""
         """The reply's start while undecided, and its last characters while reasoning."""
-        self._spent = 0
+        self._since_call: str | None = None
+        """The text after a call in the reasoning, for as long as that call can be the reply."""
+        self._reasoning_tokens = 0
         self._forced: deque[int] = deque()
         # Models put line breaks around reasoning, which no grammar of an answer expects.
         gaps = ("\n", "\n\n") if thinking and not thinking.format.resume else ()
-        self._gaps = {tokenizer.encode_inside(gap)[0] for gap in gaps}
-        self._gaps_left = _MAX_GAP_TOKENS
+        self._gaps = {self._tokenizer.encode_inside(gap)[0] for gap in gaps}
+        self._gaps_left = _MAX_GAP_TOKENS if self._answer else 0
         self._check_budget()
 
     @property
     def complete(self) -> bool:
         """Whether the grammar is satisfied and only an end token can follow."""
-        answering = self._phase is _Phase.ANSWER and not self.error
-        return answering and self._answer is not None and self._answer.is_stopped()
+        answered = self._phase is _Phase.ANSWER and bool(self._answer and self._answer.finished)
+        return not self.error and (answered or self._phase is _Phase.ENDED)
+
+    @property
+    def idle(self) -> bool:
+        """Whether the text is free for now, so that `mask` takes next to no time."""
+        return self._free and (self._watcher is None or self._watcher.idle)
+
+    @property
+    def _free(self) -> bool:
+        return self._answer is None or self._phase is _Phase.REASONING
 
     def mask(self) -> Bitmask | None:
-        """Return the tokens that may come next, never none of them, or None if all may."""
-        words = np.zeros((len(self._tokenizer) + 31) // 32, np.uint32)
-        if self._forced:
-            return _flip(words, [self._forced[0]])
+        """Return the tokens that may come next, or None if all may.
+
+        Raises UsageError if the grammar has grown too costly, or has reached a dead end.
+        """
+        grammar, size = self._grammar, len(self._tokenizer)
+        if self._forced or self._phase is _Phase.ENDED:
+            return only([self._forced[0]] if self._forced else grammar.end_ids, size)
+        # A reply that owes an answer may not end without one, or without a call in its place.
+        may_end = self._since_call is not None
         if self._answer is None or self._phase is _Phase.REASONING:
-            # A reply that owes an answer may not end inside its reasoning.
-            refused = self._banned | (self._end_ids if self._answer else frozenset())
-            padding = range(len(self._tokenizer), 32 * len(words))
-            return _flip(~words, [*refused, *padding]) if refused else None
-        if self._answer_open:
-            words |= np.frombuffer(self._answer.compute_bitmask(), np.uint32)[: len(words)]
-        extra = self._gaps.copy() if self._gaps_left else set()
-        if self._thinking and self._phase is _Phase.UNDECIDED:
-            extra.add(self._encode(self._thinking.format.open[len(self._seen) :])[0])
-        return words | _flip(np.zeros_like(words), extra)
+            refused = grammar.banned | (grammar.end_ids if self._answer and not may_end else set())
+            words = self._watcher.mask() if self._watcher else None
+            if not refused:
+                return words
+            return all_but(refused, size) if words is None else words & all_but(refused, size)
+        extra = {*(self._gaps if self._gaps_left else ()), *(grammar.end_ids if may_end else ())}
+        if grammar.thinking and self._phase is _Phase.UNDECIDED:
+            extra.add(self._encode(grammar.thinking.format.open[len(self._seen) :])[0])
+        if not self._answer_open:
+            return only(extra, size)
+        return self._answer.mask() | only(extra, size) if extra else self._answer.mask()
 
     def accept(self, token: int) -> bool:
         """Take the sampled token. After False, `error` is set and the reply must end."""
-        if self.error:
-            return False
-        if not 0 <= token < len(self._tokenizer):
-            self.error = f"there is no token {token}"
-        elif self._forced:
-            if token != self._forced.popleft():
-                self.error = f"token {token} does not close the reasoning"
-        elif self._thinking and self._phase is _Phase.REASONING:
-            self._reason(token, self._thinking)
-        elif self._gaps_left and token in self._gaps and not self._fits([token]):
-            self._gaps_left -= 1
-        elif self._thinking and self._phase is _Phase.UNDECIDED:
-            self._decide(token, self._thinking)
-        else:
-            self._answer_with([token])
+        if self.error is None:
+            try:
+                self._accept(token)
+            except UsageError as error:
+                self.error = str(error)
         return self.error is None
 
-    def _decide(self, token: int, thinking: Thinking) -> None:
+    def _accept(self, token: int) -> None:
+        spelled, thinking = self._tokenizer.token_bytes(token), self._grammar.thinking
+        text, ends = self._utf8.decode(spelled), token in self._grammar.end_ids
+        if self._forced:
+            if token != self._forced.popleft():
+                raise UsageError(f"token {token} does not close the reasoning")
+        elif ends and (self.complete or self._since_call is not None):
+            return
+        elif self._watcher and self._free and self._watch(self._watcher, token, spelled):
+            self._reasoning_tokens += 1
+        elif thinking and self._phase is _Phase.REASONING:
+            self._reason(text, thinking.format)
+        elif self._gaps_left and token in self._gaps and not self._fits([token]):
+            self._gaps_left -= 1
+        elif thinking and self._phase is _Phase.UNDECIDED:
+            self._decide(token, text, thinking.format.open)
+        else:
+            self._answer_with([token])
+
+    def _watch(self, watcher: CallWatcher, token: int, spelled: bytes) -> bool:
+        """Return whether the token is part of a call. No marker has a meaning there."""
+        if not (ended := watcher.accept(token, spelled)) and not watcher.in_call:
+            return False
+        if self._phase is _Phase.REASONING:
+            self._seen, self._since_call = "", "" if ended else None
+        else:
+            last = ended and self._grammar.calls and self._grammar.calls.ends_reply
+            self._phase = _Phase.ENDED if last else _Phase.ANSWER
+        return True
+
+    def _decide(self, token: int, text: str, opener: str) -> None:
         """The opening marker and the answer may start alike, so both are followed."""
-        self._seen, opener = (self._seen + self._spell(token)).lstrip(), thinking.format.open
+        self._seen = (self._seen + text).lstrip()
         if self._seen.startswith(opener):
-            self._answer = self._pristine.deep_copy() if self._pristine else None
+            self._answer = self._grammar.answer and self._grammar.answer.copy()
             self._phase, self._seen, self._answer_open = _Phase.REASONING, "", True
-            self._gaps_left = _MAX_GAP_TOKENS
+            self._gaps_left = _MAX_GAP_TOKENS if self._answer else 0
             self._check_budget()
-        elif not opener.startswith(self._seen) or self._mid_character or token in self._end_ids:
+        elif not opener.startswith(self._seen) or self._mid_character:
             self._phase = _Phase.ANSWER
             self._answer_with([token])
         elif self._fits([token]) or not self._seen:
@@ -132,58 +187,53 @@ class Matcher:
         else:
             self._answer_open, self._gaps_left = False, 0
 
-    def _reason(self, token: int, thinking: Thinking) -> None:
-        format, text = thinking.format, self._seen + self._spell(token)
-        self._spent += 1
-        self._seen = text[1 - max(len(format.close), len(thinking.exit)) :]
-        if format.close in text:
-            self._phase = _Phase.ANSWER
-            self._forced += self._encode(format.resume)
-            # The token that ends the marker may run on into the answer.
-            if rest := text.partition(format.close)[2].lstrip():
-                self._answer_with(self._encode(rest))
-        elif thinking.exit and thinking.exit in text and self._fits(self._call_in(text, thinking)):
-            self._phase = _Phase.ANSWER
-            self._answer_with(self._call_in(text, thinking))
-        else:
+    def _reason(self, new: str, format: ReasoningFormat) -> None:
+        text = self._seen + new
+        self._reasoning_tokens += 1
+        self._seen = text[-len(format.close) :]
+        if self._since_call is not None:
+            since = (self._since_call + new).lstrip()
+            self._since_call = since if format.close.startswith(since.rstrip()) else None
+        if format.close not in text:
             self._check_budget()
+            return
+        self._end_reasoning(format.resume if self._answer else "")
+        # The token that ends the marker may run on into the answer.
+        if rest := text.partition(format.close)[2].lstrip():
+            for token in self._encode(rest):
+                self._accept(token)
 
-    def _call_in(self, text: str, thinking: Thinking) -> list[int]:
-        return self._encode(text[text.index(thinking.exit) :])
+    def _end_reasoning(self, forced: str) -> None:
+        self._phase = _Phase.ANSWER
+        self._forced += self._encode(forced)
+        if self._watcher:
+            self._watcher.restart()
 
     def _check_budget(self) -> None:
-        thinking = self._thinking
+        thinking = self._grammar.thinking
         if not thinking or thinking.budget is None or self._phase is not _Phase.REASONING:
             return
+        # Closing the thought straight after a call would run one that the model only quoted.
+        if self._since_call is not None or not self.idle:
+            return
         # A character has at most three more bytes.
-        if self._spent >= thinking.budget + 3 * self._mid_character:
+        if self._reasoning_tokens >= thinking.budget + 3 * self._mid_character:
             format = thinking.format
-            self._forced += self._encode("\n" * bool(self._gaps) + format.close + format.resume)
-            self._phase = _Phase.ANSWER
+            self._end_reasoning("\n" * bool(self._gaps) + format.close + format.resume)
 
     def _fits(self, ids: list[int]) -> bool:
-        answer = self._answer
-        return answer is None or (self._answer_open and answer.validate_tokens(ids) == len(ids))
+        return self._answer is None or (self._answer_open and self._answer.fits(ids))
 
     def _answer_with(self, ids: list[int]) -> None:
-        self._gaps_left = 0
-        if self._answer is None or (self.complete and self._end_ids.issuperset(ids)):
-            return
-        if not self._answer_open or not self._answer.consume_tokens(ids):
-            self.error = self._answer.get_error().partition("\n")[0] or "the grammar refuses it"
+        self._gaps_left, self._since_call = 0, None
+        if not self._answer_open or self._phase is _Phase.ENDED:
+            raise UsageError(f"the grammar does not allow token {ids[0]} here")
+        if self._answer:
+            self._answer.advance(ids)
 
     @property
     def _mid_character(self) -> bool:
         return bool(self._utf8.getstate()[0])
 
-    def _spell(self, token: int) -> str:
-        return self._utf8.decode(self._tokenizer.token_bytes(token))
-
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode_inside(text, special=True)
-
-
-def _flip(words: Bitmask, tokens: Iterable[int]) -> Bitmask:
-    for token in tokens:
-        words[token // 32] ^= np.uint32(1 << token % 32)
-    return words

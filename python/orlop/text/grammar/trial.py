@@ -6,12 +6,21 @@ nothing of orlop.
 """
 
 import functools
-import re
 import resource
 import subprocess
 import sys
 import threading
+from typing import Any
 
+LIMITS: dict[str, Any] = {
+    "max_items_in_row": 10_000,
+    "step_max_items": 250_000,
+    "initial_lexer_fuel": 10_000_000,
+    "step_lexer_fuel": 5_000_000,
+    "max_lexer_states": 50_000,
+    "verbose_errors": False,
+}
+"""llguidance's own limits on its work. Its defaults are too low for a few hundred tools."""
 MAX_CPU_SECONDS = 2
 _MAX_WAIT_SECONDS = 30
 _MAX_DATA_BYTES = 1 << 30
@@ -33,16 +42,17 @@ def compiles_safely(lark: str) -> bool:
 
 
 def _main() -> None:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
     resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_DATA_BYTES, _MAX_DATA_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # An id outside this small vocabulary would end the trial before its costly part.
-    lark = re.sub(r"<\[\d+\]>", "<[256]>", sys.stdin.buffer.read().decode())
-    vocabulary = LLTokenizer("byte")
+    lark = sys.stdin.buffer.read().decode()
+    vocabulary, limits = LLTokenizer("byte"), LLParserLimits(**LIMITS)
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=lambda: LLMatcher(vocabulary, lark).compute_bitmask()).start()
+    threading.Thread(
+        target=lambda: LLMatcher(vocabulary, lark, limits=limits).compute_bitmask()
+    ).start()
 
 
 if __name__ == "__main__":

@@ -1,17 +1,26 @@
 """Works out the constraint on one reply of a conversation."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+import functools
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 from orlop.errors import UsageError
 from orlop.text.formats import CallFormat
-from orlop.text.grammar.calls import prefixed, reply_grammars
-from orlop.text.grammar.compiler import Grammar, check_schema
-from orlop.text.grammar.gbnf import gbnf_rules
-from orlop.text.grammar.matcher import Thinking
+from orlop.text.grammar.answers import gbnf_lark, write_schema
+from orlop.text.grammar.calls import CallWriter, cue, markup, not_a_call
+from orlop.text.grammar.compiler import Parse, Vocabulary
+from orlop.text.grammar.keywords import Relaxations, schema_text
+from orlop.text.grammar.lark import Rules, either, literal
+from orlop.text.grammar.matcher import Grammar, Thinking
+from orlop.text.grammar.shapes import SchemaTooLargeError, read_shape
+from orlop.text.grammar.values import SPACE
+from orlop.text.grammar.watcher import CallGrammar
 from orlop.text.schemas import Schema
 from orlop.text.tokenizer import Tokenizer
+
+log = logging.getLogger("orlop")
 
 
 @dataclass(frozen=True)
@@ -22,10 +31,14 @@ class ToolChoice:
     parallel: bool = True
     forbidden: bool = False
     """Whether the prompt shows tools, though none may be called."""
+    strict: frozenset[str] = frozenset()
+    """The tools whose schemas must be enforced in full."""
 
     @classmethod
     def read(cls, tools: list[dict[str, Any]], choice: Any, parallel: bool) -> Self:
-        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+        functions = [tool["function"] for tool in tools]
+        schemas = {f["name"]: f["parameters"] for f in functions}
+        strict = frozenset(f["name"] for f in functions if f.get("strict") is True)
         if isinstance(choice, Mapping):
             function = choice.get("function", choice)
             name = function.get("name") if isinstance(function, Mapping) else None
@@ -33,17 +46,23 @@ class ToolChoice:
                 raise UsageError(
                     f"tool_choice names {name!r}, which is not a tool; add it to tools"
                 )
-            return cls({name: schemas[name]}, required=True, parallel=False)
+            return cls({name: schemas[name]}, required=True, parallel=False, strict=strict)
         if choice not in (None, "auto", "none", "required", "any"):
             raise UsageError(
                 f"tool_choice is {choice!r}; use auto, none, required or name a function"
             )
-        if choice == "none":
-            return cls({}, forbidden=bool(tools))
         required = choice in ("required", "any")
         if required and not schemas:
             raise UsageError("tool_choice requires a call, but there are no tools; pass some")
-        return cls(schemas, required, parallel)
+        if choice == "none":
+            return cls({}, forbidden=bool(tools))
+        return cls(schemas, required, parallel, strict=strict)
+
+
+class _Tool(NamedTuple):
+    name: str
+    schema: str
+    strict: bool
 
 
 def reply_grammar(
@@ -54,31 +73,83 @@ def reply_grammar(
     end_ids: frozenset[int],
     *,
     schema: Schema | None = None,
+    strict: bool = False,
     gbnf: str | None = None,
     prefix: str = "",
 ) -> Grammar | None:
     """Return None if any reply will do. `prefix` comes before an answer that is not a call."""
-    if thinking and choice.schemas and format.interrupts:
-        thinking = replace(thinking, exit=format.trigger)
-    larks: Iterable[str] = ()
     if schema is not None and gbnf:
         raise UsageError("there is both a JSON schema and a grammar; pass only one")
-    if schema is not None:
-        check_schema(schema)
-    if choice.required or schema is not None:
-        larks = reply_grammars(
-            tokenizer,
-            format,
-            choice.schemas,
-            parallel=choice.parallel,
-            schema=None if choice.required else schema,
-            prefix=prefix,
-        )
-    elif gbnf:
-        larks = [prefixed(tokenizer, prefix, gbnf_rules(gbnf))]
     # The tools stay in the prompt when calls are forbidden, or the cache would be lost.
     trigger = tokenizer.encode_inside(format.trigger, special=True)
     banned = frozenset(trigger if choice.forbidden and len(trigger) == 1 else ())
-    if larks or banned or (thinking and thinking.budget is not None):
-        return Grammar(tokenizer, larks, thinking, end_ids=end_ids, banned=banned)
-    return None
+    if not (choice.schemas or schema is not None or gbnf):
+        limited = banned or (thinking and thinking.budget is not None)
+        return Grammar(tokenizer, end_ids, None, thinking, None, banned) if limited else None
+
+    vocabulary, parallel = Vocabulary.of(tokenizer, end_ids), choice.parallel and format.parallel
+    rules, starts, calls, markers = Rules(), [], None, prefix
+    if choice.schemas:
+        markers += markup(format)
+        tools = tuple(
+            _Tool(name, schema_text(parameters, _subject(name)), name in choice.strict)
+            for name, parameters in choice.schemas.items()
+        )
+        written, section = _compile_calls(vocabulary, format, tools, parallel)
+        other = vocabulary.compile(not_a_call(format, choice.schemas), markers=None)
+        calls = CallGrammar(cue(format), section, other, not format.trigger, bool(choice.strict))
+        if choice.required or schema is not None:
+            rules, starts = written.rules.copy(), [written.calls]
+    if schema is not None and not choice.required:
+        starts.append(f"{literal(prefix)} {write_schema(rules, schema, strict)}")
+    lark = rules.text(either(starts)) if starts else gbnf and gbnf_lark(gbnf, prefix)
+    answer = vocabulary.compile(lark, markers) if lark else None
+    return Grammar(tokenizer, end_ids, answer, thinking, calls, banned)
+
+
+class _WrittenCalls(NamedTuple):
+    rules: Rules
+    section: str
+    calls: str
+
+
+def _compile_calls(
+    vocabulary: Vocabulary, format: CallFormat, tools: tuple[_Tool, ...], parallel: bool
+) -> tuple[_WrittenCalls, Parse]:
+    def compile(written: _WrittenCalls) -> tuple[_WrittenCalls, Parse]:
+        # The token that ends a call may hold the white space after it.
+        lark = written.rules.text(f"{written.section} /{SPACE}/")
+        return written, vocabulary.compile(lark, markup(format))
+
+    written = _write_calls(format, tools, parallel)
+    try:
+        return compile(written)
+    except UsageError as error:
+        if all(tool.strict for tool in tools):
+            raise
+        log.warning(f"the tools' arguments are not constrained, unless they are strict: {error}")
+    tools = tuple(tool if tool.strict else tool._replace(schema="{}") for tool in tools)
+    return compile(_write_calls(format, tools, parallel))
+
+
+@functools.lru_cache(8)
+def _write_calls(format: CallFormat, tools: tuple[_Tool, ...], parallel: bool) -> _WrittenCalls:
+    """An agent sends the same tools with every request, and needs to be told about them once."""
+    rules = Rules()
+    writer = CallWriter(rules, format, parallel)
+    for name, schema, strict in tools:
+        relaxations = Relaxations(_subject(name), strict)
+        try:
+            shape = read_shape(schema, relaxations, arguments=True)
+        except SchemaTooLargeError as error:
+            if strict:
+                raise
+            log.warning(f"a tool's arguments are not constrained: {error}")
+            shape = read_shape("{}", relaxations, arguments=True)
+        writer.add(name, shape, relaxations)
+        relaxations.log()
+    return _WrittenCalls(rules, *writer.finish())
+
+
+def _subject(tool: str) -> str:
+    return f"the schema of the tool {tool!r:.80}"

@@ -1,0 +1,108 @@
+"""Watches free text for the start of a tool call, and constrains the call from there."""
+
+import logging
+import re
+from dataclasses import dataclass
+
+from orlop.errors import UsageError
+from orlop.text.grammar.calls import REPLY_START
+from orlop.text.grammar.compiler import Bitmask, Parse
+
+log = logging.getLogger("orlop")
+
+_TAIL_BYTES = 128
+
+
+@dataclass(frozen=True)
+class CallGrammar:
+    """`cue`, `section` and `not_a_call` are described in `calls`."""
+
+    cue: re.Pattern[bytes]
+    section: Parse
+    not_a_call: Parse
+    ends_reply: bool
+    """Whether nothing may follow a call, since no marker would show that another one opens."""
+    strict: bool
+    """Whether a grammar that grows too costly fails the reply. Otherwise the rest is left free."""
+
+
+class CallWatcher:
+    """Free text costs one search for a cue per token, and needs no mask.
+
+    After a cue, the text is followed both as a call and as anything else, until only one fits.
+    """
+
+    def __init__(self, grammar: CallGrammar) -> None:
+        self._grammar = grammar
+        self._call: Parse | None = None
+        self._other: Parse | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin to watch an answer."""
+        self._call = self._other = None
+        self._given_up = False
+        self._tail = REPLY_START.encode()
+        self._searched = 0
+        """No cue that starts before this place in the tail is left to try."""
+
+    @property
+    def idle(self) -> bool:
+        return self._call is None
+
+    @property
+    def in_call(self) -> bool:
+        return self._call is not None and self._other is None
+
+    def mask(self) -> Bitmask | None:
+        if self._call is None:
+            return None
+        try:
+            return self._call.mask() | self._other.mask() if self._other else self._call.mask()
+        except UsageError as error:
+            if self._grammar.strict:
+                raise
+            log.warning(f"the rest of a reply's calls are not constrained: {error}")
+            self._call, self._other, self._given_up = None, None, True
+            return None
+
+    def accept(self, token: int, text: bytes) -> bool:
+        """Return whether the token ends a call."""
+        if self._given_up:
+            return False
+        self._tail += text
+        if self._call and self._other and not self._call.fits([token]):
+            self._call = self._other = None
+        if self._call:
+            self._advance(self._call, [token])
+        else:
+            self._search()
+        if self._call and self._call.satisfied:
+            # Where a value quotes markup, the grammar allows any text from there on.
+            self._given_up = self._call.fits(self._call.tokens(b"."))
+            self._call = self._other = None
+            self._tail, self._searched = text[-1:], 1
+            return not self._given_up
+        if (extra := len(self._tail) - _TAIL_BYTES) > 0:
+            self._tail, self._searched = self._tail[extra:], max(self._searched - extra, 0)
+        return False
+
+    def _search(self) -> None:
+        grammar = self._grammar
+        while found := grammar.cue.search(self._tail, self._searched):
+            start = found.start()
+            self._searched = start + 1
+            call = grammar.section.copy()
+            if call.fits(tokens := call.tokens(self._tail[start:])):
+                starts_line = self._tail[:start].rstrip(b" ")[-1:] in (b"\n", REPLY_START.encode())
+                self._call, self._other = call, grammar.not_a_call.copy()
+                self._other.advance(call.tokens(b"\n" if starts_line else b" "))
+                self._advance(call, tokens)
+                return
+
+    def _advance(self, call: Parse, tokens: list[int]) -> None:
+        call.advance(tokens)
+        if self._other and self._other.fits(tokens):
+            self._other.advance(tokens)
+        else:
+            self._other = None

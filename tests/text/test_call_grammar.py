@@ -1,0 +1,214 @@
+import json
+import random
+import re
+
+import pytest
+
+from orlop.errors import UsageError
+from orlop.text import formats, prepare_turn
+from orlop.text.grammar import ToolChoice, reply_grammar
+from orlop.text.parser import ReplyParser
+from text.constraints import HELLO, Validator, permits, sample, tool, value_near, whole_schema
+from text.conversations import ARGUMENTS, SCHEMAS, allowed, calls_of, follows, read, template
+from text.vocabularies import make
+
+FORMATS = {format.name: format for format in (*formats.CALL_FORMATS, formats.HARMONY)}
+TAGGED = {name: format for name, format in FORMATS.items() if format.parameter}
+MARKERS = ["[TOOL_CALLS]", "[ARGS]", '<|"|>', "\uff5cDSML\uff5c", "</arg_value>", "<|channel|>"]
+PLAIN, CONTROLS = make([], ["<|im_end|>"]), make([], ["<|im_end|>", *MARKERS])
+WRITE = {
+    "properties": {"path": {"type": "string"}, "text": {"type": "string"}},
+    "required": ["path", "text"],
+}
+
+
+def grammar_for(format, schemas, tokenizer=PLAIN, strict=False, **choice):
+    choice = ToolChoice(schemas, strict=frozenset(schemas if strict else ()), **choice)
+    return reply_grammar(tokenizer, format, choice, None, tokenizer.end_ids)
+
+
+def calls_in(format, schemas, text):
+    return calls_of(read(ReplyParser(format, schemas), [text], cut=False))
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("tokenizer", [PLAIN, CONTROLS], ids=["plain", "controls"])
+@pytest.mark.parametrize("required", [False, True], ids=["auto", "required"])
+def test_a_call_is_constrained_once_it_opens(format, tokenizer, required):
+    grammar = grammar_for(format, SCHEMAS, tokenizer, required=required)
+    backwards = dict(reversed(ARGUMENTS.items()))
+    calls = [("edit", backwards), ("ping", {}), ("edit", ARGUMENTS)][: 1 + 2 * format.parallel]
+    before = "I will.\n" * (not required and bool(format.trigger) and format is not formats.HARMONY)
+    assert follows(grammar, tokenizer, before + format.write(calls))
+    assert follows(grammar, tokenizer, "Just text.") == (not required)
+    wrong = [("edit", {}), ("edit", {"path": "a", "count": "x"}), ("ping", {"more": 1})]
+    # Without a marker, JSON that names no tool is an answer.
+    for call in wrong + [("other", {})] * bool(required or format.trigger):
+        assert not follows(grammar, tokenizer, before + format.write([call]))
+        if format.parallel:
+            assert not follows(grammar, tokenizer, before + format.write([calls[0], call]))
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_the_calls_that_are_accepted_are_those_that_a_validator_accepts(format):
+    compared = ended = 0
+    markup = "".join(format.write([("f", {"a": "b"})])).encode()
+    # The other formats differ from these only in their markers.
+    seeds = 20 if format.name in ("hermes", "gemma4", "qwen-xml", "glm-4.7", "deepseek-v4") else 3
+    for seed in range(seeds):
+        chance = random.Random(f"{format.name} {seed}")
+        schemas = {"f": whole_schema(chance, "object")}
+        validator = Validator(schemas["f"])
+        try:
+            grammar = grammar_for(format, schemas, strict=True)
+        except UsageError as error:
+            assert re.search("no object fits|'(oneOf|minProperties|multipleOf)' at", str(error))
+            continue
+        for value in (value_near(chance, schemas["f"]) for _ in range(8)):
+            text = format.write([("f", value)]) if isinstance(value, dict) else ""
+            # Tags cannot tell "12" from 12, nor the grammar a string with a bracket from a list.
+            expressed = calls_in(format, schemas, text) == [("f", value)] and "[a" not in text
+            if expressed:
+                fits = follows(grammar, PLAIN, text)
+                assert fits == validator.is_valid(value), json.dumps([schemas, text])
+                compared += fits
+        start = format.begin + format.head("f", "a" * 9)
+        if text := sample(grammar, PLAIN, seed, start, markup + b'""]]}},,', limit=300):
+            calls = calls_in(format, schemas, text)
+            assert calls and all(validator.is_valid(v) for _, v in calls), json.dumps(
+                [schemas, text]
+            )
+            ended += 1
+    assert compared >= seeds // 2 and ended >= seeds // 10
+
+
+def test_plain_text_needs_no_mask():
+    for format in FORMATS.values():
+        matcher = grammar_for(format, SCHEMAS).matcher()
+        for token in b'Use <b>a</b> < {"name": [1]}, <to> or <table>.\n':
+            assert matcher.idle and matcher.mask() is None and matcher.accept(token)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "glm-4.7", "granite-3", "mistral"])
+def test_a_marker_that_is_only_named_opens_no_call(name):
+    format = FORMATS[name]
+    grammar, marker = grammar_for(format, SCHEMAS), format.trigger
+    assert follows(grammar, PLAIN, f"Calls start with `{marker}`, and {marker} is a tag.")
+    assert not follows(grammar, PLAIN, f"Here it is:\n{marker} is a tag.")
+    assert not follows(grammar, PLAIN, f"{marker} is named, {format.write([('edit', {})])}")
+    assert not follows(grammar, PLAIN, f"A `{marker}`, then {format.write([('edit', {})])}")
+
+
+def test_a_token_that_ends_the_marker_cannot_run_on_into_a_wrong_call():
+    tokenizer = make([">{", ">("], ["<|im_end|>"])
+    matcher = grammar_for(formats.HERMES, SCHEMAS, tokenizer).matcher()
+    assert all(map(matcher.accept, b"<tool_call"))
+    assert allowed(matcher, 256) and not allowed(matcher, 257) and allowed(matcher, ord("s"))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end"),
+    [
+        ("harmony", " to=functions.edit<|channel|>commentary json<|message|>", ""),
+        ("harmony", "<|channel|>analysis to=functions.edit code<|message|>", ""),
+        ("harmony", "Hm<|end|><|start|>assistant to=functions.edit<|message|>", ""),
+        ("llama3", '<|python_tag|>{"type": "function", "name": "edit", "parameters": ', "}"),
+        ("llama3", '\n{\n  "name":"edit",\n  "parameters":', "\n}"),
+        ("granite-3", '<tool_call>[{"name": "edit", "arguments": ', "}]"),
+        ("granite-3", '<|tool_call|> {"name": "edit", "arguments": ', "}"),
+    ],
+)
+def test_other_spellings_of_a_call_are_constrained_too(name, start, end):
+    grammar = grammar_for(FORMATS[name], SCHEMAS)
+    assert follows(grammar, PLAIN, start + '{"path": "a"}' + end)
+    assert calls_in(FORMATS[name], SCHEMAS, start + '{"path": "a"}' + end) == [
+        ("edit", {"path": "a"})
+    ]
+    assert not follows(grammar, PLAIN, start + '{"path": 1}' + end)
+
+
+def test_gemma_may_use_its_own_quotes_at_any_depth():
+    text = '<|tool_call>call:edit{lines:[Qa "b"Q],path:QQ,style:{size:1,QkQ:QvQ}}<tool_call|>'
+    text = text.replace("Q", '<|"|>')
+    assert follows(grammar_for(FORMATS["gemma4"], SCHEMAS, CONTROLS), CONTROLS, text)
+
+
+@pytest.mark.parametrize("format", TAGGED.values(), ids=TAGGED)
+def test_a_file_may_hold_tags_and_even_a_whole_call(format):
+    grammar, tags = grammar_for(format, {"write": WRITE}), format.parameter
+    call = format.write([("other", {"key": "value", "more": 1})])
+    for text in (
+        f"a{tags.close}b",
+        f"a{format.close.split()[0]}b",
+        f"{tags.open}x>",
+        f"a\n{call}\nb",
+    ):
+        written = format.write([("write", {"path": "a", "text": text})])
+        assert follows(grammar, PLAIN, written), text
+
+
+@pytest.mark.parametrize("format", TAGGED.values(), ids=TAGGED)
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_that_leaves_out_a_closing_tag_can_still_end(format, strict):
+    schemas, closer = {"write": WRITE}, format.parameter.close.strip()
+    first, second, third = format.write([("write", {"path": "a", "text": "b"})]).split(closer)
+    for text in first + second + closer + third, first + closer + second + third:
+        assert follows(grammar_for(format, schemas, strict=strict), PLAIN, text)
+
+
+def test_a_strict_tool_is_refused_where_another_is_relaxed(caplog):
+    listed = {
+        "path": {"type": "string", "pattern": "^(?!/)"},
+        "n": {"type": "integer", "maximum": 3},
+    }
+    tools = [tool("odd", {"properties": listed})]
+    assert permits(formats.HERMES.write([("odd", {"path": "/", "n": 3})]), tools=tools)
+    assert not permits(formats.HERMES.write([("odd", {"n": 4})]), tools=tools)
+    assert [record.message for record in caplog.records] == [
+        "the schema of the tool 'odd' is enforced except for 'pattern' at '#/properties/path'"
+    ]
+    with pytest.raises(UsageError, match="tool 'odd' is strict, but its 'pattern'"):
+        prepare_turn(template(), HELLO, tools=[tool("odd", {"properties": listed}, strict=True)])
+    with pytest.raises(UsageError, match="tool 'odd' is invalid: 'minimum'"):
+        prepare_turn(
+            template(), HELLO, tools=[tool("odd", {"properties": {"n": {"minimum": "3"}}})]
+        )
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
+def test_arguments_mean_the_same_behind_a_reference(name):
+    format, listed = FORMATS[name], {"id": {"$ref": "#/$defs/id"}}
+    definitions = {"all": {"properties": listed}, "id": {"type": "string", "pattern": "^[0-9]+$"}}
+    schemas = {"f": {"$ref": "#/$defs/all", "$defs": definitions}}
+    grammar, text = grammar_for(format, schemas), format.write([("f", {"id": "12"})])
+    assert follows(grammar, PLAIN, text) and calls_in(format, schemas, text) == [
+        ("f", {"id": "12"})
+    ]
+    assert not follows(grammar, PLAIN, format.write([("f", {"id": "x"})]))
+
+
+def test_tools_too_large_to_compile_keep_their_names_and_strict_schemas(monkeypatch, caplog):
+    monkeypatch.setattr("orlop.text.grammar.compiler.MAX_GRAMMAR_CHARACTERS", 4000)
+    large = {"properties": {"a": {"enum": list(range(1000))}}}
+    tools = [tool("large", large), tool("write", WRITE, strict=True)]
+    assert permits(formats.HERMES.write([("large", {"a": -1})]), tools=tools)
+    assert not permits(formats.HERMES.write([("write", {})]), tools=tools)
+    assert "not constrained" in caplog.text
+
+
+def test_a_call_too_costly_to_follow_is_left_free_unless_a_tool_is_strict(monkeypatch, caplog):
+    monkeypatch.setattr("orlop.text.grammar.compiler.MAX_MASK_SECONDS", -1)
+    wrong = formats.HERMES.write([("write", {})])
+    assert permits(wrong, tools=[tool("write", WRITE)]) and "not constrained" in caplog.text
+    with pytest.raises(UsageError, match="cannot follow"):
+        permits(wrong, tools=[tool("write", WRITE, strict=True)])
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma4"])
+@pytest.mark.parametrize("limit", [{"maxLength": 100_000}, {"pattern": "^[^x]{1,300}$"}])
+def test_long_limits_on_unescaped_text_are_enforced(name, limit):
+    text = {"type": ["string", "null"], "minLength": 2, **limit}
+    format, schemas = FORMATS[name], {"f": {"properties": {"a": text}}}
+    grammar = grammar_for(format, schemas, strict=True)
+    assert follows(grammar, PLAIN, format.write([("f", {"a": "<b>\né</b>"})]))
+    assert not follows(grammar, PLAIN, format.write([("f", {"a": "b"})]))
