@@ -15,7 +15,7 @@ class Speculation(flags_of(Drafting)):  # type: ignore[misc]
         option(
             "--spec-type",
             metavar="LIST",
-            help="Sources of drafts: ngram (the default), draft-mtp, draft-simple or none.",
+            help="Sources of drafts: ngram, draft-mtp, draft-simple or none; else what pays.",
         ),
     ] = None
     draft_model: Annotated[
@@ -23,7 +23,7 @@ class Speculation(flags_of(Drafting)):  # type: ignore[misc]
         option(
             *("-md", "--model-draft", "--spec-draft-model"),
             metavar="MODEL",
-            help="A small model of the same family, to draft with.",
+            help="A small model of the same family, or a draft (MTP) head.",
         ),
     ] = None
     draft_repo: Annotated[

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +12,7 @@ from ..machine import Machine, probe, read_rig
 from ..options import Drafting
 from ..paths import user_path
 from ..planner import Constraints, Plan, Workload, make_plan, restore_plan
-from ..planner.drafter import DrafterOptions, plan_with_drafter
+from ..planner.drafter import DrafterOptions, plan_with_drafter, plan_with_drafter_if_faster
 from ..text_files import UnreadableError, read_text
 from .model import File, Model, checked_name
 
@@ -64,17 +65,22 @@ def make_job_plan(model: Model, job: Job, machine: Machine | None = None) -> Pla
 
 
 def plan_quietly(model: Model, job: Job, machine: Machine) -> Plan:
+    @cache
     def plan_on(machine: Machine) -> Plan:
         inputs = (model.dry_run, machine, job.workload, job.constraints, model.file.size_bytes)
         if job.saved_plan is None:
             return make_plan(*inputs)
         return restore_plan(job.saved_plan, *inputs)
 
-    if model.drafter is None:
+    drafting, saved = job.drafting, job.saved_plan
+    is_optional = drafting.nextn is None and drafting.model is None
+    saved_without = is_optional and isinstance(saved, dict) and not saved.get("drafter")
+    if model.drafter is None or saved_without:
         return plan_on(machine)
-    hidden_width, drafting = model.nextn.hidden_width if model.nextn else 0, job.drafting
+    hidden_width = model.nextn.hidden_width if model.nextn else 0
     options = DrafterOptions(model.drafter, hidden_width, drafting.context, drafting.on_cpu)
-    return plan_with_drafter(plan_on, model.dry_run, machine, options)
+    plan = plan_with_drafter_if_faster if is_optional and saved is None else plan_with_drafter
+    return plan(plan_on, model.dry_run, machine, options)
 
 
 def _read_plan(path: Path) -> object:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from .. import models
-from ..errors import UsageError
-from ..files import ModelFile, open_model
+from ..errors import Error, UsageError
+from ..files import ModelFile, draft_head, open_model
 from ..files.identity import check_unchanged
 from ..files.locate import locate
 from ..files.remote import Remote
@@ -47,17 +47,27 @@ class Model:
     ) -> Self:
         """A GGUF file on Hugging Face is downloaded only if its header builds and passes `check`.
 
-        With `header_only` it stays there, and can only be planned.
+        With `header_only` it stays there, and can only be planned. A draft head that the
+        repository has for it comes along.
         """
         found = locate(checked_name(name), progress, offline, hf_file, hf_token)
         if isinstance(found, Remote):
             header = found.header()
             model = cls(header, DryRun(models.build(header)))
+            wants_head = header.architecture in models.WITH_NEXTN and not draft_head.has_block(
+                header
+            )
+            head = draft_head.head_in_repository(header, found) if wants_head else None
             if header_only:
-                return model
+                return replace(model, drafter_file=head[1]) if head else model
             model.dry_run.layer_costs(Settings(context=1, chunk=1))
             check(model)
             found = found.fetch()
+            if head is not None:
+                try:
+                    head[0].fetch()
+                except Error as error:
+                    log.warning(f"Going on without the model's draft head: {error}")
         file = open_model(found)
         return cls(file, DryRun(models.build(file)))
 
@@ -66,16 +76,59 @@ class Model:
             check_unchanged(file)
 
     def with_drafter(self, drafting: Drafting, progress: Progress = silent, **how: Any) -> Self:
-        """`how` is for `open`."""
+        """`how` has `offline`, `hf_token` and `header_only`, as for `open`."""
         if drafting.model is not None:
-            other = self.open(drafting.model, progress, **how)
-            _check_vocabularies(self.file, other.file)
-            return replace(self, drafter=other.dry_run, drafter_file=other.file)
-        if drafting.nextn and (nextn := models.build_nextn(self.file)):
-            return replace(self, drafter=DryRun(nextn.program), nextn=nextn)
-        if drafting.nextn:
+            return self._with_named_drafter(drafting, progress, **how)
+        if drafting.nextn is False or self.file.architecture not in models.WITH_NEXTN:
+            found = self
+        elif drafting.nextn:
+            found = self._with_own_block()
+        else:
+            try:
+                found = self._with_own_block()
+            except Error as error:
+                log.warning(f"The model's draft block is not used: {error}")
+                found = self
+        if drafting.nextn and found.nextn is None:
             log.warning(f"--spec-type {NEXTN} is skipped: {self.file.name} has no nextn block.")
-        return self
+        return found
+
+    def _with_own_block(self) -> Self:
+        if draft_head.has_block(self.file):
+            return self._with_block(None)
+        head = self.drafter_file or draft_head.head_beside(self.file)
+        return self._with_block(head) if head else self
+
+    def _with_block(self, head: ModelFile | None) -> Self:
+        nextn = models.build_nextn(draft_head.joined(self.file, head) if head else self.file)
+        if nextn is None:
+            return self
+        drafter = DryRun(nextn.program)
+        drafter.layer_costs(Settings(context=1, chunk=1))
+        return replace(self, drafter=drafter, drafter_file=head, nextn=nextn)
+
+    def _with_named_drafter(
+        self, drafting: Drafting, progress: Progress, header_only: bool = False, **how: Any
+    ) -> Self:
+        assert drafting.model is not None
+        found = locate(checked_name(drafting.model), progress, **how)
+        file = found.header() if isinstance(found, Remote) else open_model(found)
+        if draft_head.is_head(file):
+            if not draft_head.suits(file, self.file):
+                raise UsageError(
+                    f"{file.paths[0].name} is the draft head of another model than "
+                    f"{self.file.name}; name the one that came with it"
+                )
+        elif drafting.nextn:
+            raise UsageError(f"--spec-type {NEXTN} needs a draft head, not a model; leave out -md")
+        else:
+            models.build(file)
+            _check_vocabularies(self.file, file)
+        if isinstance(found, Remote) and not header_only:
+            file = open_model(found.fetch())
+        if draft_head.is_head(file):
+            return self._with_block(file)
+        return replace(self, drafter=DryRun(models.build(file)), drafter_file=file)
 
 
 def checked_name(name: File) -> File:

@@ -20,7 +20,8 @@ NONE, MODEL, NEXTN, LOOKUP = "none", "draft-simple", "draft-mtp", "ngram"
 @dataclass(frozen=True)
 class Drafting(Options):
     lookup: bool = True
-    nextn: bool = False
+    nextn: bool | None = False
+    """Whether the model's own block drafts. None leaves it to the planner."""
     model: str | os.PathLike[str] | None = None
     max_tokens: int = option(
         MAX_TOKENS, "--spec-draft-n-max --draft --draft-n --draft-max", "The longest draft."
@@ -56,20 +57,16 @@ class Drafting(Options):
         super().__post_init__()
         if not 0 <= self.min_probability <= 1:
             raise UsageError(f"--spec-draft-p-min is {self.min_probability}; give 0 to 1")
-        if self.nextn and self.model is not None:
-            raise UsageError(
-                f"--spec-type {NEXTN} drafts with the model's own block; leave out -md"
-            )
 
     @classmethod
     def named(cls, types: str | None, model: str | os.PathLike[str] | None, **limits: Any) -> Self:
-        """`types` is a list of llama.cpp's names. Without one, lookup and any draft model work."""
+        """`types` is a list of llama.cpp's names. Without one, all that pays is used."""
         if not isinstance(types, str | None):
             raise UsageError(f"spec_type is {types!r}; give a string, such as '{LOOKUP},{NEXTN}'")
         if limits.get("max_tokens") == 0:
             return cls(lookup=False, **limits)
         if types is None:
-            return cls(model=model, **limits)
+            return cls(nextn=None, model=model, **limits)
         names = {name.strip() for name in types.split(",")}
         lookups = {name for name in names if name.partition("-")[0] == LOOKUP}
         for name in sorted(names - lookups - {NONE, MODEL, NEXTN}):

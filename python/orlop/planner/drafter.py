@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ..errors import PlanError
 from ..machine import Machine
 from ..runtime import Cpu, DryRun, Settings, Stage
+from .cost import CostModel
 from .explain import card_name, size
 from .layout import DrafterPart, Layout, Part
 from .plan import Plan
@@ -17,6 +18,13 @@ SPARE_TOKENS = 128
 CHUNK = 256
 HIDDEN_TOKENS = 1024
 """A nextn block can start from so many of a sequence's last tokens."""
+ROUND_DRAFTS, ROUND_TOKENS = 2, 2.2
+"""A round drafts so many tokens and yields so many, by the acceptance that others report."""
+DRAFT_OVERHEAD_S = 3e-4
+"""An estimate of what Python adds to each drafted token."""
+TYPICAL_DEPTH = 4096
+MIN_GAIN = 1.05
+MIN_CONTEXT_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,49 @@ def plan_with_drafter(
             break
     settings = replace(plan.layout.settings, keeps_residuals=options.hidden_width > 0)
     return replace(plan, layout=replace(plan.layout, settings=settings, drafter=drafter))
+
+
+def plan_with_drafter_if_faster(
+    plan_on: Callable[[Machine], Plan], model: DryRun, machine: Machine, options: DrafterOptions
+) -> Plan:
+    """Its memory is lost to the model, so the whole request is priced with and without it."""
+    alone = plan_on(machine)
+    try:
+        plan = plan_with_drafter(plan_on, model, machine, options)
+    except PlanError:
+        return _noted(alone, "The model's draft block is not used, because it does not fit.")
+    if plan.layout.settings.context < MIN_CONTEXT_SHARE * alone.layout.settings.context:
+        return _noted(
+            alone, "The model's draft block is not used, because it would cut the context."
+        )
+    gain = _request_s(alone) / _request_s(plan)
+    priced = (
+        f"at {ROUND_TOKENS} tokens a round, a request is predicted to be {gain:.2f} times as fast"
+    )
+    if gain < MIN_GAIN:
+        return _noted(alone, f"The model's draft block is not used: {priced} with it.")
+    return _noted(plan, f"The model's draft block is used: {priced}.")
+
+
+def _noted(plan: Plan, reason: str) -> Plan:
+    return replace(plan, unused=(*plan.unused, reason))
+
+
+def _request_s(plan: Plan) -> float:
+    layout, workload = plan.layout, plan.workload
+    costs, depth = CostModel(layout, workload.skew), min(layout.settings.context, TYPICAL_DEPTH)
+    token_s = sum(costs.decode(depth).values())
+    if (drafter := layout.drafter) is not None:
+        # A step that verifies drafts is like one of several sequences that share their KV.
+        rows = 1 + ROUND_DRAFTS
+        own = replace(
+            layout, settings=drafter.settings, parts=(drafter.part,), costs=drafter.part.costs
+        )
+        draft_s = sum(CostModel(own, workload.skew).decode(depth).values()) + DRAFT_OVERHEAD_S
+        round_s = sum(costs.decode(depth / rows, rows).values()) + ROUND_DRAFTS * draft_s
+        token_s = round_s / ROUND_TOKENS
+    prefill_s = sum(costs.prefill(min(workload.prompt_tokens, depth)).values())
+    return prefill_s + workload.generated_tokens * token_s
 
 
 def _head(model: DryRun) -> set[str]:

@@ -1,0 +1,100 @@
+"""Finds a model's draft (MTP) head where that is a file of its own, and joins the two."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from orlop.errors import Error
+from orlop.files.choice import quant_of
+from orlop.files.metadata import Metadata
+from orlop.files.model import ModelFile, open_model, part_names
+from orlop.files.remote import HeaderOnly, Remote
+
+MAX_CANDIDATES = 8
+"""Each costs the reading of a header."""
+_NAMED = re.compile(r"(?i)(?<![a-z0-9])(?:mtp|nextn)(?![a-z0-9])")
+
+
+def has_block(file: ModelFile) -> bool:
+    return any(".nextn." in name for name in file.tensors)
+
+
+def is_head(file: ModelFile) -> bool:
+    return has_block(file) and not any(name.startswith("blk.0.") for name in file.tensors)
+
+
+def suits(head: ModelFile, model: ModelFile) -> bool:
+    """Whether it is a head for a model of this architecture, depth and width."""
+    width = f"{model.architecture}.embedding_length"
+    return (
+        is_head(head)
+        and head.architecture == model.architecture
+        and head.metadata.get(width) == model.metadata.get(width)
+        and f"blk.{_layer_count(model)}.nextn.eh_proj.weight" in head.tensors
+    )
+
+
+def joined(model: ModelFile, head: ModelFile) -> ModelFile:
+    """As if the model's file held the block. A head's copies of the model's tables are left out."""
+    metadata = Metadata()
+    metadata.data = head.metadata.data | model.metadata.data
+    for key in head.metadata:
+        # Counts of layers, and lists with an entry for each, must include the block.
+        name = key.removeprefix(f"{model.architecture}.")
+        listed = (head.metadata.array(key) or (None, 0))[1] > _layer_count(model) and name != key
+        if listed or name in ("block_count", "nextn_predict_layers"):
+            metadata[key] = head.metadata[key]
+    block = {
+        name: replace(tensor, file=tensor.file + len(model.paths))
+        for name, tensor in head.tensors.items()
+        if name.startswith("blk.")
+    }
+    paths, tensors = model.paths + head.paths, model.tensors | block
+    kind = HeaderOnly if isinstance(head, HeaderOnly) else type(model)
+    return kind(paths, metadata, tensors, model.architecture, model.name, model.size_bytes)
+
+
+def head_beside(model: ModelFile) -> ModelFile | None:
+    """In the model's folder or an MTP folder. Above it too, if that is named for a quantisation."""
+    folder = model.paths[0].parent
+    names: list[str] = []
+    for root in (folder, folder.parent) if quant_of(folder.name) == folder.name else (folder,):
+        with suppress(OSError):
+            for name in filter(_NAMED.search, os.listdir(root)):
+                path = root / name
+                names += map(str, path.glob("*.gguf") if path.is_dir() else [path])
+    return _first_suitable(model, names, lambda name: open_model(Path(name)))[1]
+
+
+def head_in_repository(model: ModelFile, remote: Remote) -> tuple[Remote, ModelFile] | None:
+    def part_of(name: str) -> Remote:
+        return Remote(remote.repository, part_names(name))
+
+    names = filter(_NAMED.search, set(remote.repository.files) - set(remote.parts))
+    name, head = _first_suitable(model, names, lambda name: part_of(name).header())
+    return None if head is None else (part_of(name), head)
+
+
+def _first_suitable(
+    model: ModelFile, names: Iterable[str], read: Callable[[str], ModelFile]
+) -> tuple[str, ModelFile | None]:
+    """Quantised heads come first: they draft as well, and take less from the model's cache."""
+
+    def order(name: str) -> tuple[bool, str]:
+        return bool(re.search("16|32", quant_of(Path(name).name) or "")), name
+
+    files = sorted((name for name in names if name.lower().endswith(".gguf")), key=order)
+    for name in files[:MAX_CANDIDATES]:
+        with suppress(Error):
+            if suits(head := read(name), model):
+                return name, head
+    return "", None
+
+
+def _layer_count(model: ModelFile) -> int:
+    key = f"{model.architecture}."
+    blocks = int(model.metadata[key + "block_count"])
+    return blocks - int(model.metadata.get(key + "nextn_predict_layers", 0))
