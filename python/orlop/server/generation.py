@@ -134,7 +134,7 @@ class OutputFormat:
     description: str = ""
 
 
-def output_format(form: Fields) -> OutputFormat | None:
+def output_format(form: Fields, strict: bool = False) -> OutputFormat | None:
     """Read an API's own field. The APIs differ only in whether the schema is wrapped."""
     kind = form.choice("type", ("text", "json_object", "json_schema"))
     if kind is None and ("schema" in form or "json_schema" in form):
@@ -144,7 +144,7 @@ def output_format(form: Fields) -> OutputFormat | None:
     holder = form.child("json_schema") if "json_schema" in form else form
     return OutputFormat(
         holder.get("schema", dict) or ({"type": "object"} if kind == "json_object" else {}),
-        strict=holder.get("strict", bool, False),
+        strict=holder.get("strict", bool, strict),
         description=holder.get("description", str, ""),
     )
 

@@ -73,6 +73,7 @@ class Service:
             parallel_tool_calls=conversation.parallel_tool_calls,
             reasoning=self._reasoning(body, conversation.reasoning),
             schema=output.schema,
+            strict=output.strict,
             gbnf=output.gbnf,
             variables=variables,
             check_length=check_length,
@@ -108,7 +109,7 @@ class Service:
         output = self._output_format(body, generation.output_format(body.child("response_format")))
         grammar = None
         if output.schema is not None:
-            grammar = Grammar.from_schema(tokenizer, output.schema)
+            grammar = Grammar.from_schema(tokenizer, output.schema, strict=output.strict)
         elif output.gbnf:
             grammar = Grammar.from_gbnf(tokenizer, output.gbnf)
         return [

@@ -46,7 +46,8 @@ def read_conversation(body: Fields) -> Conversation:
         reasoning=Reasoning(
             THINKING.get(thinking.get("type", str, "")), effort, thinking.get("budget_tokens", int)
         ),
-        output=generation.output_format(form),
+        # This API promises that an answer fits its format, and has no switch for that.
+        output=generation.output_format(form, strict=True),
         notes=[_task_budget(output.child("task_budget"))],
     )
     if conversation.tool_choice is None:
