@@ -34,7 +34,7 @@ ONLY_IN = {
     "files": "huggingface_hub hf_xet",
     "text": "jinja2 llguidance tokenizers",
     "server replicas": "fastapi starlette uvicorn h11 prometheus_client",
-    "cli replicas": "typer rich",
+    "cli replicas": "typer rich prompt_toolkit",
     "replicas": "ray",
 }
 INPUT_AND_OUTPUT = {"io", "os", "pathlib", "socket", "subprocess", "shutil"}

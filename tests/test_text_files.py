@@ -9,7 +9,7 @@ import pytest
 
 from files.builders import write_folder
 from orlop.cli.overrides import TEMPLATE_KEY, Overrides
-from orlop.cli.run import _piped_prompt
+from orlop.cli.piped import with_piped_text
 from orlop.cli.serve_options import Network, Replies
 from orlop.errors import Error
 from orlop.files import open_model, resolve
@@ -24,7 +24,7 @@ TEMPLATE = "{{ messages }}\nBüro\n"
 def piped(path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(path.read_bytes())))
-        return _piped_prompt(raw=False)
+        return with_piped_text(None, raw=False)
 
 
 def imported(path):

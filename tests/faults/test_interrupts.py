@@ -64,13 +64,13 @@ def test_at_any_moment_of_a_command(name, share, lasts_s={}):  # noqa: B006
     extra = {"run": ("-p", "Hi", *ENDLESS), "serve": ("--host", "127.0.0.1", "--port", 0, "-c", 64)}
     command = orlop(name, tiny(DENSE), "--emulate", rig_file(16 << 20), *extra.get(name, ()))
     if name not in lasts_s:
-        with started(command) as process:
+        with started(command, stdin=subprocess.DEVNULL) as process:
             wait_until(lambda: has_begun(process))
             began = time.perf_counter()
             read_until(process.stderr, "Ready") if name == "serve" else process.stdout.read(1)
             lasts_s[name] = time.perf_counter() - began
             assert interrupt(process) in (INTERRUPTED, -signal.SIGINT, 0)
-    with started(command) as process:
+    with started(command, stdin=subprocess.DEVNULL) as process:
         wait_until(lambda: has_begun(process))
         time.sleep(share * lasts_s[name])
         endings = (INTERRUPTED,) if name == "serve" else (INTERRUPTED, -signal.SIGINT, 0)

@@ -1,6 +1,7 @@
 """`orlop list`, `pull` and `rm`: the models in the caches."""
 
 import json
+import sys
 from typing import Annotated, Any
 
 from typer import Argument
@@ -8,7 +9,7 @@ from typer import Argument
 from ..errors import printable
 from .options import Json, Source
 from .overrides import Overrides
-from .terminal import Meter, notice
+from .terminal import Meter, notice, show
 
 
 def list_models(as_json: Json = False) -> None:
@@ -45,7 +46,7 @@ def pull(source: Source) -> None:
                 "progress": meter,
             }
             path = resolve(source.name(), hf_file=source.hf_file, **how)
-    print(path)
+    show(f"{path}\n", sys.stdout)
 
 
 def rm(

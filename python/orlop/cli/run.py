@@ -1,25 +1,21 @@
 """`orlop run`: answer one prompt, or chat."""
 
-import contextlib
 import json
 import sys
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
-from ..errors import ContextError, TemplateError, UsageError
+from ..errors import UsageError
 from ..interrupts import survivable
-from ..text_files import UnreadableError, decode
+from .chat import Speaker, chat
 from .options import Json, Planning, Source, option, read_text
 from .overrides import Overrides
+from .piped import with_piped_text
 from .speculation import Speculation
 from .terminal import Meter, notice
 from .turn_options import TurnOptions
-
-if TYPE_CHECKING:
-    from ..engine import Completion, Engine
-    from ..engine.engine import Prompt
 
 
 @dataclass(frozen=True)
@@ -49,46 +45,6 @@ class SamplingOptions:
     seed: Annotated[int | None, option("-s", "--seed", help="Makes a reply repeatable.")] = None
 
 
-@dataclass(frozen=True)
-class Speaker:
-    """Prints replies."""
-
-    engine: "Engine"
-    max_tokens: int | None
-    stop: list[str] | None
-    options: dict[str, Any]
-    as_json: bool
-
-    def answer(self, prompt: "Prompt") -> "Completion":
-        """The answer and any calls go to standard output, and reasoning to standard error."""
-        from ..text.events import ContentDelta, ReasoningDelta
-
-        reply = self.engine.begin(prompt, self.max_tokens, self.stop, self.options)
-        reasoning = False
-        for part in () if self.as_json else reply.parts:
-            if reasoning and not isinstance(part, ReasoningDelta):
-                print("\n", file=sys.stderr, flush=True)
-            reasoning = isinstance(part, ReasoningDelta)
-            if isinstance(part, ReasoningDelta | ContentDelta):
-                print(part.text, end="", file=sys.stderr if reasoning else sys.stdout, flush=True)
-        result = reply.complete()
-        if self.as_json:
-            print(json.dumps(asdict(result)), flush=True)
-        else:
-            if result.text or not result.tool_calls:
-                print(flush=True)
-            for call in result.tool_calls:
-                print(json.dumps({"name": call.name, "arguments": call.arguments}), flush=True)
-        if result.finish_reason == "length" and len(result.tokens) != self.max_tokens:
-            notice("The reply stopped because the context is full.")
-        if sys.stderr.isatty() and not self.as_json:
-            notice(
-                "[{prompt_tokens} tokens in at {prefill_tps:.0f}/s, "
-                "{generated_tokens} out at {decode_tps:.1f}/s]".format(**result.timings)
-            )
-        return result
-
-
 def run(
     source: Source,
     sampling: SamplingOptions,
@@ -97,7 +53,7 @@ def run(
     overrides: Overrides,
     turn: TurnOptions,
     prompt: Annotated[
-        str | None, option("-p", "--prompt", metavar="TEXT", help="Else standard input is read.")
+        str | None, option("-p", "--prompt", metavar="TEXT", help="It follows any piped text.")
     ] = None,
     max_tokens: Annotated[
         int,
@@ -138,8 +94,8 @@ def run(
     with Meter() as meter:
         model = overrides.open(source, changes, meter, f"hf.co/{STARTER_MODEL}")
         model = source.add_drafter(model, job, meter)
-        if prompt is None and not (sys.stdin and sys.stdin.isatty()):
-            prompt = _piped_prompt(raw)
+        if not (sys.stdin and sys.stdin.isatty()):
+            prompt = with_piped_text(prompt, raw)
         # A single reply has no later turn to keep checkpoints for.
         serving = Serving(cache_ram_mib=None if prompt is None else 0)
         with load_engine(model, job, meter, chat=not raw, serving=serving) as engine:
@@ -151,7 +107,7 @@ def run(
             )
             if prompt is None:
                 with survivable():
-                    _chat(speaker, meter, history, raw)
+                    chat(speaker, meter, history, raw)
             else:
                 speaker.answer(prompt if raw else [*history, {"role": "user", "content": prompt}])
 
@@ -167,55 +123,3 @@ def _turn_keywords(turn: TurnOptions, tools: str | None, choice: str | None) -> 
         return given | {"tools": None if tools is None else json.loads(read_text("--tools", tools))}
     except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{tools} is not JSON: {error}; check --tools") from None
-
-
-def _piped_prompt(raw: bool) -> str:
-    data = sys.stdin.buffer.read() if sys.stdin else b""
-    try:
-        text = decode(data)
-    except UnreadableError as error:
-        raise UsageError(f"cannot read standard input: {error}; convert it, or use -p") from None
-    if not text.strip():
-        raise UsageError("standard input is empty; give a prompt with -p")
-    return text if raw else text.rstrip("\r\n")
-
-
-def _chat(speaker: Speaker, meter: Meter, opening: list[dict[str, Any]], raw: bool) -> None:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (importing it gives `input` line editing)
-    notice("/clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D or /exit leaves.")
-    history = opening
-    while True:
-        owed = _unanswered_call(history)
-        label = f"result of {owed['function']['name']}> " if owed else "> "
-        try:
-            line = input(label if sys.stdout.isatty() else "")
-        except EOFError:
-            notice("")
-            return
-        if line.strip() == "/exit":
-            return
-        if line.strip() == "/clear":
-            history = opening
-        elif line.strip():
-            sender = {"role": "tool", "tool_call_id": owed["id"]} if owed else {"role": "user"}
-            asked = [*history, {**sender, "content": line}]
-            if _unanswered_call(asked):
-                history = asked
-                continue
-            try:
-                reply = speaker.answer(line if raw else asked)
-            except KeyboardInterrupt:
-                meter.clear()
-                notice("")
-            except (ContextError, TemplateError) as error:
-                notice(f"{error}, or type /clear")
-            else:
-                history = [*asked, reply.message]
-
-
-def _unanswered_call(history: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """Whoever types stands in for the tools."""
-    answered = {message.get("tool_call_id") for message in history}
-    calls = (call for message in history for call in message.get("tool_calls", ()))
-    return next((call for call in calls if call["id"] not in answered), None)

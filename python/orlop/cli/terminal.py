@@ -1,11 +1,12 @@
 """Notices and progress, on standard error."""
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from ..errors import printable
 
@@ -15,10 +16,18 @@ if TYPE_CHECKING:
 QUIET_S = 0.2
 """Work that ends sooner is not worth a bar."""
 LOG_INTERVAL_S = 10
+_CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def notice(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(text: str, stream: TextIO) -> None:
+    """A terminal gets control codes spelled out, and a pipe or a file gets the text as it is."""
+    if stream.isatty():
+        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    print(text, end="", file=stream, flush=True)
 
 
 class _Notices(logging.Handler):
