@@ -1,9 +1,11 @@
 """Engines on tiny models, and requests to them."""
 
+import threading
 from queue import SimpleQueue
 
 import numpy as np
 
+from orlop import _core
 from orlop.engine import load_engine
 from orlop.engine.request import Failed, Finished, Request, Token
 from orlop.loading import Job, Model
@@ -73,7 +75,7 @@ class Call:
 class Script:
     """A grammar that allows one sequence of tokens."""
 
-    idle = False
+    idle, error = False, None
 
     @classmethod
     def spelling(cls, llm, text):
@@ -92,3 +94,29 @@ class Script:
 
     def accept(self, token):
         return token == self.tokens.pop(0)
+
+
+class Gate:
+    """Holds each step until the test lets it through, or makes it raise."""
+
+    def __init__(self, monkeypatch):
+        self.reached, self.passes = threading.Semaphore(0), threading.Semaphore(0)
+        self.errors, self.closed = [], True
+        real = _core.Runtime.submit
+
+        def submit(runtime, *batch, **how):
+            if self.closed:
+                self.reached.release()
+                assert self.passes.acquire(timeout=PATIENCE_S)
+            if self.errors:
+                raise self.errors.pop()
+            return real(runtime, *batch, **how)
+
+        monkeypatch.setattr(_core.Runtime, "submit", submit)
+
+    def wait(self):
+        assert self.reached.acquire(timeout=PATIENCE_S)
+
+    def open(self):
+        self.closed = False
+        self.passes.release()

@@ -83,7 +83,7 @@ class Bench:
         task.listener = partial(self._hear, task)
         task.id, task.wake = next(self._ids), lambda: setattr(self.scheduler, "changed", True)
         self.events[task] = []
-        self.scheduler.add(task)
+        self.runner.add(task)
         return task
 
     def end(self, task):

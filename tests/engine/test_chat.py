@@ -65,7 +65,7 @@ def test_a_stream_is_the_answer_and_a_cut_call_is_no_call(llm, dictate):
 
 
 def test_random_weights_obey_schemas_grammars_and_a_forced_call(llm):
-    greedy = {"temperature": 0, "max_tokens": 200}
+    greedy = {"temperature": 0, "max_tokens": 800}
     for reply in (
         llm.chat(HELLO, json_schema=SCHEMA, reasoning=False, **greedy),
         llm.generate("Hi", json_schema=SCHEMA, **greedy),

@@ -2,7 +2,6 @@
 
 import math
 import random
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -11,8 +10,18 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
-from engine.loading import DENSE, HYBRID, KINDS, PATIENCE_S, WINDOWED, Call, Script, load, words
-from orlop import _core
+from engine.loading import (
+    DENSE,
+    HYBRID,
+    KINDS,
+    PATIENCE_S,
+    WINDOWED,
+    Call,
+    Gate,
+    Script,
+    load,
+    words,
+)
 from orlop.engine import loop
 from orlop.engine.request import Failed, Finished, PromptTooLongError, QueueFullError, Request
 from orlop.errors import DeviceError, StalledError, UsageError
@@ -37,32 +46,6 @@ def cold():
 def llm():
     with load(DENSE, 512, slots=2) as llm:
         yield llm
-
-
-class Gate:
-    """Holds each step until the test lets it through, or makes it raise."""
-
-    def __init__(self, monkeypatch):
-        self.reached, self.passes = threading.Semaphore(0), threading.Semaphore(0)
-        self.errors, self.closed = [], True
-        real = _core.Runtime.advance
-
-        def advance(runtime, spans, samplers):
-            if self.closed:
-                self.reached.release()
-                assert self.passes.acquire(timeout=PATIENCE_S)
-            if self.errors:
-                raise self.errors.pop()
-            return real(runtime, spans, samplers)
-
-        monkeypatch.setattr(_core.Runtime, "advance", advance)
-
-    def wait(self):
-        assert self.reached.acquire(timeout=PATIENCE_S)
-
-    def open(self):
-        self.closed = False
-        self.passes.release()
 
 
 @pytest.mark.parametrize(

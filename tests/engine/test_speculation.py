@@ -126,7 +126,7 @@ def test_the_block_drafts_from_the_right_hidden_states(monkeypatch, remembered):
         hidden = np.pad(model.nextn.from_model(main.residuals(256)), ((1, 0), (0, 0)))[first:]
         tokens = tokens[first:]
         for token in drafted:
-            block.submit([(0, tokens, 1)], hidden)
+            block.submit([(0, tokens, 1)], embeddings=hidden)
             tokens, hidden = [block.logits().argmax()], model.nextn.from_block(block.residuals(1))
             assert tokens == [token]
         assert main.truncate(0, 0) == block.truncate(0, 0) == 0

@@ -185,9 +185,7 @@ class Engine:
             request = with_messages(request, self.template, prompt, options)
         else:
             request = with_prompt(request, self.tokenizer, self._ids(prompt), options)
-        generation = self._intake.generation(request)
-        generation.constrain()
-        return Reply(self._loop, generation, self._progress)
+        return Reply(self._loop, self._intake.generation(request), self._progress)
 
     def stats(self) -> dict[str, Any]:
         """Counts of all decode steps since loading, and the memory in use now."""
@@ -201,7 +199,6 @@ class Engine:
         Raises PromptTooLongError, QueueFullError, UsageError, or DeviceError when unhealthy.
         """
         generation = self._intake.generation(request)
-        generation.constrain()
         self._loop.submit(generation, listener)
         return generation
 

@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from ..errors import Error, UsageError
+from ..errors import Error
 from ..scheduler import Result, Task
 from ..text import ReplyDecoder
 from .request import (
@@ -41,6 +42,13 @@ class Generation(Task):
     listener: Listener = lambda event: None
     wake: Callable[[], None] = lambda: None
 
+    masking: Future[None] | None = None
+    mask_s: float = 0.0
+    """What the grammar took for its latest token."""
+    has_late_masks: bool = False
+    error: Error | None = None
+    """Why it was cancelled, if its caller did not ask for that."""
+
     reported: int = -1
     """How much of the prompt the listener knows to be computed."""
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
@@ -62,19 +70,6 @@ class Generation(Task):
         self.cancelled = True
         self.wake()
 
-    def constrain(self, token: int | None = None) -> None:
-        """Move the grammar past a token, and give the sampler its mask for the next."""
-        if (grammar := self.request.grammar) is None:
-            return
-        try:
-            if token is not None and grammar.accept(token) is False:
-                raise UsageError("the grammar cannot follow the reply any further; simplify it")
-            self.sampler.allow(grammar.mask())
-        except Error:
-            raise
-        except Exception as error:
-            raise UsageError(f"the grammar failed ({error!r}); simplify it") from error
-
     def accept(self, token: int, result: Result) -> None:
         logprobs = None if self.request.logprobs is None else Logprobs(*self.sampler.logprobs())
         if token in self.end_ids:
@@ -88,8 +83,6 @@ class Generation(Task):
             self._set_bias(generated)
         if self.decoder.stopped:
             result.end = "stop"
-        elif generated < self.limit:
-            self.constrain(token)
 
     def read_logits(self, runtime: _core.Runtime, outputs: range) -> None:
         """Take what it wants of a chunk of the prompt, each token of which has logits."""
@@ -120,6 +113,8 @@ class Generation(Task):
 
     def finish(self, now: float) -> None:
         assert self.end is not None
+        if self.end == "cancelled" and self.error is not None:
+            self.end = self.error
         if isinstance(self.end, Error):
             self._send(Failed(self.end))
             return

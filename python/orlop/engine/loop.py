@@ -64,6 +64,7 @@ class EngineLoop:
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="orlop engine", daemon=True)
         self._thread.start()
+        threading.Thread(target=self._count_seconds, name="orlop clock", daemon=True).start()
 
     def check_open(self) -> None:
         if os.getpid() != self._process:
@@ -110,7 +111,7 @@ class EngineLoop:
         if self._error is not None:
             return None if self.is_sleeping else str(self._error)
         if step := self._runner.step_began:
-            seconds = time.perf_counter() - step[0]
+            seconds = self._runner.awake_s - step[0]
             if seconds > HUNG_S + HUNG_S_PER_ROW * step[1]:
                 return f"a step has been running for {seconds:.0f} s; restart orlop"
         return None
@@ -147,6 +148,11 @@ class EngineLoop:
             views.append(view)
         return views
 
+    def _count_seconds(self) -> None:
+        while self._thread.is_alive():
+            self._thread.join(1)
+            self._runner.awake_s += 1
+
     def _wake(self) -> None:
         self._inbox.put(None)
 
@@ -154,11 +160,11 @@ class EngineLoop:
         scheduler = self.scheduler
         try:
             while self._error is None:
-                if scheduler.idle:
-                    self._rest()
                 self._read_inbox()
-                self._runner.step()
+                stepped = self._runner.step()
                 self._report_ends()
+                if not (stepped or scheduler.changed):
+                    self._rest()
             if self.is_sleeping:
                 self._parked = park_all(scheduler)
         except BaseException as error:
@@ -174,6 +180,7 @@ class EngineLoop:
             slot.history = History()
         scheduler.slots.free_tokens = scheduler.slots.pool_tokens
         scheduler.cache.parked.clear()
+        self._runner.masks.close()
         self._runtime.close()
 
     def _read_inbox(self) -> None:
@@ -182,7 +189,9 @@ class EngineLoop:
 
     def _take(self, work: Generation | Command | None) -> None:
         self.scheduler.changed = True
-        if work is not None:
+        if isinstance(work, Generation):
+            self._runner.add(work)
+        elif work is not None:
             self.scheduler.add(work)
 
     def _rest(self) -> None:
@@ -193,7 +202,11 @@ class EngineLoop:
         wanted_bytes = sum(map(sum, sizes))
         if self.scheduler.cache.takes_checkpoints:
             wanted_bytes += SPARE_CHECKPOINTS * self._runtime.saved_bytes(max(*lengths, 1))[1]
-        while self._inbox.empty() and self._runtime.prepare_store(wanted_bytes):
+        while (
+            self.scheduler.idle
+            and self._inbox.empty()
+            and self._runtime.prepare_store(wanted_bytes)
+        ):
             pass
         self._take(self._inbox.get())
 

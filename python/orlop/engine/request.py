@@ -15,7 +15,14 @@ MAX_LOGPROBS = 100
 
 
 class Constraint(Protocol):
-    """A grammar's state for one reply. Only the scheduler's thread calls it."""
+    """A grammar's state for one reply. One thread at a time calls it."""
+
+    error: str | None
+    """Why `accept` refused a token."""
+
+    @property
+    def idle(self) -> bool:
+        """Whether `mask` and the next `accept` take next to no time."""
 
     def mask(self) -> NDArray[np.uint32] | None:
         """The tokens that may come next, as bit `id % 32` of word `id // 32`. None allows all."""

@@ -7,6 +7,7 @@ from .. import _core
 from ..errors import Error
 from ..scheduler import Batch, Output, Result, Scheduler
 from .generation import Generation
+from .masks import Masks
 from .speculation import Speculator
 
 
@@ -18,17 +19,28 @@ class Runner:
         speculator: Speculator | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.step_began: tuple[float, int] | None = None
-        """The time and the rows of the step in progress."""
+        self.step_began: tuple[int, int] | None = None
+        """The value of `awake_s` and the rows of the step in progress."""
+        self.awake_s = 0
+        """A count of seconds that stands still while the process is stopped or the PC sleeps."""
         self._runtime = runtime
         self._scheduler = scheduler
         self._speculator = speculator
         self._clock = clock
+        self.masks = Masks()
 
-    def step(self) -> None:
+    def add(self, task: Generation) -> None:
+        self._scheduler.add(task)
+        self.masks.follow(task, None, self._has_one_task())
+
+    def _has_one_task(self) -> bool:
+        return len(self._scheduler.running) + len(self._scheduler.waiting) == 1
+
+    def step(self) -> bool:
+        """False if there was nothing to compute."""
         if (batch := self._scheduler.schedule()) is None:
-            return
-        self.step_began = (self._clock(), batch.rows)
+            return False
+        self.step_began = (self.awake_s, batch.rows)
         for task in self._scheduler.running:
             if task.first_token_at is None:
                 task.report_progress(task.computed, self._clock())
@@ -45,6 +57,9 @@ class Runner:
             speculator.interrupt()
         self.step_began = None
         self._scheduler.update(batch, output)
+        for task in tasks:
+            self.masks.wait_for(task)
+        return True
 
     def finish(self, task: Generation) -> None:
         if self._speculator is not None:
@@ -55,6 +70,7 @@ class Runner:
         began, results, output = self._clock(), [Result() for _ in batch.entries], 0
         try:
             sampled = self._submit(batch)
+            self.masks.after_step(self._clock() - began)
             for entry, result in zip(batch.entries, results, strict=True):
                 task, result.kept = entry.task, len(entry.tokens)
                 if task.first_token_at is None:
@@ -98,7 +114,10 @@ class Runner:
                     # If the step could not sample it, this raises an error that says why.
                     token = self._runtime.sample(output + right, task.sampler)
                 task.accept(token, result)
-                if result.end is not None or right == len(draft) or token != draft[right]:
+                if result.end is not None or task.generated + len(result.tokens) == task.limit:
+                    break
+                self.masks.follow(task, token, self._has_one_task())
+                if right == len(draft) or token != draft[right] or not self.masks.wait_for(task):
                     break
                 token, right = None, right + 1
         except Error as error:

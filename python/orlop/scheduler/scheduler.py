@@ -242,13 +242,13 @@ class Scheduler(Generic[T]):
         while slots.free_tokens < len(self.running):
             if not slots.evict_idle():
                 self._pause(self.running[-1])
-        tasks = self.running[:chunk]
+        tasks = [task for task in self.running if not task.blocked][:chunk]
         rows = {task: 1 for task in tasks if task.computed + 1 == len(task.tokens)}
         if len(rows) == len(tasks) or (rows and self._clock() < self._replies_alone_until):
             return rows
 
         wanted = {task: self._wanted_rows(task) for task in tasks if task not in rows}
-        if len(tasks) == 1 and not self.waiting and not tasks[0].all_logits:
+        if len(self.running) == 1 and not self.waiting and not tasks[0].all_logits:
             chunk = max(chunk, self._limits.longest_span)
         total = min(len(rows) + sum(wanted.values()), chunk)
         while slots.free_tokens < total and slots.evict_idle():

@@ -14,7 +14,7 @@ Reason = Literal["end", "stop", "limit", "context", "cancelled"]
 
 @dataclass(eq=False, kw_only=True)
 class Task:
-    """Other threads only read it, and set `cancelled`."""
+    """Other threads only read it, but for `cancelled` and `blocked`."""
 
     tokens: "array[int]"
     """The prompt, then the reply so far."""
@@ -31,6 +31,8 @@ class Task:
     id: int = 0
     """Rises with the order of arrival."""
     cancelled: bool = False
+    blocked: bool = False
+    """It keeps its slot and sits steps out, until its next token can be sampled."""
     end: Reason | Error | None = None
     computed: int = 0
     cached: int = 0

@@ -1,6 +1,6 @@
 """What a step costs with drafts in it, as measured, and so how many are worth checking."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from statistics import median_low
 
@@ -22,20 +22,27 @@ class Prices:
 
     def __init__(self, max_tokens: int) -> None:
         self._sizes = np.arange(max_tokens + 1)
-        self._plain: deque[float] = deque(maxlen=SAMPLES)
-        self._replies = self._steps = self._plain_at = 0
+        self._plain: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+        self._plain_at: dict[int, int] = defaultdict(int)
+        """Both go by the number of replies, which alternates when one sits steps out."""
+        self._replies = self._steps = 0
         self._samples: dict[tuple[int, int], tuple[int, deque[float]]] = {}
         """By replies and drafted tokens: the latest step of that size, and its prices."""
         self._curve: list[float] | None = None
 
     @property
     def plain_s(self) -> float:
-        return max(median_low(self._plain), 1e-9)
+        return max(median_low(self._plain[self._replies]), 1e-9)
 
     def known(self, replies: int) -> bool:
         """False while a plain step has to be timed."""
-        fresh = self._steps - self._plain_at < PLAIN_PERIOD
-        return replies == self._replies and len(self._plain) >= TRUSTED_SAMPLES and fresh
+        self._select(replies)
+        fresh = self._steps - self._plain_at[replies] < PLAIN_PERIOD
+        return len(self._plain[replies]) >= TRUSTED_SAMPLES and fresh
+
+    def _select(self, replies: int) -> None:
+        if replies != self._replies:
+            self._replies, self._curve = replies, None
 
     def interrupt(self) -> None:
         """Other replies, at other depths, are to follow."""
@@ -44,16 +51,14 @@ class Prices:
 
     def count(self, replies: int, drafted: int, seconds: float) -> None:
         self._steps += 1
-        if replies != self._replies:
-            self.interrupt()
-            self._replies = replies
+        self._select(replies)
         if drafted:
             _, prices = self._samples.get((replies, drafted), (0, deque(maxlen=SAMPLES)))
             prices.append(seconds / self.plain_s)
             self._samples[replies, drafted] = (self._steps, prices)
         else:
-            self._plain.append(seconds)
-            self._plain_at = self._steps
+            self._plain[replies].append(seconds)
+            self._plain_at[replies] = self._steps
         if drafted or self._steps % PLAIN_PERIOD == 0:
             self._curve = None
 

@@ -47,6 +47,8 @@ class Speculator:
             return {}
         most = min(room, self._options.max_tokens)
         limits = {task: min(most, task.limit - task.generated - 1) for task in tasks}
+        # A draft can be checked only as fast as its masks come.
+        limits |= {task: 0 for task in tasks if task.has_late_masks}
         chances = self._looked_up(limits) if self._options.lookup else {task: [] for task in tasks}
         if self._drafter is not None:
             self._from_drafter = self._ask_drafter(self._drafter, limits, chances, room, clock)
