@@ -98,6 +98,23 @@ def test_what_cannot_be_obeyed_is_refused(site, path, fields, cause):
     assert cause in refusal(site, path, BODY | fields)
 
 
+def test_strict_refuses_a_keyword_that_cannot_be_enforced(site):
+    schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": "^(?!x)a+$"}}}
+    for strict, expected in ((False, 200), (True, 400)):
+        form, tool = {"schema": schema, "strict": strict}, {"name": "f", "strict": strict}
+        for path, fields in [
+            (CHAT, {"response_format": {"type": "json_schema", "json_schema": form}}),
+            ("/v1/completions", {"response_format": {"type": "json_schema", "json_schema": form}}),
+            (RESPONSES, {"text": {"format": {"type": "json_schema", **form}}}),
+            (CHAT, {"tools": [{"function": tool | {"parameters": schema}}]}),
+            (RESPONSES, {"tools": [tool | {"parameters": schema}]}),
+            (MESSAGES, {"tools": [tool | {"input_schema": schema}]}),
+        ]:
+            raw = {"prompt": "a"} if path == "/v1/completions" else {}
+            answer = site.send(path, BODY | raw | fields)
+            assert (answer.status, "pattern" in answer.text()) == (expected, strict), fields
+
+
 def test_the_prompt_ends_as_the_request_says(site):
     begun = [*HELLO, {"role": "assistant", "content": "Well"}]
     for fields, ending in [

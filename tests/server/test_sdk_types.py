@@ -31,7 +31,6 @@ from orlop.server.protocols.responses import Responses
 from server.scripted import HELLO
 
 HARMLESS = {
-    "asks for an error where a schema is relaxed": r"json_schema\.strict",
     "chooses a model, or the account and the machines that run it": """
         model fallbacks fallback_credit_token billing_policy inference_geo service_tier speed user
         safety_identifier access_programs storage_routing server_timeout_minutes betas""",
