@@ -121,13 +121,18 @@ def _successful(answer: Answer) -> Answer:
 
 
 class Server(Client):
-    """`free_gib` leaves only that much of the GPU's memory free."""
+    """`free_gib` leaves only that much of the GPU's memory free. `program` replaces `orlop`."""
 
     def __init__(
-        self, *arguments: object, free_gib: float | None = None, timeout_s: float = 120
+        self,
+        *arguments: object,
+        free_gib: float | None = None,
+        timeout_s: float = 120,
+        program: Sequence[object] = (),
     ) -> None:
         super().__init__(timeout_s=timeout_s)
-        command = orlop("serve", *arguments, "--host", LOOPBACK, "--port", 0, free_gib=free_gib)
+        words = ("serve", *arguments, "--host", LOOPBACK, "--port", 0)
+        command = [*map(str, program or orlop(free_gib=free_gib)), *map(str, words)]
         self.process = subprocess.Popen(
             command, stderr=subprocess.PIPE, text=True, start_new_session=True
         )

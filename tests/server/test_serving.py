@@ -40,6 +40,7 @@ def test_it_describes_itself(server):
     assert listing["data"][0]["meta"] == {"n_ctx": CONTEXT, "n_ctx_train": 4096}
     assert (props["total_slots"], props["eos_token"]) == (2, "<|im_end|>")
     assert f"CLAUDE_CODE_MAX_CONTEXT_TOKENS={CONTEXT}" in "".join(server.log)
+    assert f"{CONTEXT} tokens is too small for an agent" in "".join(server.log)
 
 
 def test_a_reply_that_repeats_itself_is_drafted(server):

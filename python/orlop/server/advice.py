@@ -15,16 +15,18 @@ def client_settings(url: str, name: str, context: int, has_key: bool) -> Iterato
     yield (
         f"Claude Code: ANTHROPIC_BASE_URL={url} ANTHROPIC_AUTH_TOKEN={key} "
         f"ANTHROPIC_MODEL={shlex.quote(name)} CLAUDE_CODE_MAX_CONTEXT_TOKENS={context} "
-        "CLAUDE_STREAM_IDLE_TIMEOUT_MS=1800000 claude"
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS=1800000 ENABLE_TOOL_SEARCH=true claude"
     )
     provider = {"name": "orlop", "base_url": f"{url}/v1", "wire_api": "responses"}
     provider |= {"env_key": "ORLOP_KEY"} if has_key else {}
     table = ",".join(f"{setting}={json.dumps(value)}" for setting, value in provider.items())
-    # Codex must compact while the history, one more result and the summary still fit.
+    # Codex does not recover from an overflow that it did not foresee, and it counts a result as
+    # four bytes a token. With these limits, a result of one byte a token still fits.
     yield (
         f"Codex: {f'ORLOP_KEY={key} ' * has_key}codex -m {shlex.quote(name)} "
         f"-c model_provider=orlop -c {shlex.quote(f'model_providers.orlop={{{table}}}')} "
-        f"-c model_context_window={context} -c model_auto_compact_token_limit={context * 2 // 3}"
+        f"-c model_context_window={context} -c model_auto_compact_token_limit={context * 2 // 3} "
+        f"-c tool_output_token_limit={context // 16}"
     )
     output = min(MAX_OUTPUT_TOKENS, context // 4)
     yield f'OpenCode: "baseURL": "{url}/v1", "limit": {{"context": {context}, "output": {output}}}'
