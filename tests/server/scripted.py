@@ -96,12 +96,12 @@ class ScriptedEngine:
 
 
 @contextlib.contextmanager
-def hosted(engine, **settings):
-    site = Site(Settings(**settings))
-    site.service = Service(ScriptedEngine(engine), site.settings, CONTEXT)
+def hosted(engine, catalog=None, **settings):
+    site = Site(Settings(**settings), catalog)
+    site.host.service = Service(ScriptedEngine(engine), site.settings, CONTEXT)
     with socket.create_server((LOOPBACK, 0)) as listener:
         client = Client(listener.getsockname()[1])
-        client.site, client.engine, client.server = site, site.service.engine, run.Server(site)
+        client.site, client.engine, client.server = site, site.host.service.engine, run.Server(site)
         client.thread = threading.Thread(target=client.server.run, args=([listener],))
         client.thread.start()
         try:

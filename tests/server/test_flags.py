@@ -31,7 +31,7 @@ def start(monkeypatch, capsys):
                 patch.setenv(name, value)
             patch.setattr(Job, "from_files", from_files)
             patch.setattr(
-                run, "serve", lambda it, load, _: vars(seen).update(settings=it, load=load)
+                run, "serve", lambda it, load, *_: vars(seen).update(settings=it, load=load)
             )
             cli.main(["serve", *map(str, words)])
         seen.status, seen.log = end.value.code, capsys.readouterr().err
@@ -102,6 +102,8 @@ def test_refusals_are_listed_together(start):
         ("--api-key ,", "gives no key"),
         ("--api-key-file absent", "cannot read"),
         ("--slot-save-path absent", "not a folder"),
+        ("--models-dir absent", "not a folder"),
+        ("--models-dir . -m a.gguf", "leave out MODEL"),
         ("--json-schema {", "not a JSON object"),
         ("--logit-bias 5", "15043+1"),
         ("--override-kv a=1", "KEY=TYPE:VALUE"),

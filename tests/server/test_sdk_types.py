@@ -183,7 +183,7 @@ def outcome_of(site, monkeypatch):
     def outcome(protocol, body):
         options.clear()
         try:
-            adapter = protocol(site.site.service, Fields(body))
+            adapter = protocol(site.site.host.service, Fields(body))
         except UsageError:
             return None
         requests = [replace(it, grammar=None, turn=None) for it in adapter.requests]

@@ -112,7 +112,7 @@ def test_a_full_queue_asks_for_a_retry(site, path):
 
 
 def test_routes_say_that_the_model_is_loading(site, monkeypatch):
-    monkeypatch.setattr(site.site, "service", None)
+    monkeypatch.setattr(site.site.host, "service", None)
     for answer in (site.send("/health"), site.send("/v1/health"), site.send(CHAT, BODY)):
         assert (answer.status, answer.json()["error"]["message"]) == (503, "Loading model")
 

@@ -24,6 +24,8 @@ from .speculation import Speculation
 from .terminal import Meter
 
 if TYPE_CHECKING:
+    from ..loading import Model
+    from ..server.host import Opener
     from ..server.service import Service
 
 log = logging.getLogger("orlop")
@@ -64,16 +66,18 @@ def serve(
     """Serve the OpenAI and Anthropic APIs. llama-server's flags and variables work too."""
     from ..engine import load_engine
     from ..engine.sampling import check_sampling
+    from ..files.locate import models_in
     from ..planner import explain
     from ..server import run
     from ..server.service import Service
 
-    job, drafting, access, folder, fields, changes, serving, _ = _all_or_refuse(
+    job, drafting, access, folder, models_folder, fields, changes, serving, _ = _all_or_refuse(
         invocation.meta["refusals"],
         partial(planning.job, serving=True),
         speculation.drafting,
         network.access,
         operation.slot_folder,
+        partial(operation.models_folder, source),
         replies.fields,
         overrides.metadata,
         caching.serving,
@@ -90,11 +94,26 @@ def serve(
         folder,
         operation.timeout_s if operation.timeout_s > 0 else None,
         operation.ping_s if operation.ping_s > 0 else None,
+        operation.sleep_idle_s if operation.sleep_idle_s > 0 else None,
         {name: value for name, value in defaults.items() if value is not None},
     )
 
+    def open_model(named: Source, config: Settings, progress: Progress) -> Callable[[], Service]:
+        model = named.add_drafter(overrides.open(named, changes, progress), job, progress)
+        return partial(start, model, config, progress)
+
     def load(progress: Progress) -> Service:
-        model = source.add_drafter(overrides.open(source, changes, progress), job, progress)
+        return open_model(source, settings, progress)()
+
+    def catalog() -> dict[str, "Opener"]:
+        return {
+            name: partial(
+                open_model, replace(source, model=str(path)), replace(settings, aliases=(name,))
+            )
+            for name, path in models_in(models_folder).items()
+        }
+
+    def start(model: "Model", config: Settings, progress: Progress) -> Service:
         own_template = overrides.template is not None or overrides.template_file is not None
         engine = load_engine(model, job, progress, own_template, serving)
         meter.clear()
@@ -103,11 +122,11 @@ def serve(
             f"{' '.join(explain.placement(layout))} Context: {layout.settings.context} tokens, "
             f"shared by {layout.settings.sequences} slots; up to {engine.context} in one request."
         )
-        return _checked(Service(engine, settings, model.dry_run.program.trained_context))
+        return _checked(Service(engine, config, model.dry_run.program.trained_context))
 
     with server_log(log_file, operation.verbose), Meter() as meter:
         # Replicas read the same command line, and pass their own way to serve as `obj`.
-        (invocation.obj or run.serve)(settings, load, meter)
+        (invocation.obj or run.serve)(settings, load, meter, catalog if models_folder else None)
 
 
 def _all_or_refuse(refusals: list[str], *steps: Callable[[], Any]) -> list[Any]:

@@ -11,6 +11,9 @@ NO_EFFECT = {
     "requests are always batched continuously": "-cb|--cont-batching -nocb|--no-cont-batching",
     "kernels are always warmed while the model loads": "--warmup --no-warmup",
     "the model's own Jinja template is always used": "--no-jinja",
+    "one model is loaded at a time, when a request names it": (
+        "--models-max= --models-memory-margin= --no-models-autoload"
+    ),
     "history is never discarded": "--no-context-shift --keep=",
     "orlop reuses the longest matching prefix that it holds anywhere": (
         "--cache-reuse= --swa-full -sps|--slot-prompt-similarity= --cache-idle-slots "
@@ -23,7 +26,7 @@ NO_EFFECT = {
     ),
     "the planner decides how weights are held": (
         "-lm|--load-mode= -lzm|--lazy-mode= --mlock --mmap --no-mmap -dio|--direct-io "
-        "-ndio|--no-direct-io --check-tensors --sleep-idle-seconds="
+        "-ndio|--no-direct-io --check-tensors"
     ),
     "orlop arranges its own threads, up to -t": (
         "--numa= --prio= --prio-batch= --poll= --poll-batch= -C|--cpu-mask= "
@@ -77,8 +80,8 @@ REFUSED = {
     "orlop derives it from the scaling factor; leave it out": (
         "--yarn-ext-factor=-1 --yarn-attn-factor=-1,1"
     ),
-    "orlop serves one model on one machine; name it with -m or -hf": (
-        "--rpc= --models-autoload --models-*= -mu|--model-url= -dr|--docker-repo="
+    "orlop loads models on one machine; name them with -m, -hf or --models-dir": (
+        "--rpc= --models-preset= -mu|--model-url= -dr|--docker-repo="
     ),
     "orlop runs no tools and opens no tunnels; leave that to the client": (
         "--tools*= -ag|--agent --mcp-servers-*= --connect --connect-code= "
@@ -102,7 +105,7 @@ REFUSED = {
 ALREADY_SO = (
     "--jinja -kvu|--kv-unified -kvo|--kv-offload --no-agent|-no-ag --no-skip-chat-parsing "
     "--prefill-assistant --no-cors-credentials --no-ui-mcp-proxy|--no-webui-mcp-proxy "
-    "--no-models-autoload"
+    "--models-autoload"
 )
 """Accepted in silence."""
 

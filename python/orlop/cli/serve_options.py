@@ -10,8 +10,9 @@ from typer import Option
 
 from ..errors import UsageError
 from ..options import Serving
+from ..paths import user_path
 from ..server.settings import MAX_QUEUED, REASONING_FORMATS, Access
-from .options import flags_of, one_of, option, read_text, typed_for
+from .options import Source, flags_of, one_of, option, read_text, typed_for
 from .turn_options import TurnOptions
 
 
@@ -83,18 +84,34 @@ class Operation:
     ping_s: Annotated[
         float, option("--sse-ping-interval", metavar="S", help="Between keep-alives; -1 is off.")
     ] = 10
+    sleep_idle_s: Annotated[
+        float,
+        option("--sleep-idle-seconds", metavar="S", help="Free the model's memory when idle."),
+    ] = -1
+    models_dir: Annotated[
+        str | None,
+        option("--models-dir", metavar="FOLDER", help="Load its models as requests name them."),
+    ] = None
     verbose: Annotated[bool, Option("-v", "--verbose", "--log-verbose", help="Log more.")] = False
     log_file: Annotated[
         str | None, option("--log-file", metavar="FILE", help="Also write the log here.")
     ] = None
 
     def slot_folder(self) -> Path | None:
-        if self.slot_save_path is None:
-            return None
-        folder = Path(self.slot_save_path).expanduser().absolute()
-        if not folder.is_dir():
-            raise UsageError(f"--slot-save-path {folder} is not a folder; make it first")
-        return folder
+        return _folder("--slot-save-path", self.slot_save_path)
+
+    def models_folder(self, source: Source) -> Path | None:
+        one_model = (source.model, source.model_option, source.hf_repo, self.aliases)
+        if self.models_dir is not None and any(one_model):
+            raise UsageError("--models-dir names the models; leave out MODEL, -m, -hf and --alias")
+        return _folder("--models-dir", self.models_dir)
+
+
+def _folder(flag: str, given: str | None) -> Path | None:
+    folder = None if given is None else user_path(given).absolute()
+    if folder is not None and not folder.is_dir():
+        raise UsageError(f"{flag} {folder} is not a folder; make it first")
+    return folder
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from orlop.errors import FileError, UsageError
 from orlop.files import hub, imports
 from orlop.files.choice import models_among
 from orlop.files.header import missing_file
+from orlop.files.model import model_stem
 from orlop.files.remote import Remote
 from orlop.progress import Progress, silent
 
@@ -91,3 +92,17 @@ def _from_folder(folder: Path, progress: Progress) -> Path:
     raise FileError(
         f"{folder} holds no .gguf file and no safetensors with a config.json; name the model's file"
     )
+
+
+def models_in(folder: Path) -> dict[str, Path]:
+    """Each GGUF model by its file's name, or by its subfolder's if it is alone there."""
+    # Unrelated models share the folder, so one's name says nothing about another's.
+    firsts = (first for path in folder.glob("*") for first in models_among([path.name]))
+    found = {model_stem(first): folder / first for first in firsts}
+    for inner in filter(os.path.isdir, folder.glob("*")):
+        firsts_inside = models_among(path.name for path in inner.glob("*"))
+        if len(firsts_inside) > 1:
+            found |= {f"{inner.name}/{model_stem(first)}": inner / first for first in firsts_inside}
+        elif firsts_inside or any(inner.glob("*.safetensors")):
+            found[inner.name] = inner
+    return dict(sorted(found.items()))

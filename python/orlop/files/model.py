@@ -81,6 +81,11 @@ def part_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
+def model_stem(name: str) -> str:
+    """A file's name without its ending and its part's number."""
+    return match[1] if (match := _PART.fullmatch(name)) else Path(name).stem
+
+
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
     """Read the header of a GGUF file, or of the split model that it is a part of."""
     path = user_path(path)

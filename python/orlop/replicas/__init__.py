@@ -49,6 +49,8 @@ def _read(line: str) -> tuple[Any, Any, int | None]:
         flag = DECIDED_BY_RAY.get(parameter.name)
         if flag and context.params[parameter.name] != parameter.default:
             raise UsageError(f"Ray decides {flag} for replicas; set it in Ray's config file")
+    if context.params["models_dir"] or context.params["sleep_idle_s"] > 0:
+        raise UsageError("replicas keep one model loaded; leave out --models-dir and sleeping")
     if not any(context.params[name] for name in ("model", "model_option", "hf_repo")):
         raise UsageError('no model is named; give serve="MODEL FLAGS"')
     with context:

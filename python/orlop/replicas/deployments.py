@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import DeviceError, Error, UsageError
 from ..progress import Progress, silent
-from ..server import run
 from ..server.app import Site
 from ..server.faults import HttpError, error_response
 from ..server.guard import Guard
@@ -52,9 +51,8 @@ class Replica:
     def __init__(self, settings: Settings, load: Loader) -> None:
         # Only the front reaches it, and the front has applied the rules of access.
         site = Site(replace(settings, access=Access()))
-        site.service = load(silent)
-        run.favour_streams()
-        self._engine, self._app = site.service.engine, site.app()
+        site.host.adopt(load(silent))
+        self._engine, self._app = site.host.ready().engine, site.app()
         self._name = serve.get_replica_context().replica_id.unique_id.encode()
 
     def check_health(self) -> None:

@@ -1,20 +1,23 @@
 """The table of routes."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from . import body, metrics, slots, status, text_routes
+from . import body, metrics, model_routes, slots, status, text_routes
 from .exchange import Exchange, Relay
 from .faults import HttpError, encode_in_slices, error_response, expected, json_response
 from .fields import Fields
 from .guard import Guard
+from .host import Catalog, ModelHost
 from .page import page_response
 from .protocols.adapter import Adapter
 from .protocols.chat import Chat
@@ -55,8 +58,6 @@ TEXT: dict[tuple[str, ...], Callable[[Service, Fields], Any]] = {
     ("/apply-template",): text_routes.apply_template,
 }
 VIEWS: dict[tuple[str, ...], Callable[[Service], Any]] = {
-    _both("/health"): status.health,
-    _both("/models"): status.models,
     ("/props",): status.props,
     ("/metrics",): metrics.report,
 }
@@ -69,11 +70,11 @@ UNIMPLEMENTED = (
 
 
 class Site:
-    """It answers from the moment the port opens, with 503 until `service` is set."""
+    """It answers from the moment the port opens, with 503 until the host has its first model."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog | None = None) -> None:
         self.settings = settings
-        self.service: Service | None = None
+        self.host = ModelHost(settings.sleep_idle_s, catalog)
         self.relay = Relay()
         self._uploads = Uploads(settings.timeout_s)
 
@@ -86,7 +87,7 @@ class Site:
 
         def add(methods: str, paths: tuple[str, ...], handler: Handler) -> None:
             for path in paths:
-                api.add_route(path, _endpoint(handler), methods.split())
+                api.add_route(path, _Endpoint(handler), methods.split())
 
         for paths, adapter in GENERATION.items():
             add("POST", paths, partial(self._generate, adapter))
@@ -94,6 +95,11 @@ class Site:
             add("POST", paths, partial(self._text, function))
         for paths, view in VIEWS.items():
             add("GET", paths, partial(self._view, view))
+        add("GET", _both("/health"), partial(model_routes.health, self.host))
+        add("GET", _both("/models"), partial(model_routes.listing, self.host))
+        if self.host.catalog:
+            add("POST", ("/models/load",), self._load)
+            add("POST", ("/models/unload",), self._unload)
         add("GET", ("/",), _page)
         add("GET", ("/status",), self._overview)
         add("GET", ("/slots",), self._list_slots)
@@ -101,16 +107,41 @@ class Site:
         add("GET POST", UNIMPLEMENTED, _unimplemented)
         return Guard(api, self.settings.access)
 
-    def _ready(self) -> Service:
-        if self.service is None:
-            raise HttpError(503, "Loading model")
-        return self.service
-
     async def _prepare(self, request: Request, work: Callable[[Service, bytes], T]) -> T:
-        """Parsing, templates and grammars run off the loop, so that streams keep flowing."""
-        service = self._ready()
+        """Parsing, templates and grammars run off the loop, so that streams keep flowing.
+
+        The request's model then stays loaded and awake until the reply has been sent.
+        """
+        name = None if self.host.catalog else self.host.ready().name
         async with self._uploads.receive(request) as upload:
-            return await self._uploads.work(upload, partial(work, service))
+            name = name or await self._uploads.work(upload, partial(self._name, request))
+            await self.host.claim(name, request.scope["held"])
+            return await self._uploads.work(upload, partial(work, self.host.ready()))
+
+    def _name(self, request: Request, data: bytes) -> str:
+        named = body.parse(data or b"{}").get("model", str)
+        return self.host.find(named or request.query_params.get("model"))
+
+    async def _viewed(self, request: Request) -> Service:
+        """Looking wakes no model, and only /props loads one."""
+        name = request.query_params.get("model") if self.host.catalog else None
+        if name and not (self.host.service and self.host.service.name == name):
+            name = await asyncio.to_thread(self.host.find, name)
+            autoload = request.query_params.get("autoload") not in ("0", "false")
+            if request.scope["path"] != "/props" or not autoload:
+                raise HttpError(400, f"{name} is not loaded; POST /models/load loads it")
+            await self.host.claim(name, request.scope["held"])
+        return self.host.ready()
+
+    async def _load(self, request: Request) -> Any:
+        return await self._prepare(request, lambda service, data: {"success": True})
+
+    async def _unload(self, request: Request) -> Any:
+        async with self._uploads.receive(request) as upload:
+            name = await self._uploads.work(upload, partial(self._name, request))
+            if self.host.service and self.host.service.name == name:
+                await self.host.claim(None, request.scope["held"])
+        return {"success": True}
 
     async def _text(self, function: Callable[[Service, Fields], Any], request: Request) -> Response:
         def answer(service: Service, data: bytes) -> bytes:
@@ -125,20 +156,19 @@ class Site:
         return Exchange(await self._prepare(request, read), self.relay)
 
     async def _view(self, view: Callable[[Service], Any], request: Request) -> Any:
-        return view(self._ready())
+        return view(await self._viewed(request))
 
     async def _overview(self, request: Request) -> Any:
-        return status.overview(self._ready(), request.scope["owner"])
+        return status.overview(await self._viewed(request), request.scope["owner"])
 
     async def _list_slots(self, request: Request) -> Any:
         strict = request.query_params.get("fail_on_no_slot", "0") not in ("0", "false")
-        return slots.listing(self._ready(), request.scope["owner"], strict)
+        return slots.listing(await self._viewed(request), request.scope["owner"], strict)
 
     async def _change_slot(self, request: Request) -> Any:
-        service = self._ready()
         fields = await self._prepare(request, lambda _, data: _fields(request, data or b"{}"))
         action = request.query_params.get("action", "")
-        return await slots.change(service, request.path_params["slot"], action, fields)
+        return await slots.change(self.host.ready(), request.path_params["slot"], action, fields)
 
 
 def _fields(request: Request, data: bytes) -> Fields:
@@ -147,11 +177,21 @@ def _fields(request: Request, data: bytes) -> Fields:
     return fields
 
 
-def _endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
+class _Endpoint:
+    """`scope["held"]` is an ExitStack that closes once the response has been sent."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as held:
+            response = await self._respond(Request({**scope, "held": held}, receive))
+            await response(scope, receive, send)
+
+    async def _respond(self, request: Request) -> Response:
         path = request.scope["path"]
         try:
-            result = await handler(request)
+            result = await self._handler(request)
             return result if isinstance(result, Response) else json_response(result)
         except ClientDisconnect:
             log.info(f"{path:.100}: the client left.")
@@ -160,8 +200,6 @@ def _endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
             # Those who poll while the model loads are being answered, and not refused.
             polled = request.method != "POST" and getattr(error, "status", None) == 503
             return error_response(path, expected(error), logged=not polled)
-
-    return endpoint
 
 
 async def _page(request: Request) -> Response:

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +14,7 @@ from typing import Any
 
 import uvicorn
 
+from ..cancellation import Cancelled
 from ..errors import DeviceError, UsageError
 from ..progress import Progress
 from .advice import client_settings, client_warnings
@@ -23,6 +22,7 @@ from .app import Site
 from .connections import Connection, accept
 from .faults import HttpError
 from .guard import MAX_HEADER_BYTES
+from .host import Catalog
 from .service import Service
 from .settings import Access, Settings
 
@@ -32,8 +32,6 @@ IDLE_CONNECTION_S = 120
 """Longer than clients keep a connection, so that the server never closes one as it is reused."""
 DRAIN_S = 1
 EXIT_DUE_S = 4
-GIL_TURN_S = 0.0005
-"""How long a thread that renders a template may keep the scheduler from its next step."""
 
 
 class Server(uvicorn.Server):
@@ -62,17 +60,18 @@ class Server(uvicorn.Server):
         await super().startup([])
         state: Any = self.server_state
         connect = partial(Connection, self.config, state, {})
-        self._accepting = [
+        self._tasks = [
             asyncio.create_task(accept(listener, connect, state.connections))
             for listener in sockets or ()
         ]
+        self._tasks.append(asyncio.create_task(self.site.host.run()))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted = sig == signal.SIGINT
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
-        service = self.site.service
+        service = None if self.site.host.changing else self.site.host.service
         if service and not self.should_exit and (problem := service.engine.health()):
             self.failure, self.should_exit = DeviceError(problem), True
         return await super().on_tick(counter)
@@ -81,9 +80,10 @@ class Server(uvicorn.Server):
         self._on_stop(self)
         cause = self.failure if isinstance(self.failure, DeviceError) else "the server is stopping"
         self.site.relay.end_all(HttpError(503, str(cause)))
-        for task in self._accepting:
+        self.site.host.refuse_waiting(HttpError(503, str(cause)))
+        for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._accepting, return_exceptions=True)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         await super().shutdown(sockets)
 
 
@@ -104,44 +104,52 @@ def _exit_soon(server: Server) -> None:
         timer.start()
 
 
-class _Abandoned(BaseException):
-    """Unwinds a load that nobody waits for any more."""
+def serve(
+    settings: Settings,
+    load: Callable[[Progress], Service],
+    progress: Progress,
+    catalog: Catalog | None = None,
+) -> None:
+    """Returns after SIGTERM. Whatever happens, the process then ends within `EXIT_DUE_S`.
 
-
-def serve(settings: Settings, load: Callable[[Progress], Service], progress: Progress) -> None:
-    """Returns after SIGTERM. Whatever happens, the process then ends within `EXIT_DUE_S`."""
-    site = Site(settings)
-    server = Server(site, _exit_soon)
+    With a `catalog`, requests load its models, and `load` is not called.
+    """
+    site = Site(settings, catalog)
+    server, host = Server(site, _exit_soon), site.host
     listener = _listen(settings.access)
     url = _url(settings.access, listener)
     log.info(f"Listening on {url}")
+    advised = set()
 
     def report(activity: str, done: int, total: int) -> None:
         if server.should_exit:
-            raise _Abandoned
+            raise Cancelled
         progress(activity, done, total)
 
-    def load_behind() -> None:
+    def advise(service: Service) -> None:
+        name, context = service.name, service.engine.context
+        if (name, context) not in advised:
+            advised.add((name, context))
+            for line in client_settings(url, name, context, bool(settings.access.keys)):
+                log.info(line)
+            for line in client_warnings(name, context, service.trained_context):
+                log.warning(line)
+
+    def start() -> None:
         try:
-            service = load(report)
-        except _Abandoned:
-            return
+            if catalog is None:
+                host.adopt(load(report))
+            else:
+                log.info(f"A request's `model` chooses among: {', '.join(catalog()) or 'none yet'}")
+            log.info(f"Ready: {url}/ has a chat box and a live view.")
+        except Cancelled:
+            pass
         except BaseException as error:
             server.failure, server.should_exit = error, True
-            return
-        favour_streams()
-        context, has_key = service.engine.context, bool(settings.access.keys)
-        for line in client_settings(url, service.name, context, has_key):
-            log.info(line)
-        for line in client_warnings(service.name, context, service.trained_context):
-            log.warning(line)
-        site.service = service
-        log.info(f"Ready: {url}/ has a chat box and a live view.")
 
-    loader = threading.Thread(target=load_behind, name="orlop-load", daemon=True)
-    with listener, server.capture_signals(), contextlib.ExitStack() as afterwards:
-        loader.start()
-        afterwards.callback(_close, site, loader)
+    host.progress, host.on_load = report, advise
+    with listener, server.capture_signals(), contextlib.closing(host):
+        host.worker.submit(start)
         server.run([listener])
     if server.failure:
         raise server.failure
@@ -149,25 +157,14 @@ def serve(settings: Settings, load: Callable[[Progress], Service], progress: Pro
         raise KeyboardInterrupt
 
 
-def favour_streams() -> None:
-    """For the whole process, once the model is loaded."""
-    # The vocabulary is a million objects, and each full collection would stall every stream.
-    gc.freeze()
-    sys.setswitchinterval(GIL_TURN_S)
-
-
-def _close(site: Site, loader: threading.Thread) -> None:
-    loader.join()
-    if site.service:
-        site.service.engine.close()
-
-
 def _listen(access: Access) -> socket.socket:
     family = socket.AF_INET6 if ":" in access.host else socket.AF_INET
     # asyncio turns off Nagle's delay only on sockets that name their protocol.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # On Windows, SO_REUSEADDR would let two servers share the port.
+        reuse = getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR)
+        listener.setsockopt(socket.SOL_SOCKET, reuse, 1)
         listener.bind((access.host, access.port))
         listener.listen(socket.SOMAXCONN)
     except (OSError, TypeError) as error:

@@ -50,6 +50,7 @@ class Settings:
     timeout_s: float | None = 3600
     """For a client to send its body, or to take one write."""
     keep_alive_s: float | None = 10
+    sleep_idle_s: float | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Request fields, by llama-server's names, for requests that lack them."""
 

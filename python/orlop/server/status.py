@@ -55,6 +55,7 @@ def props(service: Service) -> Json:
         },
         "modalities": {"vision": False, "audio": False},
         **{name: "" if id is None else engine.detokenize([id]) for name, id in ends.items()},
+        "is_sleeping": engine.is_sleeping,
         "endpoint_slots": service.settings.slots,
         "endpoint_metrics": service.settings.metrics,
         "endpoint_props": False,
@@ -98,6 +99,7 @@ def overview(service: Service, owner: str) -> Json:
     return {
         "model": service.name,
         "context": engine.context,
+        "is_sleeping": engine.is_sleeping,
         "emulated": engine.plan.layout.machine.emulated,
         "memory": memory(service),
         "expert_hit_rate": stats["expert_hit_rate"] if stats["expert_uses"] else None,

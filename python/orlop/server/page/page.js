@@ -8,6 +8,7 @@ const base = location.pathname.replace(/\/+$/, "");
 const byId = (id) => document.getElementById(id);
 let conversation = [];
 let reply = null;
+let offered = false;
 
 const row = (...cells) => element("tr", "", ...cells.map((cell) => element("td", "", cell)));
 const count = (value, digits = 0) => value.toLocaleString("en", { maximumFractionDigits: digits });
@@ -43,7 +44,8 @@ function show(status) {
   const prompts = engine.cached_tokens + engine.prompt_tokens;
   byId("model").textContent =
     `${status.model}, ${count(status.context)} tokens of context${status.emulated ? ", emulated" : ""}`;
-  byId("state").textContent = `${engine.running} running, ${engine.waiting} waiting`;
+  byId("state").textContent =
+    status.is_sleeping ? "Asleep" : `${engine.running} running, ${engine.waiting} waiting`;
   byId("speed").replaceChildren(
     row("Decode", speed(engine.decode_tps), speed(predicted.decode_tps)),
     row("Prefill", speed(engine.prefill_tps), speed(predicted.prefill_tps)));
@@ -60,8 +62,19 @@ function show(status) {
   }));
 }
 
+// Only a server with a folder of models says of each whether it is loaded.
+async function offerModels() {
+  const { data } = await (await call("/v1/models")).json();
+  const choices = data.filter(({ status }) => status);
+  byId("models").replaceChildren(...choices.map(({ id, status }) =>
+    new Option(id, id, false, status.value !== "unloaded")));
+  byId("models").hidden = !choices.length;
+  offered = true;
+}
+
 async function refresh() {
   try {
+    if (!offered) await offerModels();
     if (!document.hidden) show(await (await call("/status")).json());
   } catch (error) {
     byId("state").textContent = error instanceof TypeError ? "The server does not answer" : error.message;
@@ -104,7 +117,8 @@ async function answer(text) {
   };
   const earlier = conversation;
   const asked = { role: "user", content: text };
-  const body = JSON.stringify({ messages: [...earlier, asked], stream: true, return_progress: true });
+  const model = byId("models").value;
+  const body = JSON.stringify({ model, messages: [...earlier, asked], stream: true, return_progress: true });
   try {
     const response = await call("/v1/chat/completions", { method: "POST", body, signal: reply.signal });
     for await (const chunk of chunks(response)) {
