@@ -270,3 +270,10 @@ def test_tokens_round_trip(site):
     assert [entry["piece"] for entry in pieces] == [[0xC3], [0xA9], "<|im_end|>"]
     assert site.call("/detokenize", {"tokens": [it["id"] for it in pieces]}) == {"content": text}
     assert len(site.call("/tokenize", {"content": text, "parse_special": False})["tokens"]) > 3
+
+
+def test_vllms_clients_can_tokenize(site):
+    assert site.call("/tokenize", {"prompt": "ab"})["tokens"] == [97, 98]
+    site.call(CHAT, {"messages": HELLO})
+    assert site.call("/tokenize", {"messages": HELLO})["tokens"] == site.engine.requests[-1].prompt
+    assert site.call("/tokenizer_info")["eos_token"] == "<|im_end|>"

@@ -59,6 +59,7 @@ TEXT: dict[tuple[str, ...], Callable[[Service, Fields], Any]] = {
 }
 VIEWS: dict[tuple[str, ...], Callable[[Service], Any]] = {
     ("/props",): status.props,
+    ("/tokenizer_info",): text_routes.tokenizer_info,
     ("/metrics",): metrics.report,
 }
 UNIMPLEMENTED = (

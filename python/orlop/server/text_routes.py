@@ -22,14 +22,27 @@ def apply_template(service: Service, body: Fields) -> dict[str, str]:
     return {"prompt": service.turn(body, Chat.conversation(body)).text}
 
 
-def tokenize(service: Service, body: Fields) -> dict[str, list[Any]]:
+def tokenizer_info(service: Service) -> dict[str, str | None]:
+    """vLLM's route. Where lm-eval finds it, it needs no tokenizer of its own."""
     tokenizer = service.engine.tokenizer
+    ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+    return {name: None if id is None else tokenizer.decode([id]) for name, id in ends.items()}
+
+
+def _token_ids(service: Service, body: Fields) -> list[int]:
+    """`content` is llama-server's field. vLLM's are `messages`, and `prompt` with a start token."""
+    name = body.first("content", "prompt", "messages")
+    if name == "messages":
+        return service.turn(body, Chat.conversation(body)).ids
+    items = body.raw(name) if isinstance(body.raw(name), list) else [body.get(name, str, "")]
     special = body.get("parse_special", bool, True)
-    given = body.raw("content")
-    items = given if isinstance(given, list) else [body.get("content", str, "")]
-    ids = list(generation.token_ids(items, tokenizer, special))
-    if body.get("add_special", bool, False):
-        ids = service.with_start_token(ids)
+    ids = list(generation.token_ids(items, service.engine.tokenizer, special))
+    starts = body.get(body.first("add_special", "add_special_tokens"), bool, name == "prompt")
+    return service.with_start_token(ids) if starts else ids
+
+
+def tokenize(service: Service, body: Fields) -> dict[str, list[Any]]:
+    tokenizer, ids = service.engine.tokenizer, _token_ids(service, body)
     if not body.get("with_pieces", bool, False):
         return {"tokens": ids}
     if len(ids) > MAX_VALUES:
