@@ -41,8 +41,7 @@ def test_a_request_whose_mask_is_late_sits_out_while_others_finish(monkeypatch, 
         assert slow.tokens == [401, 402] * 10
 
 
-def test_a_request_is_cancelled_without_waiting_for_its_mask(monkeypatch):
-    monkeypatch.setattr("orlop.engine.masks.MAX_INLINE_S", 0)
+def test_a_request_is_cancelled_without_waiting_for_its_mask():
     script = Slow([401] * 9)
     with load(DENSE, 256) as llm:
         call = Call(llm, [400], 9, grammar=script)

@@ -9,11 +9,11 @@ from ..errors import Error, UsageError
 from .generation import Generation
 from .request import Constraint
 
-MAX_THREADS = 256
+MAX_THREADS = 32
 WAIT_SHARE = 0.1
 """A step waits for masks for at most this share of its own time. A late one sits a step out."""
-MAX_INLINE_S = 0.02
-"""A request that is alone needs no thread, unless its masks would keep a newcomer this long."""
+ALONE_WAIT_S = 0.02
+"""With no other request there, it waits this long, which lets all of a draft be checked."""
 
 
 class Masks:
@@ -24,10 +24,10 @@ class Masks:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def after_step(self, seconds: float) -> None:
-        self._patience_s = WAIT_SHARE * seconds
+    def after_step(self, seconds: float, alone: bool) -> None:
+        self._patience_s = max(WAIT_SHARE * seconds, ALONE_WAIT_S * alone)
 
-    def follow(self, task: Generation, token: int | None, alone: bool) -> None:
+    def follow(self, task: Generation, token: int | None) -> None:
         """Have the grammar take a token, and mask the next. The task is blocked until it has."""
         if (grammar := task.request.grammar) is None:
             return
@@ -38,7 +38,7 @@ class Masks:
             token = None
         if task.error is not None:
             return
-        if grammar.idle or (alone and task.mask_s < MAX_INLINE_S):
+        if grammar.idle:
             _advance(task, grammar, token)
         else:
             task.masking = self._threads.submit(_advance, task, grammar, token, wake=True)
@@ -54,6 +54,8 @@ class Masks:
 
 
 def _advance(task: Generation, grammar: Constraint, token: int | None, wake: bool = False) -> None:
+    if task.cancelled:
+        return
     began = time.perf_counter()
     with _failing(task):
         _accept(grammar, token)

@@ -31,10 +31,7 @@ class Runner:
 
     def add(self, task: Generation) -> None:
         self._scheduler.add(task)
-        self.masks.follow(task, None, self._has_one_task())
-
-    def _has_one_task(self) -> bool:
-        return len(self._scheduler.running) + len(self._scheduler.waiting) == 1
+        self.masks.follow(task, None)
 
     def step(self) -> bool:
         """False if there was nothing to compute."""
@@ -70,7 +67,8 @@ class Runner:
         began, results, output = self._clock(), [Result() for _ in batch.entries], 0
         try:
             sampled = self._submit(batch)
-            self.masks.after_step(self._clock() - began)
+            alone = len(self._scheduler.running) + len(self._scheduler.waiting) == 1
+            self.masks.after_step(self._clock() - began, alone)
             for entry, result in zip(batch.entries, results, strict=True):
                 task, result.kept = entry.task, len(entry.tokens)
                 if task.first_token_at is None:
@@ -116,7 +114,7 @@ class Runner:
                 task.accept(token, result)
                 if result.end is not None or task.generated + len(result.tokens) == task.limit:
                     break
-                self.masks.follow(task, token, self._has_one_task())
+                self.masks.follow(task, token)
                 if right == len(draft) or token != draft[right] or not self.masks.wait_for(task):
                     break
                 token, right = None, right + 1
