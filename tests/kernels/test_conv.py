@@ -5,8 +5,7 @@ from harness import Sketch, error
 from orlop.errors import UnsupportedError
 from orlop.models.layer import onto
 from orlop.models.program import Output
-from orlop.models.qwen35 import unzip
-from orlop.models.recurrent import conv
+from orlop.models.recurrent import conv, unzip
 
 
 @pytest.mark.parametrize(("taps", "dilation", "biased"), [(4, 1, True), (4, 3, False)])
@@ -36,7 +35,7 @@ def test_a_long_history_is_refused(backend, tmp_path):
 def test_unzip(backend, tmp_path, run):
     x = np.random.default_rng(0).normal(0, 1, (4, 3, 2, run)).astype(np.float32)
     sketch = Sketch(tmp_path, x.reshape(4, -1), 6 * run)
-    halves = unzip(sketch.layer, sketch.x, run)
+    halves = unzip(sketch.layer, sketch.x, run).split(*[sketch.x.width // 2] * 2)
     for half, out in zip(halves, sketch.y.split(3 * run, 3 * run), strict=True):
         sketch.layer.map(half, into=Output(out))
     assert np.array_equal(sketch.run(backend, [3]), x.swapaxes(1, 2).reshape(4, -1))
