@@ -1,6 +1,7 @@
 """Plans for full-size models, with sizes from the real dry run."""
 
 import json
+import math
 import re
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from orlop.options.planning import RANDOM_SKEW
 from orlop.planner import Constraints, Workload, make_plan, restore_plan
 from orlop.planner.cost import CostModel, hit_rate
 from orlop.planner.efficiency import IDEAL
+from orlop.planner.layout import graphs_bytes
 from planner.samples import DENSE, EXPERTS, HYBRID, card, desktop, hollow
 
 
@@ -137,6 +139,9 @@ def test_what_overflows_is_little_more_than_it_has_to_be(preset, free_gib, conte
     (part,) = layout.parts
     kv_bytes = sum(cost.kv_bytes for cost in layout.costs)
     over_bytes = sum(cost.dense_bytes for cost in layout.costs) + kv_bytes - (free_gib - 0.5) * GIB
+    # The room for graphs comes out of the pool in whole slabs.
+    slab_bytes = part.sizes.slab_bytes
+    over_bytes += math.ceil(graphs_bytes(layout.costs, 1) / slab_bytes) * slab_bytes
     host_bytes = part.memory.use().streamed_bytes + part.sizes.host_kv_bytes
     assert part.gpu == 0
     assert host_bytes < (kv_bytes if limits else over_bytes) + 0.7 * GIB

@@ -115,7 +115,7 @@ def _retreat(
         if part.gpu is not None and _may_have_refused(gpu := gpus[part.gpu], error):
             room_bytes = round((1 - share) * part.pool_bytes)
             room_bytes += spare_vram_bytes(gpu, job.constraints) if room_bytes else 0
-            gpus[part.gpu] = with_pool_room(gpu, room_bytes, layout.mappable_bytes)
+            gpus[part.gpu] = with_pool_room(gpu, room_bytes, layout.driver_bytes)
     return job, replace(machine, gpus=tuple(gpus))
 
 

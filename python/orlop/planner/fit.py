@@ -15,7 +15,7 @@ from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
 from .cost import CostModel, RequestCost, Times
 from .desktop import pin_limit_bytes, spare_vram_bytes
 from .estimate import Estimator
-from .layout import Layout, Part
+from .layout import Layout, Part, driver_reserve_bytes
 from .memory import Figure, Memory, ratio
 from .process import Process
 from .rules import LayerRange, Rules
@@ -75,10 +75,9 @@ class Fitter:
         self.model = model
         self.costs = tuple(model.layer_costs(settings))
         process = Process.running(model.program)
-        all_bytes = sum(c.dense_bytes + c.experts * c.expert_bytes + c.kv_bytes for c in self.costs)
         self.base = Layout(
             *(machine, settings, (), self.costs, 4 * model.program.values[0], process),
-            mappable_bytes=all_bytes,
+            driver_bytes=driver_reserve_bytes(self.costs, workload.sequences),
         )
         self.rules = Rules(model.program, self.costs, machine, limits)
         self.host_room_bytes = host.free_bytes - process.reserve_bytes(machine, on_gpu=True)

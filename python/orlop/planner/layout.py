@@ -1,5 +1,6 @@
 """One way to place a model, and the memory that it takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -14,22 +15,34 @@ from .process import Process
 GPU_RESERVE_BYTES = 96 * MIB
 """The least that is left to the driver, which allocates outside the pool."""
 KERNELS_BYTES = 64 * MIB
-"""Its part for kernels, their stacks and graphs. The rest is for page tables."""
+"""Its part for kernels and their stacks. The rest is for page tables and graphs."""
+VERIFY_GRAPHS, MAX_DECODE_GRAPHS = 15, 16
+GRAPH_BYTES_PER_LAUNCH = 5 << 10
+"""Measured as 4 to 5 KiB."""
 
 
-def _wanted_reserve_bytes(mappable_bytes: int) -> int:
-    return max(GPU_RESERVE_BYTES, KERNELS_BYTES + mappable_bytes // PINNED_PER_TABLE_BYTE)
+def graphs_bytes(costs: Sequence[LayerCost], sequences: int) -> int:
+    """The most that recorded steps take on one card. A layer with cached experts adds two."""
+    launches = sum(cost.launches + 2 * bool(cost.experts) for cost in costs)
+    return (VERIFY_GRAPHS + min(sequences, MAX_DECODE_GRAPHS)) * launches * GRAPH_BYTES_PER_LAUNCH
 
 
-def pool_room_bytes(gpu: Gpu, mappable_bytes: int) -> int:
+def driver_reserve_bytes(costs: Sequence[LayerCost], sequences: int) -> int:
+    """Every card maps all that is pinned, which may be all weights and KV."""
+    all_bytes = sum(c.dense_bytes + c.experts * c.expert_bytes + c.kv_bytes for c in costs)
+    tables_bytes = all_bytes // PINNED_PER_TABLE_BYTE
+    return max(GPU_RESERVE_BYTES, KERNELS_BYTES + tables_bytes + graphs_bytes(costs, sequences))
+
+
+def pool_room_bytes(gpu: Gpu, driver_bytes: int) -> int:
     usable_bytes = gpu.free_bytes - gpu.overhead_bytes
     # The cap keeps the few megabytes of an emulated card usable.
-    return usable_bytes - min(_wanted_reserve_bytes(mappable_bytes), max(usable_bytes, 0) // 8)
+    return usable_bytes - min(driver_bytes, max(usable_bytes, 0) // 8)
 
 
-def with_pool_room(gpu: Gpu, room_bytes: int, mappable_bytes: int) -> Gpu:
+def with_pool_room(gpu: Gpu, room_bytes: int, driver_bytes: int) -> Gpu:
     """The same card with just enough free memory for a pool of this size."""
-    reserve_bytes = min(_wanted_reserve_bytes(mappable_bytes), room_bytes // 7)
+    reserve_bytes = min(driver_bytes, room_bytes // 7)
     return replace(gpu, free_bytes=gpu.overhead_bytes + reserve_bytes + room_bytes)
 
 
@@ -170,8 +183,8 @@ class Layout:
     """Set aside for idle sequences and checkpoints. The machine's free memory is without it."""
     drafter: DrafterPart | None = None
     """The machine has been charged for it."""
-    mappable_bytes: int = 0
-    """The most weights and KV that any placement could pin. Every card maps all that is pinned."""
+    driver_bytes: int = GPU_RESERVE_BYTES
+    """What the driver may take of each card, outside the pool."""
 
     @cached_property
     def columns(self) -> dict[str, Figure]:
@@ -190,13 +203,13 @@ class Layout:
 
     def room_bytes(self, gpu: int) -> int:
         """For a card's pool."""
-        return pool_room_bytes(self.machine.gpus[gpu], self.mappable_bytes)
+        return pool_room_bytes(self.machine.gpus[gpu], self.driver_bytes)
 
     def gpu_peak_bytes(self, index: int) -> int:
         part, gpu = self.part_on(index), self.machine.gpus[index]
         if part is None and not self.drafter_bytes(index):
             return 0
-        return (part.pool_bytes if part else 0) + gpu.free_bytes - self.room_bytes(index)
+        return gpu.free_bytes - max(self.room_bytes(index) - (part.pool_bytes if part else 0), 0)
 
     def drafter_bytes(self, gpu: int | None) -> int:
         """On a card, or for None on the host."""

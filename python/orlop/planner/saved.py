@@ -15,7 +15,7 @@ from ..runtime import DryRun
 from .choose import finish
 from .explain import size
 from .fit import Fitter, Weights
-from .layout import Part
+from .layout import Part, graphs_bytes
 from .plan import FORMAT, Plan, fingerprint
 from .splits import Split, to_split
 
@@ -146,7 +146,10 @@ def _as_saved(
         ):
             part = build(max(kv_bytes - over_bytes, 0) // part.sizes.slab_bytes)
     sizes, beside_bytes = part.sizes, gpu.free_bytes - room_bytes
-    if part.pool_bytes > room_bytes or peak_bytes - gpu.free_bytes > slack_bytes:
+    # An earlier version's plan left no room for graphs, which the rest of the reserve then holds.
+    base = fitter.base
+    lent_bytes = min(graphs_bytes(base.costs, base.settings.sequences), beside_bytes // 2)
+    if part.pool_bytes > room_bytes + lent_bytes or peak_bytes - gpu.free_bytes > slack_bytes:
         raise PlanError(
             f"the saved plan needs {size(peak_bytes)} of VRAM, which is more than is free; {AGAIN}"
         )
