@@ -24,7 +24,7 @@ class BackgroundStream(io.TextIOBase):
 
     def __init__(self, target: IO[Any]) -> None:
         # A buffer's lock would be held by a stuck write, and Python takes it as it exits.
-        self._raw = getattr(target.buffer, "raw", target.buffer)  # type: ignore[attr-defined]
+        self._raw: Any = getattr(target.buffer, "raw", target.buffer)  # type: ignore[attr-defined]
         self._target = target
         self._waiting: Queue[str | None] = Queue(MAX_WAITING_WRITES)
         self._lost_lines = 0

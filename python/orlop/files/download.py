@@ -37,7 +37,9 @@ def download(
     cached: Iterable[Path],
 ) -> Path:
     """`cached` lists the repository's files in the cache, where an unfinished one may be."""
-    ask = partial(hf.hf_hub_download, repository, file, revision=revision, token=token)
+    ask: Callable[..., Any] = partial(
+        hf.hf_hub_download, repository, file, revision=revision, token=token
+    )
     planned = ask(dry_run=True)
     if planned.is_cached:
         return Path(ask(dry_run=False))

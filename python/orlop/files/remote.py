@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -50,7 +51,8 @@ class Remote(NamedTuple):
                 file = open_model(Path(folder, parts[0]))
             except Error as error:
                 raise type(error)(str(error).replace(folder, repository.name)) from error
-        return HeaderOnly(**vars(file) | {"paths": [Path(repository.name, part) for part in parts]})
+        named = replace(file, paths=[Path(repository.name, part) for part in parts])
+        return HeaderOnly(**vars(named))
 
 
 def _fetch_header(repository: Repository, file: str, path: Path) -> None:

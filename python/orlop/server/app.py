@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from fastapi import FastAPI, Request
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from . import body, metrics, model_routes, slots, status, text_routes
@@ -88,7 +89,7 @@ class Site:
 
         def add(methods: str, paths: tuple[str, ...], handler: Handler) -> None:
             for path in paths:
-                api.add_route(path, _Endpoint(handler), methods.split())
+                api.routes.append(Route(path, _Endpoint(handler), methods=methods.split()))
 
         for paths, adapter in GENERATION.items():
             add("POST", paths, partial(self._generate, adapter))
