@@ -15,8 +15,8 @@ from orlop.engine import Engine
 from orlop.engine.reply import Completion
 from orlop.engine.sampling import SETTINGS
 from orlop.planner import Plan
-from orlop.server.app import Site
-from orlop.server.settings import Settings
+from orlop.server.app import HttpApp
+from orlop.server.config import ServerConfig
 from planner.samples import EXPERTS, rig_file, tiny
 
 PINNED = Path(__file__).with_name("interface.txt")
@@ -70,7 +70,7 @@ def commands():
 
 
 def routes():
-    for route in Site(Settings()).app()._app.routes:
+    for route in HttpApp(ServerConfig()).app()._app.routes:
         yield from (f"{method} {route.path}" for method in route.methods - {"HEAD"})
 
 

@@ -33,7 +33,7 @@ ONLY_IN = {
     "machine": "cuda pynvml",
     "files": "huggingface_hub hf_xet",
     "text": "jinja2 llguidance tokenizers",
-    "server replicas": "fastapi starlette uvicorn h11 prometheus_client",
+    "server replicas": "starlette uvicorn h11 prometheus_client",
     "cli replicas": "typer rich prompt_toolkit",
     "replicas": "ray",
 }

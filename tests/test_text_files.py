@@ -16,7 +16,7 @@ from orlop.files import open_model, resolve
 from orlop.loading import Job
 from orlop.machine import read_rig
 from orlop.planner import Constraints, Workload
-from orlop.text_files import LARGEST_BYTES
+from orlop.text_files import MAX_BYTES
 
 TEMPLATE = "{{ messages }}\nBüro\n"
 
@@ -108,7 +108,7 @@ def test_what_cannot_be_read_for_certain_is_refused_with_the_cause(tmp_path, kin
 @pytest.mark.parametrize("kind", ["rig", "plan", "template"])
 def test_a_huge_or_empty_file_a_folder_and_an_impossible_name(tmp_path, kind):
     read, _, _ = READERS[kind]
-    (tmp_path / "huge").write_bytes(b" " * (LARGEST_BYTES + 1))
+    (tmp_path / "huge").write_bytes(b" " * (MAX_BYTES + 1))
     causes = {tmp_path / "huge": "larger than 4 MiB", tmp_path: "directory", "a\0": "not a path"}
     (tmp_path / "empty").write_text("\r\n", encoding="utf-16")
     causes[tmp_path / "empty"] = "it is empty"

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-LARGEST_BYTES = 4 << 20
+MAX_BYTES = 4 << 20
 
 
 class UnreadableError(ValueError):
@@ -14,11 +14,11 @@ def read_text(path: Path, *, may_be_empty: bool = False) -> str:
     """A pipe will do, as the shell's `<(command)` makes."""
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UnreadableError(error.strerror) from error
-    if len(data) > LARGEST_BYTES:
-        raise UnreadableError(f"it is larger than {LARGEST_BYTES >> 20} MiB")
+    if len(data) > MAX_BYTES:
+        raise UnreadableError(f"it is larger than {MAX_BYTES >> 20} MiB")
     text = decode(data)
     if not (text.strip() or may_be_empty):
         raise UnreadableError("it is empty")

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 from orlop.engine.request import Finished, PromptProgress, Token
 from orlop.server import run
-from orlop.server.app import Site
+from orlop.server.app import HttpApp
+from orlop.server.config import ServerConfig
 from orlop.server.service import Service
-from orlop.server.settings import Settings
 from orlop.text import ChatTemplate
 from served import LOOPBACK, Client
 
@@ -97,7 +97,7 @@ class ScriptedEngine:
 
 @contextlib.contextmanager
 def hosted(engine, catalog=None, **settings):
-    site = Site(Settings(**settings), catalog)
+    site = HttpApp(ServerConfig(**settings), catalog)
     site.host.service = Service(ScriptedEngine(engine), site.settings, CONTEXT)
     with socket.create_server((LOOPBACK, 0)) as listener:
         client = Client(listener.getsockname()[1])

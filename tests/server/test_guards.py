@@ -7,7 +7,7 @@ import json
 import pytest
 
 from orlop.server import body as limits
-from orlop.server.settings import Access
+from orlop.server.config import Access
 from served import CHAT
 from server.scripted import HELLO, hosted
 

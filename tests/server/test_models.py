@@ -13,8 +13,8 @@ from orlop.errors import OutOfMemoryError, PlanError
 from orlop.files.locate import models_in
 from orlop.loading import Job, Model
 from orlop.options import Constraints, Workload
+from orlop.server.config import ServerConfig
 from orlop.server.service import Service
-from orlop.server.settings import Settings
 from orlop.server.uploads import WORKERS
 from planner.samples import DENSE, EXPERTS, rig_file, tiny
 from served import CHAT, Answer, Server
@@ -126,7 +126,7 @@ def test_nothing_refers_to_an_unloaded_model_and_a_failed_load_can_be_tried_agai
         job = Job.from_files(Workload(1024), Constraints(threads=1), emulate=rig_file())
         engine = load_engine(Model.open(tiny(DENSE)), job)
         alive.update((engine, engine.tokenizer, engine.template, engine.file))
-        return Service(engine, Settings(aliases=(name,)), 1024)
+        return Service(engine, ServerConfig(aliases=(name,)), 1024)
 
     catalog = {name: lambda _, name=name: partial(load, name) for name in "ab"}
     tools = [{"type": "function", "function": {"name": "f"}}]

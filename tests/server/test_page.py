@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from orlop.server.settings import Access
+from orlop.server.config import Access
 from server.scripted import hosted, wait_until
 
 LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from typer import Option
 
 from ..errors import printable
-from .options import Json, Planning, Source, option
+from .options import Json, ModelSource, Planning, option
 from .terminal import Meter
 
 
 def bench(
-    source: Source,
+    source: ModelSource,
     planning: Planning,
     prompt: Annotated[int, option("-p", "--prompt", min=1, help="Prompt tokens.")] = 4096,
     generated: Annotated[int, option("-n", "--gen", min=1, help="Decode steps.")] = 256,

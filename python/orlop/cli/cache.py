@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from ..errors import printable
-from .options import Json, Source
+from .options import Json, ModelSource
 from .overrides import Overrides
 from .terminal import Meter, notice, show
 
@@ -31,7 +31,7 @@ def list_models(as_json: Json = False) -> None:
         notice("No model is cached; `orlop pull user/repo` downloads one.")
 
 
-def pull(source: Source) -> None:
+def pull(source: ModelSource) -> None:
     """Download or import a model without loading it, and print its file's path."""
     from ..files import resolve
 

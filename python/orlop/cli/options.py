@@ -56,7 +56,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     model: Annotated[
         str | None,
         Argument(metavar="MODEL", help="A GGUF file, user/repo[:quant], or a safetensors folder."),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from ..errors import UsageError
 from ..progress import Progress
-from .options import Source, one_of, option, read_text
+from .options import ModelSource, one_of, option, read_text
 from .serve_options import items
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Overrides:
 
     def open(
         self,
-        source: Source,
+        source: ModelSource,
         changes: dict[str, Any],
         progress: Progress,
         default: str | None = None,

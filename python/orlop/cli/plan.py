@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..errors import UsageError
-from .options import Json, Planning, Source, option
+from .options import Json, ModelSource, Planning, option
 from .outputs import output_path
 from .speculation import Speculation
 from .terminal import Meter, notice
@@ -15,7 +15,7 @@ from .terminal import Meter, notice
 
 def plan(
     invocation: typer.Context,
-    source: Source,
+    source: ModelSource,
     planning: Planning,
     speculation: Speculation,
     machine: Annotated[

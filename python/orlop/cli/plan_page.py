@@ -41,7 +41,7 @@ h3 { font-size: 1rem; margin: 1rem 0 .3rem } body > svg { width: 100%; height: a
           grid-template-rows: repeat(3, 1.2rem); grid-template-columns: 5rem; font-size: .8rem }
 """
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-LONGEST_LABEL = 16
+MAX_LABEL = 16
 CURVE_POINTS = 32
 
 
@@ -186,4 +186,4 @@ def _graph(layout: Layout) -> str:
 
 
 def _label(text: str) -> str:
-    return safe(text if len(text) <= LONGEST_LABEL else text[: LONGEST_LABEL - 1] + "…")
+    return safe(text if len(text) <= MAX_LABEL else text[: MAX_LABEL - 1] + "…")

@@ -10,7 +10,7 @@ from typer import Option
 from ..errors import UsageError
 from ..interrupts import survivable
 from .chat import Speaker, chat
-from .options import Json, Planning, Source, option, read_text
+from .options import Json, ModelSource, Planning, option, read_text
 from .overrides import Overrides
 from .piped import with_piped_text
 from .speculation import Speculation
@@ -46,7 +46,7 @@ class SamplingOptions:
 
 
 def run(
-    source: Source,
+    source: ModelSource,
     sampling: SamplingOptions,
     planning: Planning,
     speculation: Speculation,

@@ -12,9 +12,9 @@ from typer.core import TyperCommand
 
 from ..errors import TemplateError, UsageError, joined
 from ..progress import Progress
-from ..server.settings import Settings
+from ..server.config import ServerConfig
 from .log import server_log
-from .options import Planning, Source, with_groups
+from .options import ModelSource, Planning, with_groups
 from .outputs import output_path
 from .overrides import Overrides
 from .run import SamplingOptions
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("orlop")
 
 
-class Command(TyperCommand):
+class ServeCommand(TyperCommand):
     """Reads llama-server's command lines, where `-fa` is one flag and not `-f -a`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -48,12 +48,12 @@ class Command(TyperCommand):
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=Command)(with_groups(serve))
+    app.command(cls=ServeCommand)(with_groups(serve))
 
 
 def serve(
     invocation: typer.Context,
-    source: Source,
+    source: ModelSource,
     planning: Planning,
     speculation: Speculation,
     network: Network,
@@ -86,7 +86,7 @@ def serve(
     job = replace(job, drafting=drafting)
     log_file = output_path(invocation, "log_file")
     defaults = asdict(sampling) | fields
-    settings = Settings(
+    settings = ServerConfig(
         access,
         items(operation.aliases),
         operation.metrics,
@@ -98,7 +98,9 @@ def serve(
         {name: value for name, value in defaults.items() if value is not None},
     )
 
-    def open_model(named: Source, config: Settings, progress: Progress) -> Callable[[], Service]:
+    def open_model(
+        named: ModelSource, config: ServerConfig, progress: Progress
+    ) -> Callable[[], Service]:
         model = named.add_drafter(overrides.open(named, changes, progress), job, progress)
         return partial(start, model, config, progress)
 
@@ -113,7 +115,7 @@ def serve(
             for name, path in models_in(models_folder).items()
         }
 
-    def start(model: "Model", config: Settings, progress: Progress) -> Service:
+    def start(model: "Model", config: ServerConfig, progress: Progress) -> Service:
         own_template = overrides.template is not None or overrides.template_file is not None
         engine = load_engine(model, job, progress, own_template, serving)
         meter.clear()

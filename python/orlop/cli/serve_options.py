@@ -11,8 +11,8 @@ from typer import Option
 from ..errors import UsageError
 from ..options import Serving
 from ..paths import user_path
-from ..server.settings import MAX_QUEUED, REASONING_FORMATS, Access
-from .options import Source, flags_of, one_of, option, read_text, typed_for
+from ..server.config import MAX_QUEUED, REASONING_FORMATS, Access
+from .options import ModelSource, flags_of, one_of, option, read_text, typed_for
 from .turn_options import TurnOptions
 
 
@@ -100,7 +100,7 @@ class Operation:
     def slot_folder(self) -> Path | None:
         return _folder("--slot-save-path", self.slot_save_path)
 
-    def models_folder(self, source: Source) -> Path | None:
+    def models_folder(self, source: ModelSource) -> Path | None:
         one_model = (source.model, source.model_option, source.hf_repo, self.aliases)
         if self.models_dir is not None and any(one_model):
             raise UsageError("--models-dir names the models; leave out MODEL, -m, -hf and --alias")

@@ -36,7 +36,7 @@ VOCABULARY_KEYS = frozenset(
 
 _U32 = struct.Struct("<I")
 _ARRAY = 9
-_FIRST_READ_BYTES, _LARGEST_READ_BYTES = 1 << 12, 1 << 20
+_FIRST_READ_BYTES, _MAX_READ_BYTES = 1 << 12, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ class _Parser:
         if end > self.left.header_bytes:
             raise self.damaged(f"its header claims more than {MAX_HEADER_BYTES >> 20} MiB")
         while end > len(self.data):
-            if not (more := self.file.read(min(len(self.data), _LARGEST_READ_BYTES))):
+            if not (more := self.file.read(min(len(self.data), _MAX_READ_BYTES))):
                 raise self.cut_short()
             self.data += more
         return start

@@ -14,11 +14,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import DeviceError, Error, UsageError
 from ..progress import Progress, silent
-from ..server.app import Site
+from ..server.app import HttpApp
+from ..server.config import Access, ServerConfig
 from ..server.faults import HttpError, error_response
 from ..server.guard import Guard
 from ..server.service import Service
-from ..server.settings import Access, Settings
 from ..server.uploads import Uploads
 from .affinity import conversation
 
@@ -31,7 +31,7 @@ FORWARDED = ("type", "method", "path", "raw_path", "query_string")
 Loader = Callable[[Progress], Service]
 
 
-def bind(settings: Settings, load: Loader, count: int, resources: dict[str, int]) -> Any:
+def bind(settings: ServerConfig, load: Loader, count: int, resources: dict[str, int]) -> Any:
     replicas = serve.deployment(
         Replica,
         num_replicas=count,
@@ -48,9 +48,9 @@ def bind(settings: Settings, load: Loader, count: int, resources: dict[str, int]
 
 
 class Replica:
-    def __init__(self, settings: Settings, load: Loader) -> None:
+    def __init__(self, settings: ServerConfig, load: Loader) -> None:
         # Only the front reaches it, and the front has applied the rules of access.
-        site = Site(replace(settings, access=Access()))
+        site = HttpApp(replace(settings, access=Access()))
         site.host.adopt(load(silent))
         self._engine, self._app = site.host.ready().engine, site.app()
         self._name = serve.get_replica_context().replica_id.unique_id.encode()
@@ -78,7 +78,7 @@ class Replica:
 
 
 class Front:
-    def __init__(self, settings: Settings, replicas: Any) -> None:
+    def __init__(self, settings: ServerConfig, replicas: Any) -> None:
         self._settings = settings
         self._replicas = replicas
         self._uploads = Uploads(settings.timeout_s)

@@ -1,1 +1,1 @@
-"""The HTTP server. Only `run` and what it imports need FastAPI, uvicorn and prometheus-client."""
+"""The HTTP server. Only `run` and what it imports need Starlette, uvicorn and prometheus-client."""

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Request
-from starlette.requests import ClientDisconnect
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from . import body, metrics, model_routes, slots, status, text_routes
+from .config import ServerConfig
 from .exchange import Exchange, Relay
 from .faults import HttpError, encode_in_slices, error_response, expected, json_response
 from .fields import Fields
@@ -27,7 +28,6 @@ from .protocols.messages import Messages
 from .protocols.native import Infill, Native, either_completions
 from .protocols.responses import Responses
 from .service import Service
-from .settings import Settings
 from .uploads import Uploads
 
 log = logging.getLogger("orlop")
@@ -71,21 +71,17 @@ UNIMPLEMENTED = (
 )
 
 
-class Site:
+class HttpApp:
     """It answers from the moment the port opens, with 503 until the host has its first model."""
 
-    def __init__(self, settings: Settings, catalog: Catalog | None = None) -> None:
+    def __init__(self, settings: ServerConfig, catalog: Catalog | None = None) -> None:
         self.settings = settings
         self.host = ModelHost(settings.sleep_idle_s, catalog)
         self.relay = Relay()
         self._uploads = Uploads(settings.timeout_s)
 
     def app(self) -> ASGIApp:
-        api = FastAPI(
-            openapi_url=None,
-            redirect_slashes=False,
-            exception_handlers={404: _no_route, 405: _no_route},
-        )
+        api = Starlette(exception_handlers={404: _no_route, 405: _no_route})
 
         def add(methods: str, paths: tuple[str, ...], handler: Handler) -> None:
             for path in paths:

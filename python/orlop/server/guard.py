@@ -9,9 +9,9 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .config import Access
 from .faults import HttpError, error_response
 from .page import page_response
-from .settings import Access
 
 MAX_HEADER_BYTES = 64 << 10
 OPEN_PATHS = ("/health", "/v1/health")

@@ -18,13 +18,13 @@ from ..cancellation import Cancelled
 from ..errors import DeviceError, UsageError
 from ..progress import Progress
 from .advice import client_settings, client_warnings
-from .app import Site
+from .app import HttpApp
+from .config import Access, ServerConfig
 from .connections import Connection, accept
 from .faults import HttpError
 from .guard import MAX_HEADER_BYTES
 from .host import Catalog
 from .service import Service
-from .settings import Access, Settings
 
 log = logging.getLogger("orlop")
 
@@ -35,7 +35,7 @@ EXIT_DUE_S = 4
 
 
 class Server(uvicorn.Server):
-    def __init__(self, site: Site, on_stop: Callable[["Server"], None] = lambda _: None) -> None:
+    def __init__(self, site: HttpApp, on_stop: Callable[["Server"], None] = lambda _: None) -> None:
         config = uvicorn.Config(
             site.app(),
             http=Connection,
@@ -105,7 +105,7 @@ def _exit_soon(server: Server) -> None:
 
 
 def serve(
-    settings: Settings,
+    settings: ServerConfig,
     load: Callable[[Progress], Service],
     progress: Progress,
     catalog: Catalog | None = None,
@@ -114,7 +114,7 @@ def serve(
 
     With a `catalog`, requests load its models, and `load` is not called.
     """
-    site = Site(settings, catalog)
+    site = HttpApp(settings, catalog)
     server, host = Server(site, _exit_soon), site.host
     listener = _listen(settings.access)
     url = _url(settings.access, listener)

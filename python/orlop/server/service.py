@@ -12,10 +12,10 @@ from ..errors import TemplateError, UsageError
 from ..text.grammar import Grammar
 from ..text.turn import Reasoning, Turn, prepare_turn
 from . import generation
+from .config import ServerConfig
 from .conversation import Conversation
 from .fields import Fields
 from .generation import OutputFormat
-from .settings import Settings
 from .unsupported import refuse_unsupported
 
 REPLY_ROOM_TOKENS = 256
@@ -31,7 +31,7 @@ BUDGET_FIELDS = (
 
 
 class Service:
-    def __init__(self, engine: Engine, settings: Settings, trained_context: int) -> None:
+    def __init__(self, engine: Engine, settings: ServerConfig, trained_context: int) -> None:
         self.engine = engine
         self.settings = settings
         self.trained_context = trained_context

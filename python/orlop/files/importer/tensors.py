@@ -47,7 +47,7 @@ def _output(name: str, shape: tuple[int, ...], parts: list[Stored], heads: int =
     return Output(name, kind, shape, chunks())
 
 
-class Layout:
+class TensorMap:
     """Takes each stored tensor exactly once, with the shape that the config implies."""
 
     def __init__(self, folder: Path, config: Config) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from orlop.files.importer.config import check_config
 from orlop.files.importer.safetensors import ITEM_BYTES
-from orlop.files.importer.tensors import Layout
+from orlop.files.importer.tensors import TensorMap
 from orlop.files.importer.vocabulary import add_vocabulary
 from orlop.progress import Progress
 
@@ -39,7 +39,7 @@ class Import:
 
     def write(self, target: Path, progress: Progress) -> None:
         writer = self._writer
-        outputs = list(Layout(self._folder, self._config).outputs())
+        outputs = list(TensorMap(self._folder, self._config).outputs())
         sizes = [math.prod(output.shape) * ITEM_BYTES[output.type] for output in outputs]
         total_bytes = sum(sizes)
         if total_bytes > shutil.disk_usage(target.parent).free:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from ...engine.request import Finished, PromptProgress, Request
 from ...text.events import ContentDelta, ReasoningDelta
 from .. import generation
+from ..config import REASONING_FORMATS
 from ..conversation import Json
 from ..fields import Fields
-from ..settings import REASONING_FORMATS
 from . import adapter, content, reports
 from .adapter import Frame, Output, TurnAdapter
 from .chat_input import is_legacy, read_conversation

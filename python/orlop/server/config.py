@@ -41,7 +41,7 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerConfig:
     access: Access = field(default_factory=Access)
     aliases: tuple[str, ...] = ()
     metrics: bool = False
