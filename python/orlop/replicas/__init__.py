@@ -55,4 +55,4 @@ def _read(line: str) -> tuple[Any, Any, int | None]:
         raise UsageError('no model is named; give serve="MODEL FLAGS"')
     with context:
         command.invoke(context)
-    return given[0], given[1], context.params["threads"]
+    return given[0], given[1], context.params["constraints_threads"]
