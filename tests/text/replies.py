@@ -7,9 +7,14 @@ from orlop.text.parser import ReplyParser
 from text.conversations import SCHEMAS, read
 
 FORMATS = {format.name: format for format in (*formats.CALL_FORMATS, formats.HARMONY)}
+_BY_CLOSE = {(format.close, format.resume): format for format in formats.REASONING_FORMATS}
 REASONING = {
     "harmony": formats.ANALYSIS,
-    "gemma4": next(format for format in formats.REASONING_FORMATS if format.reopens),
+    "gemma4": _BY_CLOSE["<channel|>", ""],
+    "muse": _BY_CLOSE["<|eom|>", "<|start|>assistant"],
+    "inkling": _BY_CLOSE["<|end_message|>", "<|message_model|>"],
+    "solar": _BY_CLOSE["<|end|>", "<|begin|>assistant"],
+    "apriel": _BY_CLOSE["[BEGIN FINAL RESPONSE]", ""],
 }
 every_format = pytest.mark.parametrize("name", FORMATS)
 

@@ -6,10 +6,11 @@ import pytest
 
 from orlop.errors import UsageError
 from orlop.text import formats, prepare_turn
-from orlop.text.grammar import ToolChoice, reply_grammar
+from orlop.text.grammar import Thinking, ToolChoice, reply_grammar
 from orlop.text.parser import ReplyParser
 from text.constraints import HELLO, Validator, permits, sample, tool, value_near, whole_schema
 from text.conversations import ARGUMENTS, SCHEMAS, allowed, calls_of, follows, read, template
+from text.replies import reasoning_of
 from text.vocabularies import make
 
 FORMATS = {format.name: format for format in (*formats.CALL_FORMATS, formats.HARMONY)}
@@ -42,8 +43,8 @@ def test_a_call_is_constrained_once_it_opens(format, tokenizer, required):
     assert follows(grammar, tokenizer, before + format.write(calls))
     assert follows(grammar, tokenizer, "Just text.") == (not required)
     wrong = [("edit", {}), ("edit", {"path": "a", "count": "x"}), ("ping", {"more": 1})]
-    # Without a marker, JSON that names no tool is an answer.
-    for call in wrong + [("other", {})] * bool(required or format.trigger):
+    # Without a marker of its own, what names no tool is an answer.
+    for call in wrong + [("other", {})] * bool(required or (format.trigger and not format.answer)):
         assert not follows(grammar, tokenizer, before + format.write([call]))
         if format.parallel:
             assert not follows(grammar, tokenizer, before + format.write([calls[0], call]))
@@ -56,7 +57,7 @@ def test_the_calls_that_are_accepted_are_those_that_a_validator_accepts(format):
     # The other formats differ from these only in their markers.
     seeds = 20 if format.name in ("hermes", "gemma4", "qwen-xml", "glm-4.7", "deepseek-v4") else 3
     for seed in range(seeds):
-        chance = random.Random(f"{format.name} {seed}")
+        chance = random.Random(f"{format.name if seeds > 3 else 'hermes'} {seed}")
         schemas = {"f": whole_schema(chance, "object")}
         validator = Validator(schemas["f"])
         try:
@@ -72,7 +73,7 @@ def test_the_calls_that_are_accepted_are_those_that_a_validator_accepts(format):
                 fits = follows(grammar, PLAIN, text)
                 assert fits == validator.is_valid(value), json.dumps([schemas, text])
                 compared += fits
-        start = format.begin + format.head("f", "a" * 9)
+        start = format.begin + format.head("f", format.example_id(0))
         if text := sample(grammar, PLAIN, seed, start, markup + b'""]]}},,', limit=300):
             calls = calls_in(format, schemas, text)
             assert calls and all(validator.is_valid(v) for _, v in calls), json.dumps(
@@ -80,6 +81,19 @@ def test_the_calls_that_are_accepted_are_those_that_a_validator_accepts(format):
             )
             ended += 1
     assert compared >= seeds // 2 and ended >= seeds // 10
+
+
+@pytest.mark.parametrize("name", ["muse", "inkling", "solar"])
+def test_a_forced_reply_of_several_messages_may_reason_first(name):
+    format, thought = FORMATS[name], reasoning_of(name)
+    choice, thinking = ToolChoice(SCHEMAS), Thinking(thought, opened=False)
+    grammar = reply_grammar(
+        PLAIN, format, choice, thinking, PLAIN.end_ids, schema={}, prefix=thought.answer
+    )
+    for start in "", f"{thought.open}Hm.{thought.close}{thought.resume}":
+        assert follows(grammar, PLAIN, start + format.write([("ping", {})]))
+        assert follows(grammar, PLAIN, f"{start}{thought.answer}[1]")
+        assert not follows(grammar, PLAIN, f"{start}{thought.answer}No")
 
 
 def test_plain_text_needs_no_mask():

@@ -74,6 +74,14 @@ def test_helpers(source, text):
     assert HELLO == [{"role": "user", "content": "Hi"}]
 
 
+def test_templates_that_take_their_input_in_a_form_of_their_own():
+    assert render("{{ ('' + functions) | from_json }}", tools=[{"name": "f"}]) == "[{'name': 'f'}]"
+    source = (
+        "{% set p = messages[0].content[0] %}{{ p.source_lang_code + p.target_lang_code + p.text }}"
+    )
+    assert render(source, target_lang_code="de") == "endeHi"
+
+
 def test_tools_choose_the_second_template():
     template = ChatTemplate("plain", TOKENIZER, "{{ tools[0].name }}")
     assert (template.render(HELLO), template.render(HELLO, tools=[{"name": "f"}])) == ("plain", "f")

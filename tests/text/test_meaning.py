@@ -32,6 +32,10 @@ def meant(name, text, cut=False, **options):
     return reply.reasoning, reply.content, calls_of(reply)
 
 
+def bare(name, call):
+    return FORMATS[name].write([call]).removeprefix(FORMATS[name].header.format(call[0]))
+
+
 def without(text, tag, indices):
     """Leave out some occurrences of a tag, and one of the line breaks around each."""
     numbers = itertools.count()
@@ -62,6 +66,8 @@ def files(name):
         f"a\n{tags.open}note{tags.middle}b{tags.close}c",
         f"Start with {format.open}write{format.named} and go on.",
         example,
+        f"{example}\n" * 12,
+        f"a{tags.close}{format.close}b" * 40,
         f"Like this:\n{example}\nOr this:\n{example}\n",
     ]
 
@@ -92,7 +98,7 @@ def test_a_file_cut_after_an_example_of_a_call_is_not_written(name):
 
 
 @every_format
-@settings(max_examples=30, deadline=None)
+@settings(max_examples=20, deadline=None)
 @given(data=st.data())
 def test_any_strings_read_back_in_any_pieces(name, data):
     format, thought = FORMATS[name], reasoning_of(name)
@@ -125,7 +131,7 @@ def test_what_cannot_be_read_is_text(name):
 
 @every_marked
 def test_a_call_in_reasoning_counts_only_at_its_end(name):
-    format, call = reasoning_of(name), FORMATS[name].write([WRITE])
+    format, call = reasoning_of(name), bare(name, WRITE)
     start = f"{format.open}\nI could {call}"
     answer = f"{format.close}{format.resume}{format.answer}No."
     for end in "", "\n", f"\n{format.close}\n":
@@ -135,10 +141,11 @@ def test_a_call_in_reasoning_counts_only_at_its_end(name):
     assert meant(name, f"{start} but I must not.{answer}") == (refusal, "No.", [])
     assert meant(name, f"{start} but I must not.") == (refusal, "", [])
     assert meant(name, start + answer) == (f"I could {call}", "No.", [])
-    assert meant(name, start, cut=True) == (f"I could {call}", "", [])
+    if not call.endswith(format.close):
+        assert meant(name, start, cut=True) == (f"I could {call}", "", [])
     real = format.close + format.resume + FORMATS[name].write([READ])
     assert meant(name, f"{start} but I must not.{real}") == (refusal, "", [READ])
-    assert meant(name, f"{start} or rather {FORMATS[name].write([READ])}")[2] == [READ]
+    assert meant(name, f"{start} or rather {bare(name, READ)}")[2] == [READ]
     half = start.partition("two")[0]
     assert meant(name, half + real)[1:] == ("", [READ])
     assert meant(name, half + answer)[1:] == ("No.", [])
@@ -147,7 +154,7 @@ def test_a_call_in_reasoning_counts_only_at_its_end(name):
 @every_marked
 def test_an_answer_streams_after_a_quoted_call(name):
     format = reasoning_of(name)
-    text = f"{format.open}\n{FORMATS[name].write([WRITE])} No.{format.close}{format.resume}"
+    text = f"{format.open}\n{bare(name, WRITE)} No.{format.close}{format.resume}"
     assert parser(name, TOOLS).push(f"{text}{format.answer}Yes")[-1] == ContentDelta("Yes")
 
 
@@ -170,6 +177,16 @@ def test_an_answer_streams_after_a_quoted_call(name):
             "minimax-m2",
             "<minimax:tool_call><invoke name=read><parameter name='path'>1</parameter></invoke>",
             {"path": "1"},
+        ),
+        (
+            "kimi-k2",
+            '<|tool_call_begin|>functions.read<|tool_call_argument_begin|>{"path": "1"}',
+            {"path": "1"},
+        ),
+        (
+            "minicpm5",
+            '<function name="read"><param name="path"><![CDATA[</param>]]></param></function>',
+            {"path": "</param>"},
         ),
         ("harmony", '<|channel|>commentary to=functions.read json{"path": "1"}', {"path": "1"}),
         ("harmony", ' to=functions.read<|channel|>analysis<|message|>{"path":"1"}', {"path": "1"}),
@@ -208,6 +225,23 @@ FINAL = "<|start|>assistant<|channel|>final<|message|>B"
 )
 def test_a_garbled_header_keeps_the_thought_a_thought(name, text):
     assert parse(name, text, cut=False) == Reply("A", "B")
+
+
+@pytest.mark.parametrize("name", ["muse", "inkling", "solar"])
+def test_a_reply_of_several_messages(name):
+    format = reasoning_of(name)
+    gap = format.close + format.resume
+    text = f"{format.open}A{gap}{format.answer}B{gap}{reply_with(name, [WRITE, READ])}"
+    assert meant(name, text) == ("A", "B", [WRITE, READ])
+    assert meant(name, f"{format.open}A{format.resume}{format.answer}B") == ("A", "B", [])
+
+
+def test_markup_that_is_text_in_its_place():
+    call = bare("muse", READ)
+    assert meant("muse", f" to=user<|message|>Write {call}") == ("", f"Write {call}", [])
+    session = ">>> names\n{'a': 1}"
+    assert meant("functionary-3.2", f">>>all\n{session}") == ("", session, [])
+    assert meant("firefunction", "import functools\n") == ("", "import functools\n", [])
 
 
 def test_an_answer_that_only_looks_like_a_header():

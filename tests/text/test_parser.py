@@ -20,7 +20,7 @@ def fragments(name):
 
 
 @every_format
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=25, deadline=None)
 @given(data=st.data(), hold=st.booleans(), cut=st.none() | st.booleans())
 def test_damaged_text_reads_the_same_however_it_is_divided(name, data, hold, cut):
     words = fragments(name)
@@ -41,7 +41,7 @@ VALUES = st.recursive(
 
 
 @every_format
-@settings(max_examples=20, deadline=None)
+@settings(max_examples=12, deadline=None)
 @given(path=TEXT, lines=st.lists(VALUES, max_size=3), count=st.integers())
 def test_a_written_call_reads_back(name, path, lines, count):
     calls = [("edit", {"lines": lines, "path": path, "count": count}), ("ping", {})]

@@ -1,5 +1,7 @@
 """All that a client sends reaches the prompt, and none of it as a marker."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,8 +9,10 @@ from hypothesis import strategies as st
 from orlop.errors import UsageError
 from orlop.text import ChatTemplate, Reasoning, prepare_turn
 from orlop.text.chat import BUILT_IN_TEMPLATES
+from orlop.text.dialect import dialect_of
 from orlop.text.events import Reply
 from text.conversations import CHATML, TOOLS, calling, calls_of, result, said, template
+from text.replies import FORMATS
 from text.vocabularies import make, pieces
 
 ASK = said("user", "Ask")
@@ -110,7 +114,7 @@ def test_references_that_multiply_are_cut_short():
     def both(level):
         return {"properties": {key: {"$ref": f"#/$defs/{level + 1}"} for key in "ab"}}
 
-    schema = {**both(0), "$defs": {str(level): both(level) for level in range(60)}}
+    schema = {**both(0), "$defs": {str(level): both(level) for level in range(60)} | {"60": {}}}
     tools = [{"name": "f", "parameters": schema}]
     assert len(prepare_turn(template(WALKER), [ASK], tools=tools).text) < 10_000
 
@@ -148,6 +152,32 @@ def test_the_variables_that_llama_cpp_supplies():
     assert text(switches) == "[True, False, False, False]"
     assert text(switches, variables={"preserve_reasoning": False}) == "[False, True, True, True]"
     assert text(switches, variables={"clear_thinking": True}) == "[True, True, False, False]"
+
+
+def test_an_effort_is_one_that_the_template_takes():
+    source = (
+        "{{ reasoning_effort if reasoning_effort in ['none', 'high'] else raise_exception('') }}"
+    )
+    source = "{% set reasoning_effort = reasoning_effort or 'none' %}" + source
+    for reasoning, shown in (Reasoning(effort="low"), "high"), (Reasoning(False), "none"):
+        assert prepare_turn(template(source), [ASK], reasoning=reasoning).text == shown
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "harmony"])
+def test_a_template_s_own_format_is_found_and_used(name):
+    format, marks = FORMATS[name], ("NAME", "ID", "VALUE")
+    call = (
+        format.begin + format.head("NAME", "ID") + format.arguments({"key": "VALUE"}) + format.tail
+    )
+    if format.numbered:
+        call = call.replace("functions.NAME:ID", "ID")
+    for mark, field in zip(marks, ("function.name", "id", "function.arguments.key"), strict=True):
+        call = re.sub(rf"{mark}(?!\])", f"{{{{ c.{field} }}}}", call)
+    source = CHATML.replace("<tool_call>{{ c.function | tojson }}</tool_call>", call + format.end)
+    loop = [ASK, calling(("a" * 9, "edit", {"key": "x"})), result("a" * 9, "Done")]
+    turn = prepare_turn(template(source), loop, tools=TOOLS)
+    assert dialect_of(template(source)).calls is format and "You can use" not in turn.text
+    assert "functions.edit:0" in turn.text or not format.numbered
 
 
 SPACED = CHATML.replace(

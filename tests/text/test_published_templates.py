@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,24 @@ from text.vocabularies import make
 
 FOLDER = os.environ.get("ORLOP_TEST_TEMPLATES")
 FORMATS = {
+    "Apriel-1.6-15b-Thinker-fixed": "apriel",
+    "Bielik-11B-v3.0-Instruct": "hermes",
+    "GigaChat3-10B-A1.8B": "gigachat-3",
+    "GigaChat3.1-10B-A1.8B": "gigachat-3.1",
+    "Kimi-K2-Instruct": "kimi-k2",
+    "Kimi-K2-Thinking": "kimi-k2",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "deepseek-r1",
+    "deepseek-ai-DeepSeek-V4-Flash-0731": "deepseek-v4",
+    "fireworks-ai-llama-3-firefunction-v2": "firefunction",
+    "meetkai-functionary-medium-v3.1": "functionary-3.1",
+    "meetkai-functionary-medium-v3.2": "functionary-3.2",
+    "moonshotai-Kimi-K2": "kimi-k2",
+    "muse-glimmer": "muse",
+    "openbmb-MiniCPM5-1B": "minicpm5",
+    "thinkingmachines-Inkling": "inkling",
+    "thinkingmachines-Inkling-2-Small": "inkling",
+    "unsloth-Apriel-1.5": "apriel",
+    "upstage-Solar-Open-100B": "solar",
     "GLM-4.6": "glm-4.6",
     "GLM-4.7-Flash": "glm-4.7",
     "HuggingFaceTB-SmolLM3-3B": "hermes",
@@ -46,6 +65,7 @@ FORMATS = {
 }
 ENDS = ["</s>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<end_of_turn>", "<|call|>"]
 ENDS += ["<|tool_response>", "<|observation|>", "<SPECIAL_12>", "[e~["]
+ENDS += ["<|eot|>", "<|eom_id|>", "<|calls|>", "<|content_model_end_sampling|>"]
 ENDS += ["<\uff5cend\u2581of\u2581sentence\uff5c>"]
 TOKENIZER = make([], ["<s>", *ENDS], bos_token_id=256, eos_token_id=257)
 ASK = [said("system", "Rule"), said("user", "Ask")]
@@ -70,13 +90,15 @@ def test_a_rendered_call_reads_back_and_renders_the_same_again(name):
 
     turn, after = prepare_turn(template, ASK, tools=TOOLS), prompt(ARGUMENTS, "Why")
     text = after[len(os.path.commonprefix([turn.text, after])) :]  # noqa: RUF071
-    if not after.startswith(turn.text):
+    if "Apriel-1.6" in name:
+        text = "[BEGIN FINAL RESPONSE]" + text
+    elif not after.startswith(turn.text):
         # The template shows no reasoning in history, so the prompt's open block is gone.
         assert "Why" not in after and turn.in_reasoning
         text = "</think>" + after[turn.text.rindex("<think>") :].removeprefix("<think></think>")
-    for end in [*ENDS, *(["<|end|>"] if "Phi" in name else [])]:
+    for end in [*ENDS, *(["<|end|>"] if re.search("Phi|Apriel", name) else [])]:
         text = text.partition(end)[0]
-    reply = turn.parse(text)
+    reply = turn.parse(text.partition("function result")[0])
     assert calls_of(reply) == [("edit", ARGUMENTS)]
     assert (reply.reasoning, reply.content) == ("Why" if "Why" in after else "", "")
     assert prompt(reply.calls[0].arguments, reply.reasoning) == after
@@ -88,9 +110,11 @@ def test_a_forced_call_is_spelled_as_the_template_spells_it(name):
     options = {"tools": TOOLS, "tool_choice": "required", "reasoning": Reasoning(False)}
     turn, text = prepare_turn(template, ASK, **options), format.write([("edit", {"path": "a"})])
     assert follows(turn.grammar, TOKENIZER, text)
-    history = [*ASK, calling(("a" * 9, "edit", {"path": "a"})), result("a" * 9, "Done")]
-    # gpt-oss's template and model differ in the order of the header, and Nemo adds an id.
-    spelled = format.name in ("harmony", "mistral-nemo")
+    id = format.example_id(0)
+    history = [*ASK, calling((id, "edit", {"path": "a"})), result(id, "Done")]
+    # gpt-oss's template and model differ in the order of the header. Nemo and Apriel add an id,
+    # and Inkling's JSON has no spaces.
+    spelled = format.name in ("harmony", "mistral-nemo", "apriel", "inkling")
     assert spelled or text in prepare_turn(template, history, tools=TOOLS).text
 
 

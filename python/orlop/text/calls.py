@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from orlop.text.events import EventWriter
-from orlop.text.formats import CallFormat, first_word
+from orlop.text.formats import CallFormat
 from orlop.text.scanner import SPACES, Scanner, Step
 from orlop.text.schemas import Schema
 from orlop.text.tagged import TaggedReader
@@ -39,7 +39,7 @@ class CallReader:
         """Read the calls that start at `marker`, and return the text that proved to be none."""
         scanner, format = self._scanner, self._format
         self._start = scanner.position
-        doubtful = marker != format.trigger or not marker
+        doubtful = marker != format.trigger or not marker or bool(format.answer)
         if format.arguments_key:
             yield from scanner.take(marker)
             whole = yield from self._objects(doubtful)
@@ -58,7 +58,7 @@ class CallReader:
             return ""
         bare = name.strip().removeprefix("functions.")
         meant = (name, bare, re.sub(r"(:\d+|\W*(json|commentary))$", "", bare))
-        unknown = bare if not doubtful and bare.isprintable() else ""
+        unknown = re.sub(r":\d+$", "", bare) if not doubtful and bare.isprintable() else ""
         return next((name for name in meant if name in self._tools), unknown)
 
     def _leftover(self, whole: bool) -> str:
@@ -74,7 +74,7 @@ class CallReader:
     def _objects(self, doubtful: bool) -> Step[bool]:
         """Models mix up one object, several and a list, so each is read in every format."""
         scanner, format = self._scanner, self._format
-        listed = yield from scanner.expect("[")
+        listed = format.trigger.endswith("[") or (yield from scanner.expect("["))
         while (yield from self._object(doubtful)):
             yield from scanner.span(SPACES)
             yield from scanner.take(",", ";")
@@ -128,20 +128,27 @@ class CallReader:
 
     def _named_calls(self, doubtful: bool) -> Step[bool]:
         scanner, format = self._scanner, self._format
-        if not (yield from scanner.expect(format.begin)):
+        if not doubtful and not (yield from scanner.expect(format.begin)):
             return False
         while (yield from self._named_call(doubtful)):
             yield from scanner.span(SPACES)
-            if not format.begin or not (yield from scanner.ahead(first_word(format.open))):
+            if not format.begin or not (yield from scanner.ahead(self._opener(False))):
                 yield from scanner.expect(format.end)
                 return True
         return False
 
+    def _opener(self, short: bool) -> str:
+        """Leave out what models vary, and what reading the name takes care of."""
+        opener = (short and self._format.short_open) or self._format.open
+        return opener.removesuffix('"').removesuffix("functions.")
+
     def _named_call(self, doubtful: bool) -> Step[bool]:
         scanner, format = self._scanner, self._format
-        opener = format.short_open if doubtful else format.open
-        if not (yield from scanner.expect(opener.removesuffix('"'))):
+        if not (yield from scanner.expect(self._opener(doubtful))):
             return False
+        if format.id_close:
+            yield from scanner.span(_NAME)
+            yield from scanner.expect(format.id_close)
         yield from scanner.span(SPACES)
         quote = yield from scanner.take('"', "'")
         name = self.tool((yield from scanner.span(_NAME)), doubtful)
@@ -156,8 +163,8 @@ class CallReader:
                 self._end_call()
         else:
             whole = yield from self._json_call(name)
-        for word in format.close.split() if whole else ():
-            yield from scanner.expect(word)
+        for tag in format.close.splitlines() if whole else ():
+            yield from scanner.expect(tag)
         return whole
 
     def _json_call(self, name: str) -> Step[bool]:

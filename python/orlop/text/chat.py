@@ -1,5 +1,6 @@
 """Turns a conversation into the prompt that a model was trained on."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -115,6 +116,7 @@ class ChatTemplate:
         given = {name: tokenizer.decode([] if id is None else [id]) for name, id in ends.items()}
         given["datetime"] = self._now.strftime("%b %d %Y")
         given["date_string"] = self._now.strftime("%d %b %Y")
+        variables = _unusual_inputs(self.source, variables)
         variables = {"strftime_now": lambda layout: self._now.strftime(layout), **variables}
         template = self._tool_template if "tools" in variables else self._template
         with _plain_errors("failed", "check the messages, or use --raw"):
@@ -137,6 +139,19 @@ class ChatTemplate:
     def _markers(self) -> MarkerTexts:
         switches = "'/think'" in self.source or '"/think"' in self.source
         return MarkerTexts(self.tokenizer.markers, switches)
+
+
+def _unusual_inputs(source: str, variables: dict[str, Any]) -> dict[str, Any]:
+    """FireFunction takes its tools as text, and TranslateGemma wants languages in each message."""
+    if "+ functions" in source:
+        listing = json.dumps(variables.get("tools", []), ensure_ascii=False, indent=2)
+        return {"functions": listing, **variables}
+    if "source_lang_code" in source:
+        codes = {key: variables.get(key, "en") for key in ("source_lang_code", "target_lang_code")}
+        for message in variables["messages"]:
+            if message["role"] == "user" and isinstance(message.get("content"), str):
+                message["content"] = [{"type": "text", "text": message["content"], **codes}]
+    return variables
 
 
 def _conversation(messages: Messages, tools: Tools) -> dict[str, Any]:

@@ -38,11 +38,9 @@ def take_begun(
         return Begun()
     message = history.pop()
     thought, content = message.get("reasoning_content", ""), message["content"]
-    if format is None:
-        return Begun(content=(thought and THINK.open + thought + THINK.close) + content)
-    for tags in (format, THINK):
-        if not thought and content.lstrip().startswith(tags.open):
-            inside = content.lstrip().removeprefix(tags.open).lstrip()
+    for tags in (format or THINK, THINK):
+        if not thought and content.lstrip().startswith(tags.open.lstrip()):
+            inside = content.lstrip().removeprefix(tags.open.lstrip()).lstrip()
             thought, close, content = inside.partition(tags.close)
             thought = thought.rstrip() if close else thought or " "
             return Begun(thought, content.lstrip(), closed=bool(close))
@@ -52,6 +50,9 @@ def take_begun(
 def end_prompt(text: str, dialect: Dialect, begun: Begun, thinks: bool) -> tuple[str, State]:
     """Add `begun` to a rendered prompt, and close reasoning that the reply must not have."""
     format = dialect.reasoning
+    if answer := dialect.calls.answer:
+        # The model writes the trigger itself, so that the parser and the grammar see it.
+        text = text.removesuffix(dialect.calls.trigger) + answer * bool(begun.content)
     if format is None:
         return text + begun.content, "closed"
     if format.headers and not text.rstrip().endswith(format.resume):

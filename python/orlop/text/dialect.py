@@ -1,5 +1,6 @@
 """Learns what a template can express, by rendering short conversations and looking at the text."""
 
+import itertools
 import os.path
 import re
 import weakref
@@ -14,6 +15,8 @@ from orlop.text.formats import CallFormat, ReasoningFormat
 Message = dict[str, Any]
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""Where templates look for a message's reasoning."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Dialect:
     """The white space after the marker that opens reasoning, and around the one that closes it."""
     thinking_switch: bool
     efforts: tuple[str, ...]
+    no_effort: bool
+    """Whether the effort "none" turns reasoning off."""
     openers: tuple[tuple[int, ...], ...]
     """The tokens that start a message."""
 
@@ -57,6 +62,7 @@ def dialect_of(template: ChatTemplate) -> Dialect:
 
 
 _ID, _LONG_ID, _NAME, _ARGUMENTS = "probeid01", "call_probe_long_id", "probe_tool", {"key": "value"}
+_NUMBERED_ID = f"functions.{_NAME}:0"
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _FUNCTION = {"name": _NAME, "description": "ProbeTool", "parameters": _SCHEMA}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
@@ -64,7 +70,7 @@ _USER: Message = {"role": "user", "content": "ProbeUser"}
 _NEXT: Message = {"role": "user", "content": "ProbeNext"}
 _ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
 _SYSTEM: Message = {"role": "system", "content": "ProbeSystem"}
-_THOUGHT = {"reasoning_content": "ProbeThought", "thinking": "ProbeThought"}
+_THOUGHT = dict.fromkeys(THOUGHT_KEYS, "ProbeThought")
 
 
 def _exchange(arguments: Any, *ids: str, **keys: Any) -> list[Message]:
@@ -86,12 +92,26 @@ def _squeezed(text: str) -> str:
 
 def _call_format(text: str) -> CallFormat | None:
     """Return the format in which `text` shows the probe's call. White space decides only ties."""
+    matches = []
     for view in (str, _squeezed):
         for format in formats.CALL_FORMATS:
-            call = format.begin + format.head(_NAME, _ID) + format.arguments(_ARGUMENTS)
-            if view(call) in view(text):
-                return format
-    return None
+            head = format.head(_NAME, "0" if format.numbered else _ID)
+            if (call := view(format.begin + head + format.arguments(_ARGUMENTS))) in view(text):
+                matches.append((len(_squeezed(call)), format))
+    # One format's text can hold another's.
+    return max(matches, key=lambda match: match[0])[1] if matches else None
+
+
+def _spelled_format(source: str) -> CallFormat | None:
+    """Return the format that the source of a template spells, though it renders no whole call."""
+    spelled = [
+        format
+        for format in formats.CALL_FORMATS
+        if format.begin
+        and format.close
+        and all(line in source for line in (format.trigger, *format.named.split()))
+    ]
+    return max(spelled, key=lambda format: len(format.open + format.named), default=None)
 
 
 def _announced_format(text: str) -> CallFormat:
@@ -125,14 +145,15 @@ class _Probe:
             reasoning = formats.THINK
         harmony = reasoning is formats.ANALYSIS
 
-        arguments: Any = _ARGUMENTS
         shown = formats.HARMONY if harmony else None
-        shown = shown or _call_format(self.with_tools(_exchange(arguments, _ID)))
-        if not shown:
-            arguments = formats.to_json(_ARGUMENTS)
-            shown = _call_format(self.with_tools(_exchange(arguments, _ID)))
+        arguments: Any = _ARGUMENTS
+        # Kimi's templates may print the id where the name belongs.
+        tries = itertools.product((_ARGUMENTS, formats.to_json(_ARGUMENTS)), (_ID, _NUMBERED_ID))
+        for arguments, id in () if shown else tries:
+            if shown := _call_format(self.with_tools(_exchange(arguments, id))):
+                break
         listing = self.with_tools([_USER])
-        calls = shown or _announced_format(listing)
+        calls = shown or _spelled_format(source) or _announced_format(listing)
         # Tools listed for calls that cannot be read are better described afresh.
         lists = "ProbeTool" in listing and bool(shown or calls.trigger in listing)
 
@@ -162,14 +183,26 @@ class _Probe:
             thinking_parts=bool(reasoning and reasoning.open + "ProbeThought" in in_parts),
             thought_spacing=self._thought_spacing(reasoning, parts),
             thinking_switch=self.text([_USER]) != self.text([_USER], enable_thinking=False),
-            efforts=("low", "medium", "high") if harmony else _efforts(source),
+            efforts=("low", "medium", "high") if harmony else self._efforts(),
+            no_effort="reasoning_effort" in source and _names(source, "none") and not harmony,
             openers=self._openers(),
         )
+
+    def _efforts(self) -> tuple[str, ...]:
+        """Return the levels that the template names. With fewer than two, any that it takes."""
+        source = self._template.source
+        if "reasoning_effort" not in source and "reasoning_strength" not in source:
+            return ()
+        named = [level for level in EFFORTS if _names(source, level)]
+        return tuple(filter(self._takes_effort, named if named[1:] else EFFORTS))
+
+    def _takes_effort(self, level: str) -> bool:
+        return bool(self.text([_USER], reasoning_effort=level, reasoning_strength=level))
 
     def _prints_schemas(self) -> bool:
         schema = {**_SCHEMA, "$defs": {"Probe": {"anyOf": [{"const": "ProbeWord"}]}}}
         tool = {"type": "function", "function": {**_FUNCTION, "parameters": schema}}
-        text = _squeezed(self.text([_USER], tools=[tool]))
+        text = _squeezed(self.text([_USER], tools=[tool])).replace("'", '"')
         return "ProbeWord" in text and '"properties":{"key":{' in text
 
     def _thought_spacing(
@@ -217,9 +250,5 @@ class _Probe:
         return tuple(sorted(openers))
 
 
-def _efforts(source: str) -> tuple[str, ...]:
-    """Return the levels that the template names. With fewer than two, it may take any."""
-    named = tuple(level for level in EFFORTS if re.search(f"""["']{level}["']""", source))
-    if "reasoning_effort" not in source and "reasoning_strength" not in source:
-        return ()
-    return named if named[1:] else EFFORTS
+def _names(source: str, level: str) -> bool:
+    return re.search(f"""["']{level}["']""", source) is not None

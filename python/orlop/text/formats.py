@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+_SHORT_ID = "[a-zA-Z0-9]{9}"
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -18,6 +20,8 @@ class Parameter:
     close: str
     json_middle: str = ""
     """Replaces `middle` before a value that is not a string. Without it, the schema tells."""
+    cdata: bool = False
+    """Whether a string may be wrapped in XML's CDATA section."""
 
 
 @dataclass(frozen=True)
@@ -40,23 +44,41 @@ class CallFormat:
     quote: str = ""
     """Encloses unescaped strings, in arguments that otherwise are JSON with bare keys."""
     id_open: str = ""
-    """Comes after the name, before an id of nine letters and digits."""
+    """Comes after the name, before the call's id."""
+    id_close: str = ""
+    """Comes between the call's id and the name, where the id is first."""
+    numbered: bool = False
+    """Whether the id counts the conversation's calls. Otherwise it is letters and digits."""
     short_open: str = ""
     """Another start of a call, which counts only before the name of an offered tool."""
     parallel: bool = True
     stops: tuple[str, ...] = ()
     """Control tokens that end a reply, though a file may not say so."""
+    header: str = ""
+    """Comes before each call's `open`, with the name for `{}`. The name in the call counts."""
+    answer: str = ""
+    """Comes before content, where the trigger starts both calls and content."""
+    marker: str = ""
+    """The trigger, where the first line of the calls is too common to be one."""
 
     @property
     def trigger(self) -> str:
         """The marker that starts the calls. It is "" if they start with bare JSON."""
-        return first_word(self.begin or self.open).removesuffix("[")
+        return self.marker or (self.begin or self.open).partition("\n")[0].rstrip('["')
+
+    @property
+    def id_pattern(self) -> str:
+        return "[0-9]{1,6}" if self.numbered else "[a-z0-9]{10}" if self.id_close else _SHORT_ID
+
+    def example_id(self, number: int) -> str:
+        return str(number) if self.numbered else "a" * (10 if self.id_close else 9)
 
     def head(self, name: str, id: str = "") -> str:
         """Return one call's text up to its arguments."""
         if self.arguments_key:
             return f'{self.open}{{"name": {to_json(name)}, "{self.arguments_key}": '
-        return self.open + name + (self.id_open and self.id_open + id) + self.named
+        before, after = self.id_close and id + self.id_close, self.id_open and self.id_open + id
+        return self.open + before + name + after + self.named
 
     @property
     def tail(self) -> str:
@@ -78,7 +100,13 @@ class CallFormat:
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         """Return the text of calls, each a name and its arguments."""
-        texts = (self.head(name, "a" * 9) + self.arguments(v) + self.tail for name, v in calls)
+        texts = (
+            self.header.format(name)
+            + self.head(name, self.example_id(number))
+            + self.arguments(values)
+            + self.tail
+            for number, (name, values) in enumerate(calls)
+        )
         return self.begin + self.between.join(texts) + self.end
 
     def _quoted(self, value: Any) -> str:
@@ -95,6 +123,8 @@ class Headers:
     """A pattern that is found in the header of reasoning, however garbled."""
     words: str = ""
     """A pattern for the words of a header, which tell where it ends if its end is missing."""
+    answer: str = "(?!)"
+    """A pattern that is found in the header of a message in which calls are only quoted."""
 
 
 @dataclass(frozen=True)
@@ -117,10 +147,6 @@ class ReasoningFormat:
     """Set if a reply is several messages, each with a header that says what it holds."""
 
 
-def first_word(marker: str) -> str:
-    return next(iter(marker.split()), "")
-
-
 def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
@@ -129,8 +155,8 @@ def _deepseek(word: str) -> str:
     return "<\uff5c" + word.replace(" ", "\u2581") + "\uff5c>"
 
 
-def _dsml(name: str, section: str) -> CallFormat:
-    tag = "\uff5cDSML\uff5c"
+def _dsml(name: str, section: str, gap: str = "") -> CallFormat:
+    tag = "\uff5cDSML\uff5c" + gap
     return CallFormat(
         name,
         begin=f"<{tag}{section}>\n",
@@ -184,6 +210,14 @@ _DEEPSEEK = CallFormat(
     close=_deepseek("tool call end"),
     end=_deepseek("tool calls end"),
 )
+_GIGACHAT_CALL = "<|message_sep|>\n\nfunction call<|role_sep|>"
+_GIGACHAT = CallFormat(
+    "gigachat-3.1",
+    open="<|function_call|>",
+    arguments_key="arguments",
+    parallel=False,
+    stops=("<|message_sep|>",),
+)
 
 CALL_FORMATS = (
     HERMES,
@@ -222,6 +256,62 @@ CALL_FORMATS = (
     ),
     _dsml("deepseek-v3.2", "function_calls"),
     _dsml("deepseek-v4", "tool_calls"),
+    _dsml("deepseek-v4.1", "calls", " "),
+    CallFormat(
+        "kimi-k2",
+        begin="<|tool_calls_section_begin|>",
+        open="<|tool_call_begin|>functions.",
+        id_open=":",
+        numbered=True,
+        named="<|tool_call_argument_begin|>",
+        close="<|tool_call_end|>",
+        end="<|tool_calls_section_end|>",
+        short_open="<|tool_call_begin|>functions.",
+    ),
+    CallFormat(
+        "muse",
+        header=" to={}<|message|>",
+        open='<atem:function_calls>\n<atem:invoke name="',
+        named='">\n',
+        parameter=Parameter('<atem:parameter name="', '">', "</atem:parameter>\n"),
+        close="</atem:invoke>\n</atem:function_calls>",
+        between="<|eom|><|start|>assistant",
+        short_open='<atem:invoke name="',
+        stops=("<|eot|>",),
+    ),
+    CallFormat(
+        "inkling",
+        header="{}",
+        open="<|content_invoke_tool_json|>",
+        arguments_key="args",
+        close="<|end_message|>",
+        between="<|message_model|>",
+        stops=("<|content_model_end_sampling|>",),
+    ),
+    CallFormat(
+        "solar",
+        begin="<|tool_calls|>",
+        open="<|tool_call:begin|>",
+        id_close="<|tool_call:name|>",
+        named="<|tool_call:args|>",
+        close="<|tool_call:end|>",
+        short_open="<|tool_call:begin|>",
+        stops=("<|calls|>", "<|flush|>"),
+    ),
+    CallFormat(
+        "minicpm5",
+        open='<function name="',
+        named='">',
+        parameter=Parameter('<param name="', '">', "</param>", cdata=True),
+        close="</function>",
+        between="\n",
+    ),
+    _listed("apriel", "<tool_calls>", "</tool_calls>"),
+    replace(_listed("firefunction", "functools"), marker="functools["),
+    CallFormat("functionary-3.1", open="<function=", named=">", close="</function>"),
+    CallFormat("functionary-3.2", open=">>>", named="\n", answer=">>>all\n"),
+    replace(_GIGACHAT, name="gigachat-3", open=_GIGACHAT_CALL + "\n", marker=_GIGACHAT_CALL),
+    _GIGACHAT,
     CallFormat(
         "minimax-m2",
         begin="<minimax:tool_call>\n",
@@ -265,6 +355,48 @@ REASONING_FORMATS = (
         noise=("<channel|>",),
         reopens=True,
         short_open="<|channel>",
+    ),
+    ReasoningFormat(
+        "to=self<|message|>",
+        " to=self<|message|>",
+        "<|eom|>",
+        resume="<|start|>assistant",
+        answer=" to=user<|message|>",
+        headers=Headers(
+            ("<|start|>",),
+            ("<|message|>",),
+            thought=r"\bself\b(?![.-])",
+            words=r"assistant|to=(?:self|user|[\w.-]+)",
+            answer=r"to=user\b(?![.-])",
+        ),
+    ),
+    ReasoningFormat(
+        "<|content_thinking|>",
+        "<|content_thinking|>",
+        "<|end_message|>",
+        resume="<|message_model|>",
+        answer="<|content_text|>",
+        headers=Headers(
+            ("<|message_model|>", "<|content_thinking|>", "<|content_text|>"),
+            ("<|content_thinking|>", "<|content_text|>"),
+            thought=r"<\|content_thinking\|>",
+        ),
+    ),
+    ReasoningFormat(
+        "assistant<|think|>",
+        "<|think|>",
+        "<|end|>",
+        resume="<|begin|>assistant",
+        answer="<|content|>",
+        headers=Headers(
+            ("<|begin|>",), ("<|think|>", "<|content|>"), thought=r"<\|think\|>", words="assistant"
+        ),
+    ),
+    ReasoningFormat(
+        "[BEGIN FINAL RESPONSE]",
+        "Here are my reasoning steps:",
+        "[BEGIN FINAL RESPONSE]",
+        noise=("[END FINAL RESPONSE]",),
     ),
     ReasoningFormat("[THINK]", "[THINK]", "[/THINK]"),
     replace(THINK, sign="<response></response>", noise=("<response>", "</response>")),

@@ -4,10 +4,11 @@ Each rewrite is local, so a conversation that grows keeps the start of its promp
 """
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from orlop.text.dialect import Dialect, Message
+from orlop.text.dialect import THOUGHT_KEYS, Dialect, Message
 from orlop.text.formats import CallFormat, to_json
 from orlop.text.messages import as_user_text
 
@@ -19,6 +20,8 @@ def fit_history(messages: list[Message], dialect: Dialect, instructions: str = "
     rest = [dict(message) for message in messages[start:]]
     if not dialect.late_system:
         rest = _fold_system(rest)
+    if dialect.calls.numbered:
+        _number_calls(rest)
     if not dialect.parallel_calls:
         rest = list(_one_call_each(rest))
     rest = _join_neighbours([_spelled(message, dialect) for message in rest], dialect)
@@ -70,6 +73,17 @@ def _fold_system(messages: list[Message]) -> list[Message]:
     return [*kept, {"role": "user", "content": _joined(*notes)}] if notes else kept
 
 
+def _number_calls(messages: list[Message]) -> None:
+    """Kimi was trained on ids that name the tool and count the calls, and imitates any other."""
+    numbers, ids = itertools.count(), {}
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            ids = {c["id"]: f"functions.{c['function']['name']}:{next(numbers)}" for c in calls}
+            message["tool_calls"] = [{**call, "id": ids[call["id"]]} for call in calls]
+        elif message["role"] == "tool":
+            message["tool_call_id"] = ids[message["tool_call_id"]]
+
+
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     at = 0
     while at < len(messages):
@@ -103,7 +117,7 @@ def _spelled(message: Message, dialect: Dialect) -> Message:
             # Such templates refuse the text, drop it, or end the turn with it after the results.
             thought, message["content"] = _joined(thought, message["content"]), ""
     if thought:
-        message["reasoning_content"] = message["thinking"] = thought
+        message |= dict.fromkeys(THOUGHT_KEYS, thought)
     return message
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from orlop.errors import UsageError
 from orlop.text.chat import Messages, Tools
-from orlop.text.dialect import Message
+from orlop.text.dialect import THOUGHT_KEYS, Message
 from orlop.text.formats import to_json
 from orlop.text.schemas import check_data
 
@@ -95,7 +95,7 @@ def _in_call_order(group: list[Message]) -> list[Message]:
 
 def _add_reply(message: Message, given: Mapping[str, Any], number: int) -> None:
     parts = given["content"] if isinstance(given.get("content"), list) else []
-    thoughts = [given.get(key) for key in ("reasoning_content", "reasoning", "thinking")]
+    thoughts = [given.get(key) for key in THOUGHT_KEYS]
     thoughts += [part.get("thinking") for part in parts if isinstance(part, Mapping)]
     if block := _THINK.match(message["content"]):
         thoughts.append(block[1].strip())

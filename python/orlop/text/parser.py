@@ -18,6 +18,7 @@ class _Header(NamedTuple):
     thought: bool
     tool: str
     """The tool whose arguments follow as JSON, or ""."""
+    may_call: bool = True
 
 
 class ReplyParser:
@@ -105,13 +106,14 @@ class ReplyParser:
             yield from self._reason(reasoning)
         out.finish()
 
-    def _content(self, ends: tuple[str, ...]) -> Step[str]:
+    def _content(self, ends: tuple[str, ...], may_call: bool = True) -> Step[str]:
         """Read text and calls up to one of `ends`. Return it unread, or "" at the reply's end."""
         scanner = self._scanner
         noise = self._reasoning.noise if self._reasoning else ()
-        markers = (*ends, *self._triggers, *noise, *self._format.stops)
+        triggers = self._triggers if may_call else ()
+        markers = (*ends, *triggers, *noise, self._format.answer, *self._format.stops)
         while (marker := (yield from scanner.before(markers, self._say))) and marker not in ends:
-            if marker in self._triggers:
+            if marker in triggers:
                 self._say((yield from self._calls.read(marker)))
             else:
                 yield from scanner.take(marker)
@@ -156,7 +158,9 @@ class ReplyParser:
         while True:
             marker = yield from scanner.before((*ends, *starts, *self._triggers), self._think)
             start = scanner.position
-            if not marker or marker in ends:
+            # Inkling closes a call with the marker that closes a thought.
+            quoted = marker == self._format.close and start + len(marker) == quoted_until
+            if not marker or (marker in ends and not quoted):
                 yield from scanner.take(marker)
                 break
             if start >= quoted_until:
@@ -177,7 +181,7 @@ class ReplyParser:
     def _last_calls(self, format: ReasoningFormat, ends: tuple[str, ...]) -> Step[bool]:
         """Read calls inside reasoning. They count only if nothing but the thought's end follows."""
         scanner, headers, start = self._scanner, self._headers, self._scanner.position
-        held = EventWriter()
+        held, end = EventWriter(), start
         reader = CallReader(scanner, held, self._format, self._tools, eager=True)
         starts = headers.starts if headers else ()
         while marker := (yield from scanner.ahead(*self._triggers, *starts)):
@@ -189,11 +193,12 @@ class ReplyParser:
                 unread = yield from reader.read(marker)
             if unread or scanner.position == before:
                 return False
+            end = scanner.position
             yield from scanner.span(SPACES)
         # An unfinished example can run on through the thought's end and into a real call.
         after = scanner.since(start).partition(format.close)[2]
-        end, closed = scanner.position, False
-        while (yield from scanner.take(*ends)):
+        closed = scanner.since(start).rstrip().endswith(ends)
+        while (yield from scanner.take(*ends, format.resume)):
             closed = True
             yield from scanner.span(SPACES)
         calls = collect(held.take()).calls
@@ -234,7 +239,9 @@ class ReplyParser:
             elif header.thought:
                 yield from self._reason(format)
                 continue
-            if marker := (yield from self._content((format.close, *headers.starts))):
+            if marker := (
+                yield from self._content((format.close, *headers.starts), header.may_call)
+            ):
                 out.divide()
             if marker == format.close:
                 yield from scanner.take(marker)
@@ -243,9 +250,9 @@ class ReplyParser:
         scanner, start = self._scanner, self._scanner.position
         markers = (*headers.ends, format.close, *self._format.stops, *self._triggers)
         marker = yield from scanner.before(markers, len)
-        if marker in headers.ends and marker not in self._triggers:
+        if marker in headers.ends:
             yield from scanner.take(marker)
-        elif not marker.startswith(self._triggers) and (marker or not scanner.cut):
+        elif marker not in self._triggers and (marker or not scanner.cut):
             words = "|".join(filter(None, [headers.words, *map(re.escape, headers.starts)]))
             known = re.match(rf"(?:\s*(?:{words}))*", scanner.since(start))
             scanner.seek(start + (known.end() if known else 0))
@@ -253,4 +260,4 @@ class ReplyParser:
         thought = re.search(headers.thought, text, re.IGNORECASE | re.DOTALL) is not None
         names = _RECIPIENT.findall(text) if self._tools and self._format is HARMONY else []
         tools = (self._calls.tool(name, not name.startswith("functions.")) for name in names)
-        return _Header(thought, next(filter(None, tools), ""))
+        return _Header(thought, next(filter(None, tools), ""), not re.search(headers.answer, text))

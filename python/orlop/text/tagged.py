@@ -17,6 +17,9 @@ from orlop.text.schemas import Schema
 from orlop.text.tool_schemas import Parameters
 from orlop.text.values import escaping, typed
 
+MAX_TAGS_AHEAD = 64
+"""A call that quotes none and ends within half this many tags needs no look at later ones."""
+
 _KEY = re.compile(r"[^<>\n]*")
 _IS_STRING = re.compile(r"""\s+string=["']?(true|false)["']?\s*$""")
 
@@ -50,7 +53,9 @@ class TaggedReader:
         self._key = self._tags.open.removesuffix('"')
         self._end_value = self._tags.close.strip()
         self._call = format.open.splitlines()[-1].removesuffix('"')
-        self._end_call = tuple(format.close.split())
+        self._end_call = tuple(format.close.splitlines())
+        self._sequels = (format.trigger, self._call, format.between.strip(), *format.stops)
+        """What follows a call that has really ended."""
         self._line_break = ""
         """The value's last line break, which is held back since it may be padding."""
 
@@ -99,6 +104,11 @@ class TaggedReader:
 
         out.arguments('"' * streams)
         self._line_break, padded = "", self._tags.close.startswith("\n")
+        if self._tags.cdata and (yield from scanner.take("<![CDATA[")):
+            whole = yield from scanner.until(("]]>" + self._end_value,), sink)
+            if whole:
+                out.arguments('"' if streams else typed("".join(parts), types))
+            return bool(whole)
         markers = (self._end_value, self._key, self._call, self._end_call[0])
         while marker := (yield from scanner.before(markers, write)):
             start = scanner.position
@@ -139,10 +149,10 @@ class TaggedReader:
             return True
         yield from scanner.expect(format.end)
         yield from scanner.span(SPACES)
-        follows = yield from scanner.ahead(format.trigger, self._call, *format.stops)
+        follows = yield from scanner.ahead(*self._sequels)
         return bool(follows or scanner.exhausted) or None
 
-    def _settle(self, text: str) -> int | None:
+    def _settle(self, text: str, limit: int | None = MAX_TAGS_AHEAD) -> int | None:
         """Return where the value ends in the rest of the reply, or None if the call never does."""
         first, *others = map(re.escape, self._end_call)
         patterns = {
@@ -152,13 +162,18 @@ class TaggedReader:
             "end_call": "|".join([r"\s*".join([first, *others]), first, *others]),
         }
         pattern = "|".join(f"(?P<{kind}>{body})" for kind, body in patterns.items())
-        tags = [_Tag(str(m.lastgroup), *m.span(), m[0]) for m in re.finditer(pattern, text)]
+        matches = itertools.islice(re.finditer(pattern, text), limit)
+        tags = [_Tag(str(match.lastgroup), *match.span(), match[0]) for match in matches]
         closed = [False] + [
             one.kind == "end_value" and not text[one.end : other.start].strip()
             for one, other in itertools.pairwise(tags)
         ]
         ends = self._call_ends(text, tags, closed)
-        if (last := self._own_end(tags, closed, ends)) is None:
+        last = self._own_end(tags, closed, ends)
+        plain = last is not None and ends[last] and all(tag.kind != "call" for tag in tags[:last])
+        if len(tags) == limit and not (plain and 2 * (last or 0) < limit):
+            return self._settle(text, None)
+        if last is None:
             return None
         at = self._next_key(text, tags[:last], closed, ends)
         at = last if at is None else at
@@ -168,16 +183,19 @@ class TaggedReader:
         """Find the tags that could end a call, and whether only a call or nothing follows each."""
         format, stopped = self._format, self._scanner.cut is False
         names = "|".join(map(re.escape, self._tools))
-        opener = f"(?:{re.escape(format.trigger)}\\s*)?{re.escape(self._call)}\\s*[\"']?(?:{names})"
-        trailers = "|".join(map(re.escape, (*format.end.split(), *format.stops, *self._end_call)))
-        sequel = re.compile(rf"(?:\s*(?:{trailers}))*\s*(?:(\Z)|{opener}(?![\w.-]))")
+        header = re.escape(format.between.strip() + format.header).replace(r"\{\}", r"[\w.-]*")
+        opener = rf"(?:{header})?(?:{re.escape(format.trigger)}\s*)?{re.escape(self._call)}"
+        opener += rf"""\s*["']?(?:{names})"""
+        closers = filter(None, (format.end, *format.stops, *self._end_call))
+        trailers = "|".join(map(re.escape, closers))
+        sequel = re.compile(rf"(?:\s*(?:{trailers})){{0,8}}\s*(?:(\Z)|{opener}(?![\w.-]))")
         ends = {}
         for at, tag in enumerate(tags):
             follows = sequel.match(text, tag.end)
             # A call may lack tags at its end, but not where a limit could have cut them off.
             alone = follows is not None and (stopped or follows[1] is None)
             if tag.kind == "end_call":
-                whole = "".join(tag.text.split()) == "".join(self._end_call)
+                whole = "".join(tag.text.split()) == "".join(format.close.split())
                 counts = closed[at] or whole or (alone and tag.text == self._end_call[0])
             else:
                 closes = at + 1 < len(tags) and closed[at + 1] and tags[at + 1].kind != "call"
@@ -224,7 +242,7 @@ class TaggedReader:
         for at, key in keys.items():
             if key in self._seen or last.get(key, at) > at or not parameters.allows(key):
                 continue
-            known = key in parameters.listed or not parameters.listed
+            known = parameters.expects(key)
             if closed[at] and (known or at == own[0]):
                 return at
             if known and (key in parameters.required or self._starts_argument(text, tags, at, key)):

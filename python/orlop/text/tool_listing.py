@@ -49,12 +49,18 @@ def _fitted(reference: "weakref.ref[ChatTemplate]", text: str) -> str:
     schema: dict[str, Any] = {"type": "object", "properties": {}}
     schema |= inliner.inline(given)
     lost = _lost_parameters(template, function, schema)
-    if lost is None:
-        # The template fails on some detail, so it gets only the names and types.
-        listed = {key: _outline(part) for key, part in properties(schema).items()}
-        needed = schema.get("required", [])
-        schema = {"type": "object", "properties": listed, "required": needed}
-    if lost is None or not inliner.whole or any(key in schema for key in _UNIONS):
+    whole = inliner.whole and lost is not None and not any(key in schema for key in _UNIONS)
+    # If the template fails on some detail, it gets less of each parameter.
+    for lessen in (_without_default, _outline):
+        if lost is None:
+            listed = {key: lessen(part) for key, part in properties(schema).items()}
+            schema = {
+                "type": "object",
+                "properties": listed,
+                "required": schema.get("required", []),
+            }
+            lost = _lost_parameters(template, function, schema)
+    if lost is None or not whole:
         notes = [f"The JSON schema of its arguments: {to_json(given)}"]
     else:
         notes = [f"The JSON schema of {key}: {to_json(schema['properties'][key])}" for key in lost]
@@ -106,6 +112,10 @@ def _renamed(schema: Any, rename: Callable[[Any], str], enums: bool = False) -> 
         if isinstance(schema.get(key), list):
             result[key] = [{**branch, "title": rename(key)} for branch in schema[key]]
     return result
+
+
+def _without_default(schema: Schema) -> Schema:
+    return {key: value for key, value in schema.items() if key != "default"}
 
 
 def _outline(schema: Schema) -> Schema:

@@ -23,6 +23,12 @@ class Parameters:
         self.listed = {key for part in self._parts for key in properties(part)}
         self.required = {key for part in _parts(schema, schema) for key in required(part)}
 
+    def expects(self, key: str) -> bool:
+        """Whether the schema lists the key, or says that there may be others."""
+        others = ("additionalProperties", "patternProperties")
+        open = any(part.get(word, False) is not False for part in self._parts for word in others)
+        return key in self.listed or open or not self.listed
+
     def allows(self, key: str) -> bool:
         closed = any(
             part.get("additionalProperties") is False and "patternProperties" not in part

@@ -14,6 +14,7 @@ from orlop.text.chat import ChatTemplate, Messages, Tools
 from orlop.text.continuation import State, end_prompt, take_begun
 from orlop.text.dialect import EFFORTS, Dialect, Message, dialect_of
 from orlop.text.events import Reply, collect
+from orlop.text.formats import THINK
 from orlop.text.grammar import Grammar, Thinking, ToolChoice, reply_grammar
 from orlop.text.history import describe_tools, fit_history
 from orlop.text.masking import Mask, map_strings
@@ -116,6 +117,8 @@ def prepare_turn(
     if continue_final_message is None and not add_generation_prompt:
         continue_final_message = False
     begun = take_begun(history, format, continue_final_message)
+    if begun.thought and not format:
+        dialect = replace(dialect, reasoning=(format := THINK))
     settings["add_generation_prompt"] = add_generation_prompt or bool(continue_final_message)
 
     mask = template.mask((history, offered, settings, begun))
@@ -124,7 +127,7 @@ def prepare_turn(
     state: State = ""
     if settings["add_generation_prompt"]:
         text, state = end_prompt(text, dialect, begun, thinks)
-    answer_prefix = format.answer if format and not begun.content else ""
+    answer_prefix = "" if begun.content else format.answer if format else dialect.calls.answer
     if check_length:
         check_length(len(text))
     ids = template.encode_masked(text, mask)
@@ -133,7 +136,8 @@ def prepare_turn(
     if not thinks and not dialect.thinking_switch:
         budget = 0
     thinking = Thinking(format, state == "open", budget) if format and state != "closed" else None
-    stops = (tokenizer.controls.get(stop) for stop in dialect.calls.stops)
+    calls = dialect.calls
+    stops = (tokenizer.controls.get(stop) for stop in calls.stops if stop not in calls.trigger)
     end_ids = tokenizer.end_ids | {id for id in stops if id is not None}
     grammar = reply_grammar(
         tokenizer,
@@ -180,7 +184,8 @@ def _variables(dialect: Dialect, reasoning: Reasoning, given: Mapping[str, Any])
         variables["enable_thinking"] = variables["thinking"] = enabled
     variables.setdefault("enable_thinking", variables.get("thinking", True))
     if not variables["enable_thinking"] and not dialect.thinking_switch:
-        effort = EFFORTS[0]
+        effort = "none" if dialect.no_effort else EFFORTS[0]
+        variables |= {"reasoning_effort": effort} if dialect.no_effort else {}
     if effort in EFFORTS and dialect.efforts:
         wanted = EFFORTS.index(effort)
         nearest = min(dialect.efforts, key=lambda level: abs(EFFORTS.index(level) - wanted))

@@ -30,12 +30,14 @@ class CallWriter:
         self._rules, self._format, self._parallel = rules, format, parallel
         self._values = ValueWriter(rules, ordered=False, quote=format.quote)
         self._calls: list[str] = []
+        self._names: list[str] = []
         # What follows a call is the end of its rule, since a value that quotes markup never ends.
         self._after_call = rules.reserve()
         self._tags = format.parameter and TagWriter(rules, format, self._after_call)
 
     def add(self, name: str, arguments: Shape, relaxations: Relaxations) -> None:
         format, head = self._format, self._rules.terminal(f"/{_head(self._format, [name])}/")
+        self._names.append(name)
         if self._tags:
             options = (option for option in arguments.options if isinstance(option, Objects))
             self._calls += [f"{head} {self._tags.write(option, relaxations)}" for option in options]
@@ -56,13 +58,16 @@ class CallWriter:
         else:
             others = "".join(f"({another})*" for another in more)
             choices = [f"/{_first_open(format)}/ {call} {others} {_closing(format.end)}"]
-        if format.begin.endswith("["):
+        if format.begin.endswith("[") and not format.marker:
             # Models also leave out the brackets around a single call.
             closer = _closing(format.end.removeprefix("]"))
             choices.append(f"/{_markers(format)}{SPACE}/ {call} {closer}")
         section = rules.rule(either(choices))
         repeats = self._parallel and not format.begin
-        return section, rules.rule(section + f" (/{separator}/ {section})*" * repeats)
+        names = f"({'|'.join(map(escape, self._names))})"
+        header = names.join(map(escape, format.header.split("{}")))
+        first = f"/{header}/? {section}" if header else section
+        return section, rules.rule(first + f" (/{separator}({header})?/ {section})*" * repeats)
 
 
 def _closing(text: str) -> str:
@@ -94,6 +99,9 @@ def not_a_call(format: CallFormat, names: Iterable[str]) -> str:
     """
     if format is HARMONY:
         opens = rf"[\n ]({'|'.join(map(escape, _HARMONY_STARTS))}| ?to=)"
+    elif format.answer:
+        # This trigger also starts text, so only a tool's name makes it a call.
+        opens = rf"[\n ]{_first_open(format)}({'|'.join(map(escape, names))})\n"
     elif not format.trigger:
         # Bare JSON is a call only once it names a tool.
         named = _head(format, names).rpartition(escape('"' + format.arguments_key))[0]
@@ -135,7 +143,7 @@ def _head(format: CallFormat, names: Iterable[str]) -> str:
         before = before.replace(escape('"name"'), f"({kind})?" + escape('"name"'))
     # White space after a name is what ends it.
     gap = r"[ \n]" * bool(after[:1].isspace() and after.strip())
-    return before + name + gap + spaced(after).replace(escape(_ID), "[a-zA-Z0-9]{9}")
+    return (before + name + gap + spaced(after)).replace(escape(_ID), format.id_pattern)
 
 
 def _loose(format: CallFormat, text: str) -> str:

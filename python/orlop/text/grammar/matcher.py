@@ -127,7 +127,9 @@ class Matcher:
             return all_but(refused, size) if words is None else words & all_but(refused, size)
         extra = {*(self._gaps if self._gaps_left else ()), *(grammar.end_ids if may_end else ())}
         if grammar.thinking and self._phase is _Phase.UNDECIDED:
-            extra.add(self._encode(grammar.thinking.format.open[len(self._seen) :])[0])
+            opener = grammar.thinking.format.open
+            extra.add(self._encode(opener.lstrip()[len(self._seen) :])[0])
+            extra.update(() if self._seen else self._encode(opener)[:1])
         if not self._answer_open:
             return only(extra, size)
         return self._answer.mask() | only(extra, size) if extra else self._answer.mask()
@@ -156,7 +158,7 @@ class Matcher:
         elif self._gaps_left and token in self._gaps and not self._fits([token]):
             self._gaps_left -= 1
         elif thinking and self._phase is _Phase.UNDECIDED:
-            self._decide(token, text, thinking.format.open)
+            self._decide(token, text, thinking.format.open.lstrip())
         else:
             self._answer_with([token])
 

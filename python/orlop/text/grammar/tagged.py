@@ -30,7 +30,7 @@ from orlop.text.grammar.values import SPACE, Members, ValueWriter, json_spelling
 _ANY_SPACE = r"[ \t\r\n]*"
 _KEY = r"""/[^<>"'\s]+( [^<>"'\s]+)*/"""
 _MAX_FILE_MINIMUM = 8
-_GAP = re.compile(r"(?<!\w)\s+|\s+(?!\w)|\n")
+_GAP = re.compile(r"(?<![\w\uff5c])\s+|\s+(?!\w)|\n")
 
 
 def spaced(text: str, space: str = SPACE) -> str:

@@ -82,7 +82,9 @@ def reply_grammar(
         raise UsageError("there is both a JSON schema and a grammar; pass only one")
     # The tools stay in the prompt when calls are forbidden, or the cache would be lost.
     trigger = tokenizer.encode_inside(format.trigger, special=True)
-    banned = frozenset(trigger if choice.forbidden and len(trigger) == 1 else ())
+    banned = frozenset(
+        trigger if choice.forbidden and len(trigger) == 1 and not format.answer else ()
+    )
     if not (choice.schemas or schema is not None or gbnf):
         limited = banned or (thinking and thinking.budget is not None)
         return Grammar(tokenizer, end_ids, None, thinking, None, banned) if limited else None
