@@ -91,7 +91,7 @@ class Bench:
 
     def report_ends(self):
         while self.scheduler.ended:
-            self.runner.finish(self.scheduler.ended.pop(0))
+            self.scheduler.ended.pop(0).finish(self._clock())
 
     def tick(self):
         self.runner.step()

@@ -221,5 +221,5 @@ class EngineLoop:
         if ended or time.perf_counter() > self._stats_at + STATS_PERIOD_S:
             self._read_stats()
         while ended:
-            self._tasks.remove(ended[0])
-            self._runner.finish(ended.pop(0))
+            self._tasks.remove(task := ended.pop(0))
+            task.finish(time.perf_counter())

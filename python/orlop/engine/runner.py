@@ -58,11 +58,6 @@ class Runner:
             self.masks.wait_for(task)
         return True
 
-    def finish(self, task: Generation) -> None:
-        if self._speculator is not None:
-            self._speculator.forget(task)
-        task.finish(self._clock())
-
     def _run(self, batch: Batch[Generation]) -> Output:
         began, results, output = self._clock(), [Result() for _ in batch.entries], 0
         try:

@@ -1,7 +1,7 @@
 """Splits a step's time into GPU kernels, link, CPU and waiting, from the runtime's timers.
 
-Each timer covers a stretch of a card's compute lane, so the parts do not overlap: the link and the
-CPU are charged only for the time that they hold the card up.
+Each timer covers a stretch of a card's compute stream, so the parts do not overlap: the link and
+the CPU are charged only for the time that they hold the card up.
 """
 
 from collections.abc import Mapping

@@ -19,7 +19,7 @@ class Parked:
     snapshot: Snapshot
     used: int
     held: bool = False
-    """A paused request is waiting for it, so it is never evicted."""
+    """A preempted request is waiting for it, so it is never evicted."""
 
 
 class HostCache:

@@ -29,7 +29,7 @@ class Metrics:
 
     running: int = 0
     waiting: int = 0
-    """Queued or paused."""
+    """Queued or preempted."""
     pool_tokens: int = 0
     pool_used_tokens: int = 0
     cache_budget_bytes: int = 0

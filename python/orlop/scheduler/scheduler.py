@@ -70,7 +70,7 @@ class Scheduler(Generic[T]):
         self.slots = Slots(runtime, limits.slots, limits.pool_tokens, self.cache, self.metrics)
         self.running: list[T] = []
         self.waiting: list[T] = []
-        """Both are in the order of arrival, so a paused task is ahead of the queue."""
+        """Both are in the order of arrival, so a preempted task is ahead of the queue."""
         self.commands: list[Command] = []
         self.changed = False
         """Whether something has happened that may let a waiting task start, or cancel one."""
@@ -139,7 +139,7 @@ class Scheduler(Generic[T]):
             elif task.generated == task.limit and task.computed >= task.prompt_length:
                 self._end(task, "limit")
             elif isinstance(error, StalledError):
-                self._requeue(task, slot)
+                self._requeue(task)
                 self.changed = True
             elif error is not None:
                 self._end(task, error)
@@ -241,7 +241,7 @@ class Scheduler(Generic[T]):
         slots, chunk = self.slots, self._limits.chunk
         while slots.free_tokens < len(self.running):
             if not slots.evict_idle():
-                self._pause(self.running[-1])
+                self._preempt(self.running[-1])
         tasks = [task for task in self.running if not task.blocked][:chunk]
         rows = {task: 1 for task in tasks if task.computed + 1 == len(task.tokens)}
         if len(rows) == len(tasks) or (rows and self._clock() < self._replies_alone_until):
@@ -267,20 +267,17 @@ class Scheduler(Generic[T]):
         rows = (task.breaks[0] if task.breaks else len(task.tokens)) - task.computed
         return min(rows, self._limits.logit_rows) if task.all_logits else rows
 
-    def _pause(self, task: T) -> None:
+    def _preempt(self, task: T) -> None:
         """Without room on the host, its tokens are computed again when it resumes."""
-        slot = task.slot
-        assert slot is not None
-        task.parked = self.slots.evict(slot)
-        if task.parked is not None:
-            task.parked.held = True
-        self._requeue(task, slot)
+        assert task.slot is not None
+        parked = self.slots.evict(task.slot)
+        self._requeue(task)
+        if parked is not None:
+            task.parked, parked.held = parked, True
         self.metrics.pauses += 1
 
-    def _requeue(self, task: T, slot: Slot) -> None:
-        self.slots.release(slot)
-        self.running.remove(task)
-        task.slot = None
+    def _requeue(self, task: T) -> None:
+        self._leave(task)
         bisect.insort(self.waiting, task, key=lambda task: task.id)
 
     def _after_chunk(self, task: T, slot: Slot, rows: int, seconds: float) -> None:

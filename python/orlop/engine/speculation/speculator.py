@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 from ...errors import Error
 from ...options.drafting import MIN_CONTEXT, Drafting
@@ -33,7 +34,7 @@ class Speculator:
         self._options, self._max_rows, self._drafter = options, max_rows, drafter
         self._prices = Prices(max_rows - 1)
         self._match_odds, self._drafter_odds = MatchOdds(), Odds(DRAFTER_PRIOR, DRAFTER_MEMORY)
-        self._lookups: dict[Generation, Lookup] = {}
+        self._lookups: WeakKeyDictionary[Generation, Lookup] = WeakKeyDictionary()
         self._from_drafter: Drafts = {}
         self._drafting_s = self._trial_credit_s = 0.0
 
@@ -90,9 +91,6 @@ class Speculator:
     def interrupt(self) -> None:
         """A prompt has run."""
         self._prices.interrupt()
-
-    def forget(self, task: Generation) -> None:
-        self._lookups.pop(task, None)
 
     def _looked_up(self, limits: Mapping[Generation, int]) -> Chances:
         chances = {}
