@@ -72,16 +72,17 @@ class Turns:
     def join(self, name: str, loop: EngineLoop) -> None:
         tick, self._generated[name] = loop._runner.step, 0
 
-        def tick_in_turn() -> None:
+        def tick_in_turn() -> bool:
             with self._changed:
                 self._changed.wait_for(lambda: name not in self._generated or self._next() == name)
                 began = time.perf_counter()
-                tick()
+                stepped = tick()
                 if self._generated.get(name):
                     self.decode_s[name] += time.perf_counter() - began
                 if name in self._generated:
                     self._generated[name] = loop.scheduler.metrics.generated_tokens
                 self._changed.notify_all()
+                return stepped
 
         loop._runner.step = tick_in_turn  # type: ignore[method-assign]
 
