@@ -36,7 +36,8 @@ def _token_ids(service: Service, body: Fields) -> list[int]:
         return service.turn(body, Chat.conversation(body)).ids
     items = body.raw(name) if isinstance(body.raw(name), list) else [body.get(name, str, "")]
     special = body.get("parse_special", bool, True)
-    ids = list(generation.token_ids(items, service.engine.tokenizer, special))
+    # `list` would keep the GIL until the last of what may be millions.
+    ids = [id for id in generation.token_ids(items, service.engine.tokenizer, special)]  # noqa: C416
     starts = body.get(body.first("add_special", "add_special_tokens"), bool, name == "prompt")
     return service.with_start_token(ids) if starts else ids
 

@@ -212,9 +212,23 @@ class Tokenizer:
                 if marker in self._swallowing:
                     text = text.lstrip(_ASCII_SPACES)
                 if text:
-                    check_cancelled()
-                    ids += self._cache.get(" " * self._space_prefix + text, self._encode_piece)
+                    self._extend(ids, " " * self._space_prefix + text)
         return ids
+
+    def _extend(self, ids: list[int], text: str) -> None:
+        """Long text goes in slices, so that no one call keeps the GIL from the other threads."""
+        check_cancelled()
+        if len(text) <= MAX_SLICE_CHARACTERS:
+            ids += self._cache.get(text, self._encode_piece)
+            return
+        start = 0
+        while start < len(text):
+            check_cancelled()
+            end = start + MAX_SLICE_CHARACTERS
+            if end < len(text) and (word := _LAST_WORD_END.match(text, start, end)):
+                end = word.end()
+            ids += self._encode_piece(text[start:end])
+            start = end
 
     def encode_inside(self, text: str, *, special: bool = False) -> list[int]:
         """Tokenize text that follows other text, so that no space is put before it."""
@@ -234,14 +248,7 @@ class Tokenizer:
         return self._types[token] in (CONTROL, USER_DEFINED)
 
     def _encode_piece(self, text: str) -> list[int]:
-        ids, start = [], 0
-        while start < len(text):
-            check_cancelled()
-            end = start + MAX_SLICE_CHARACTERS
-            if end < len(text) and (word := _LAST_WORD_END.match(text, start, end)):
-                end = word.end()
-            ids += self._model.encode(_SURROGATE.sub("\ufffd", text[start:end]))
-            start = end
+        ids = self._model.encode(_SURROGATE.sub("\ufffd", text))
         if self._marker_ids.isdisjoint(ids):
             return ids
         # Some vocabularies' merges lead from plain text to a marker, which is then spelled out.
