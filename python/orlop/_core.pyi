@@ -75,22 +75,15 @@ class Program:
     ) -> list[tuple[str, list[tuple[str, str]]]]:
         """What a CUDA stage has to compile: for its own card, or with no GPU for `arch`."""
 
-class Sampler:
-    """Penalties, top-k, top-p, min-p, then temperature. Zero turns off top-k and min-p."""
+class Pieces:
+    """What DRY and infill need of a vocabulary. The first of `end_ids` is the usual one."""
 
-    def __init__(
-        self,
-        *,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-        repeat_penalty: float,
-        repeat_last_n: int,
-        presence_penalty: float,
-        frequency_penalty: float,
-        seed: int,
-    ) -> None: ...
+    def __init__(self, texts: Sequence[bytes], end_ids: Sequence[int]) -> None: ...
+
+class Sampler:
+    """`settings` is the JSON of what `engine.sampling.resolve_sampling` returns."""
+
+    def __init__(self, settings: str, pieces: Pieces | None = None) -> None: ...
     def accept(self, tokens: Sequence[int]) -> None:
         """Add tokens to the history that penalties look at."""
 
@@ -100,11 +93,11 @@ class Sampler:
     def allow(self, mask: NDArray[np.uint32] | None) -> None:
         """Draw only tokens whose bit `id % 32` is set in word `id // 32`. None allows all."""
 
-    def report(self, likeliest: int | None) -> None:
+    def report(self, likeliest: int | None, after_sampling: bool = False) -> None:
         """Have each draw find its log-probability, and those of so many likeliest tokens."""
 
     def logprobs(self) -> tuple[float, list[tuple[int, float]]]:
-        """Of the latest draw, in the model's own distribution."""
+        """Of the latest draw, in the model's own distribution unless `after_sampling`."""
 
     def sample(self, logits: NDArray[np.float32]) -> int:
         """Draw a token, and accept it."""

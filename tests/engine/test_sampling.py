@@ -1,6 +1,6 @@
 import pytest
 
-from orlop.engine.sampling import resolve_sampling
+from orlop.engine.sampling import SETTINGS, Sampling, resolve_sampling
 from orlop.errors import UsageError
 
 
@@ -24,11 +24,25 @@ def test_minus_one_means_what_it_does_in_llama_cpp():
 
 
 @pytest.mark.parametrize(
+    "order", ["top_k;typ_p;temperature", "kyt", ["Top-K", "typical_p", "temp", "adaptive_p"]]
+)
+def test_the_order_may_be_spelled_as_for_llama_cpp(order):
+    for given, metadata in ({"samplers": order}, {}), ({}, {"general.sampling.sequence": order}):
+        assert resolve_sampling(given, metadata, 9)["samplers"] == ["top_k", "typ_p", "temperature"]
+
+
+def test_every_setting_has_a_type_for_callers():
+    assert Sampling.__optional_keys__ == set(SETTINGS)
+
+
+@pytest.mark.parametrize(
     ("given", "said"),
     [
         ({"temperature": float("nan")}, "temperature is nan"),
         ({"top_p": 1.5}, "from 0 to 1"),
         ({"top_k": 2.5}, "whole number"),
+        ({"samplers": "top_k;luck"}, "some of penalties, dry"),
+        ({"dry_sequence_breakers": "a"}, "a list of up to 64 strings"),
         ({"temprature": 1}, "did you mean temperature"),
     ],
 )

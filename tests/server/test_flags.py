@@ -60,6 +60,17 @@ def test_a_habitual_command_line_starts(start):
     assert "--jinja" not in seen.log and "--mirostat" not in seen.log
 
 
+def test_samplers_have_llama_servers_flags(start):
+    line = "-m m.gguf --sampler-seq dkt --dry-multiplier 0.8 --top-nsigma 1 --dynatemp-exp 2"
+    seen = start(*line.split(), "--dry-sequence-breaker", r"\n", "--dry-sequence-breaker", "--")
+    expected = {"samplers": "dkt", "dry_multiplier": 0.8, "top_n_sigma": 1, "dynatemp_exponent": 2}
+    assert expected.items() <= seen.settings.defaults.items(), seen.log
+    assert seen.settings.defaults["dry_sequence_breakers"] == ["\n", "--"]
+    seen = start("-m", "m.gguf", "--dry-sequence-breaker", "none")
+    assert seen.settings.defaults["dry_sequence_breakers"] == []
+    assert "samplers is 'luck;top_k'" in start("-m", "m.gguf", "--samplers", "luck;top_k").log
+
+
 def test_variables_work_and_the_command_line_wins(start):
     variables = {
         "LLAMA_ARG_CTX_SIZE": "1000",

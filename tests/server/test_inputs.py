@@ -41,6 +41,9 @@ def admits(site, text):
     ("fields", "read", "expected"),
     [
         ({"repetition_penalty": 1.5}, lambda it: it.sampling["repeat_penalty"], 1.5),
+        ({"dry_multiplier": 1}, lambda it: it.sampling["dry_multiplier"], 1),
+        ({"samplers": "kt"}, lambda it: it.sampling["samplers"], "kt"),
+        ({"n_probs": 2, "post_sampling_probs": True}, lambda it: it.post_sampling, True),
         ({"min_tokens": 3}, lambda it: it.min_tokens, 3),
         ({"stop_token_ids": [7]}, lambda it: 7 in it.stop_ids, True),
         ({"prompt_cache_options": {"prewarm": True}}, lambda it: it.max_tokens, 0),

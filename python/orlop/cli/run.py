@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Option
@@ -13,36 +13,10 @@ from .chat import Speaker, chat
 from .options import Json, ModelSource, Planning, option, read_text
 from .overrides import Overrides
 from .piped import with_piped_text
+from .sampling_options import SamplingOptions
 from .speculation import Speculation
 from .terminal import Meter, notice
 from .turn_options import TurnOptions
-
-
-@dataclass(frozen=True)
-class SamplingOptions:
-    temperature: Annotated[
-        float | None, option("--temp", "--temperature", metavar="T", help="0 takes the likeliest.")
-    ] = None
-    top_k: Annotated[int | None, option("--top-k", help="Keep the N likeliest; 0 is off.")] = None
-    top_p: Annotated[
-        float | None, option("--top-p", metavar="P", help="Keep this much probability; 1 is off.")
-    ] = None
-    min_p: Annotated[
-        float | None, option("--min-p", metavar="P", help="Drop below P times the best; 0 is off.")
-    ] = None
-    repeat_penalty: Annotated[
-        float | None, option("--repeat-penalty", metavar="X", help="On recent tokens; 1 is off.")
-    ] = None
-    repeat_last_n: Annotated[
-        int | None, option("--repeat-last-n", help="How many tokens count as recent.")
-    ] = None
-    presence_penalty: Annotated[
-        float | None, option("--presence-penalty", metavar="X", help="Once per recent token.")
-    ] = None
-    frequency_penalty: Annotated[
-        float | None, option("--frequency-penalty", metavar="X", help="Per use of a recent token.")
-    ] = None
-    seed: Annotated[int | None, option("-s", "--seed", help="Makes a reply repeatable.")] = None
 
 
 def run(

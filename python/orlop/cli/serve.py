@@ -17,7 +17,7 @@ from .log import server_log
 from .options import ModelSource, Planning, with_groups
 from .outputs import output_path
 from .overrides import Overrides
-from .run import SamplingOptions
+from .sampling_options import SamplingOptions
 from .serve_line import Flag, translate
 from .serve_options import Caching, Network, Operation, Replies, items
 from .speculation import Speculation

@@ -54,9 +54,7 @@ NO_EFFECT = {
         "--log-colors= --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps "
         "--log-jsonl --no-log-jsonl -lv|--verbosity|--log-verbosity= --log-disable --perf --no-perf"
     ),
-    "it tunes a sampler that is off": (
-        "--mirostat-lr= --mirostat-ent= --dynatemp-exp= --adaptive-decay="
-    ),
+    "it tunes a sampler that is off": "--mirostat-lr= --mirostat-ent= --adaptive-decay=",
 }
 
 REFUSED = {
@@ -67,15 +65,8 @@ REFUSED = {
     "orlop only generates text; use another server for that": (
         "--embedding|--embeddings --rerank|--reranking --pooling= --embd-normalize= --spm-infill"
     ),
-    "this sampler is not implemented; use --top-k, --top-p, --min-p and the penalties": (
-        "--mirostat=0 --typical|--typical-p=1 --xtc-probability=0 --xtc-threshold=0.1 "
-        "--dry-multiplier=0 --dry-base=1.75 --dry-allowed-length=2 --dry-penalty-last-n=-1,64 "
-        "--dry-sequence-breaker= --top-nsigma|--top-n-sigma=-1 --dynatemp-range=0 "
-        "--adaptive-target=-1"
-    ),
-    "the order is fixed: penalties, top-k, top-p, min-p, temperature; leave it out": (
-        "--samplers=penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature,"
-        "penalties;top_k;top_p;min_p;temperature --sampler-seq|--sampling-seq=edskypmxt,ekpmt"
+    "this sampler is not implemented; see --samplers for those that are": (
+        "--mirostat=0 --adaptive-target=-1"
     ),
     "orlop derives it from the scaling factor; leave it out": (
         "--yarn-ext-factor=-1 --yarn-attn-factor=-1,1"

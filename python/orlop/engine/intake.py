@@ -8,12 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .. import _core
 from ..errors import UsageError
 from ..text import ReplyDecoder, Tokenizer
 from .generation import Generation
 from .request import MAX_LOGPROBS, PromptTooLongError, Request
-from .sampling import resolve_sampling
+from .sampling import make_sampler, resolve_sampling
 
 MAX_BIAS = 1e30
 RAW_TAIL_TOKENS = 32
@@ -72,9 +71,8 @@ class Intake:
         room = self.context - len(tokens) + 1
         end_ids = self.tokenizer.end_ids | request.stop_ids
         sampling = resolve_sampling(request.sampling, self.metadata, self.context)
-        sampler = _core.Sampler(**sampling)
-        sampler.accept(tokens[max(len(tokens) - sampling["repeat_last_n"], 0) :])
-        sampler.report(request.logprobs)
+        sampler = make_sampler(sampling, {}, self.context, self.tokenizer, tokens)
+        sampler.report(request.logprobs, request.post_sampling)
         # A hint costs a step, and what lies between these two was an earlier request's last.
         hints = sorted({n for n in request.checkpoints if _is_count(n) and 0 < n <= len(tokens)})
         if not hints and len(tokens) > 2 * RAW_TAIL_TOKENS:

@@ -51,6 +51,8 @@ class Request:
     """Like `logprobs`, for the prompt. All of it is then computed, whatever is cached."""
     logprobs: int | None = None
     """Report each token's log-probability, and this many of the likeliest tokens."""
+    post_sampling: bool = False
+    """Whether `logprobs` are of the distribution that is drawn from, and not the model's own."""
     grammar: Constraint | None = None
     checkpoints: Sequence[int] = ()
     """Lengths of the prompt's prefixes that a later prompt may branch from, such as the end of

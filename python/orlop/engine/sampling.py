@@ -1,51 +1,21 @@
 """Sampling settings: the caller's, then the model file's, then llama-server's defaults."""
 
 import difflib
-import numbers
+import json
 import secrets
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypedDict
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from .. import _core
 from ..errors import UsageError
+from ..options.sampling import SETTINGS, Sampling
+from ..text import Tokenizer
 
+__all__ = ["SETTINGS", "Sampling", "check_sampling", "make_sampler", "resolve_sampling"]
 
-class Sampling(TypedDict, total=False):
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repeat_penalty: float | None
-    repeat_last_n: int | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    seed: int | None
-
-
-class Setting(NamedTuple):
-    default: float
-    """Its type is the setting's."""
-    low: float
-    high: float
-    file_key: str | None = None
-
-    def accepts(self, value: Any) -> bool:
-        kind = numbers.Integral if isinstance(self.default, int) else numbers.Real
-        return isinstance(value, kind) and self.low <= value <= self.high  # type: ignore[operator]
-
-
-MAX_COUNT = (1 << 31) - 1
-SETTINGS = {
-    "temperature": Setting(0.8, 0, 1e6, "temp"),
-    "top_k": Setting(40, -1, MAX_COUNT, "top_k"),
-    "top_p": Setting(0.95, 0, 1, "top_p"),
-    "min_p": Setting(0.05, 0, 1, "min_p"),
-    "repeat_penalty": Setting(1.0, 0.001, 1000, "penalty_repeat"),
-    "repeat_last_n": Setting(64, -1, MAX_COUNT, "penalty_last_n"),
-    "presence_penalty": Setting(0.0, -1e6, 1e6),
-    "frequency_penalty": Setting(0.0, -1e6, 1e6),
-    "seed": Setting(-1, -1, (1 << 64) - 1),
-}
+_WINDOWS = ("repeat_last_n", "dry_penalty_last_n")
+_pieces: "weakref.WeakKeyDictionary[Tokenizer, _core.Pieces]" = weakref.WeakKeyDictionary()
 
 
 def check_sampling(given: Mapping[str, object], also: Iterable[str] = ()) -> None:
@@ -56,12 +26,8 @@ def check_sampling(given: Mapping[str, object], also: Iterable[str] = ()) -> Non
                 name, [*SETTINGS, *also, "max_tokens", "stop"], 1, 0
             )
             raise UsageError(f"there is no setting {name!r}; did you mean {nearest[0]}?")
-        setting = SETTINGS[name]
-        if value is not None and not setting.accepts(value):
-            kind = "whole number" if isinstance(setting.default, int) else "number"
-            raise UsageError(
-                f"{name} is {value!r}; give a {kind} from {setting.low} to {int(setting.high)}"
-            )
+        if value is not None and SETTINGS[name].read(value) is None:
+            raise UsageError(f"{name} is {value!r:.200}; give {SETTINGS[name].wanted}")
 
 
 def resolve_sampling(
@@ -72,17 +38,36 @@ def resolve_sampling(
     values: dict[str, Any] = {}
     for name, setting in SETTINGS.items():
         in_file = metadata.get(f"general.sampling.{setting.file_key}")
-        choices: tuple[Any, ...] = (given.get(name), in_file, setting.default)
-        values[name] = type(setting.default)(next(filter(setting.accepts, choices)))
+        choices = map(setting.read, (given.get(name), in_file, setting.default))
+        values[name] = next(value for value in choices if value is not None)
     values["top_k"] = max(values["top_k"], 0)
-    if not 0 <= values["repeat_last_n"] <= context:
-        values["repeat_last_n"] = context
+    values |= {name: context for name in _WINDOWS if not 0 <= values[name] <= context}
+    if values["dry_base"] < 1:
+        values["dry_base"] = SETTINGS["dry_base"].default
     if values["seed"] < 0:
         values["seed"] = secrets.randbits(64)
     return values
 
 
 def make_sampler(
-    given: Mapping[str, object], metadata: Mapping[str, Any], context: int
+    given: Mapping[str, object],
+    metadata: Mapping[str, Any],
+    context: int,
+    tokenizer: Tokenizer | None = None,
+    prompt: Sequence[int] = (),
 ) -> _core.Sampler:
-    return _core.Sampler(**resolve_sampling(given, metadata, context))
+    """Without `tokenizer`, DRY finds no breakers and infill no end."""
+    values, pieces = resolve_sampling(given, metadata, context), None
+    if tokenizer is not None and (values["dry_multiplier"] or "infill" in values["samplers"]):
+        pieces = _pieces_of(tokenizer)
+    sampler = _core.Sampler(json.dumps(values), pieces)
+    sampler.accept(prompt[max(len(prompt) - max(values[name] for name in _WINDOWS), 0) :])
+    return sampler
+
+
+def _pieces_of(tokenizer: Tokenizer) -> _core.Pieces:
+    if tokenizer not in _pieces:
+        texts = list(map(tokenizer.token_bytes, range(len(tokenizer))))
+        end_ids = sorted(tokenizer.end_ids, key=lambda id: (id != tokenizer.eos_id, id))
+        _pieces[tokenizer] = _core.Pieces(texts, end_ids)
+    return _pieces[tokenizer]

@@ -23,7 +23,10 @@ _UNQUOTABLE = re.compile(r'["\\\x00-\x1f]')
 
 
 def sampling(fields: Fields) -> dict[str, object]:
-    given = {name: fields.get(name, type(setting.default)) for name, setting in SETTINGS.items()}
+    kinds = {name: type(setting.default) for name, setting in SETTINGS.items()}
+    if isinstance(fields.raw("samplers"), str):
+        kinds["samplers"] = str
+    given = {name: fields.get(name, kind) for name, kind in kinds.items()}
     if "repetition_penalty" in fields:
         # This is vLLM's name, and there the penalty covers the whole context.
         given["repeat_penalty"] = fields.get("repetition_penalty", float)

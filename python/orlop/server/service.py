@@ -138,6 +138,7 @@ class Service:
             max_tokens=generation.max_tokens(fields),
             min_tokens=fields.get("min_tokens", int, 0),
             sampling=generation.sampling(fields),
+            post_sampling=fields.get("post_sampling_probs", bool, False),
             stop=generation.stops(fields),
             stop_ids=frozenset(stop_ids),
             logit_bias=generation.logit_bias(fields, tokenizer),

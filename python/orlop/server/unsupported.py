@@ -2,21 +2,12 @@
 
 from .fields import Fields
 
-SAMPLER_ORDER = ["penalties", "top_k", "top_p", "min_p", "temperature"]
-OTHER_SAMPLERS = ("dry", "top_n_sigma", "typ_p", "xtc")
-
 Table = dict[str, tuple[object, ...]]
 """Each field's path, with the values at which it changes nothing."""
 
 UNIMPLEMENTED: Table = {
     # llama-server
     "mirostat": (0,),
-    "typical_p": (1,),
-    "top_n_sigma": (-1, 0),
-    "dynatemp_range": (0,),
-    "xtc_probability": (0,),
-    "dry_multiplier": (0,),
-    "post_sampling_probs": (False,),
     "lora": ([],),
     "grammar_lazy": (False,),
     "chat_template": ("",),
@@ -82,9 +73,8 @@ PROBLEMS = (
 def refuse_unsupported(body: Fields) -> None:
     for table, problem in PROBLEMS:
         refuse_any(body, table, problem)
-    order = body.get("samplers", list, SAMPLER_ORDER)
-    if [name for name in order if name not in OTHER_SAMPLERS] != SAMPLER_ORDER:
-        raise body.refuse("samplers", f"is fixed at {', '.join(SAMPLER_ORDER)}; leave it out")
+    if body.get("adaptive_target", float, -1.0) >= 0:
+        raise body.refuse("adaptive_target", "turns on a sampler that orlop lacks; leave it out")
 
 
 def refuse_any(body: Fields, table: Table, problem: str) -> None:

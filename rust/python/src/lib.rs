@@ -20,7 +20,7 @@ mod _core {
     #[pymodule_export]
     use super::runtime::Runtime;
     #[pymodule_export]
-    use super::sampler::Sampler;
+    use super::sampler::{Pieces, Sampler};
     #[pymodule_export]
     use super::saved::Saved;
 

@@ -1,10 +1,23 @@
 //! The sampler.
 
+use std::sync::Arc;
+
 use numpy::PyReadonlyArray1;
-use orlop_core::exec::sampler::{self, Sampling};
+use orlop_core::exec::sampler;
 use pyo3::prelude::*;
 
-use crate::convert::{raise, token};
+use crate::convert::{from_json, raise, token};
+
+#[pyclass(frozen)]
+pub struct Pieces(Arc<sampler::Pieces>);
+
+#[pymethods]
+impl Pieces {
+    #[new]
+    fn new(texts: Vec<Vec<u8>>, end_ids: Vec<u32>) -> Self {
+        Self(Arc::new(sampler::Pieces { texts, end_ids }))
+    }
+}
 
 #[pyclass]
 pub struct Sampler(pub sampler::Sampler);
@@ -12,30 +25,10 @@ pub struct Sampler(pub sampler::Sampler);
 #[pymethods]
 impl Sampler {
     #[new]
-    #[pyo3(signature = (*, temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n, presence_penalty, frequency_penalty, seed))]
-    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
-    fn new(
-        temperature: f32,
-        top_k: usize,
-        top_p: f32,
-        min_p: f32,
-        repeat_penalty: f32,
-        repeat_last_n: usize,
-        presence_penalty: f32,
-        frequency_penalty: f32,
-        seed: u64,
-    ) -> Self {
-        let options = Sampling {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repeat_penalty,
-            repeat_last_n,
-            presence_penalty,
-            frequency_penalty,
-        };
-        Self(sampler::Sampler::new(options, seed))
+    #[pyo3(signature = (settings, pieces = None))]
+    fn new(settings: &str, pieces: Option<PyRef<'_, Pieces>>) -> PyResult<Self> {
+        let pieces = pieces.map(|pieces| pieces.0.clone()).unwrap_or_default();
+        Ok(Self(sampler::Sampler::new(from_json(settings)?, pieces)))
     }
 
     fn accept(&mut self, tokens: Vec<i64>) -> PyResult<()> {
@@ -50,7 +43,9 @@ impl Sampler {
         self.0.mask = mask.map(|mask| mask.as_array().to_vec());
     }
 
-    fn report(&mut self, likeliest: Option<usize>) {
+    #[pyo3(signature = (likeliest, after_sampling = false))]
+    fn report(&mut self, likeliest: Option<usize>, after_sampling: bool) {
+        self.0.reports_after_sampling = after_sampling;
         self.0.reported = likeliest;
     }
 
