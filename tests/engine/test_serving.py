@@ -309,6 +309,14 @@ def test_logprobs_are_those_of_the_logits_whatever_the_bias(llm):
     assert token.logprobs.top == top
 
 
+def test_post_sampling_logprobs_are_those_of_the_draw(llm):
+    best = np.sort(llm.logits([400, 401])[-1].astype(np.float64))[:-3:-1] / 2
+    sampling = {"top_k": 2, "temperature": 2, "samplers": "kt"}
+    (token,) = Call(llm, [400, 401], 1, logprobs=3, post_sampling=True, sampling=sampling).reply
+    found = [logprob for _, logprob in token.logprobs.top]
+    assert found == pytest.approx(best - np.logaddexp.reduce(best), abs=1e-4)
+
+
 def test_no_tokens_asked_for_only_fills_the_cache(llm):
     prompt = words(77, 50)
     assert Call(llm, prompt, 0, slot=1).reply == []
