@@ -226,3 +226,12 @@ def test_long_limits_on_unescaped_text_are_enforced(name, limit):
     grammar = grammar_for(format, schemas, strict=True)
     assert follows(grammar, PLAIN, format.write([("f", {"a": "<b>\né</b>"})]))
     assert not follows(grammar, PLAIN, format.write([("f", {"a": "b"})]))
+
+
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.trigger])
+def test_a_call_that_opens_inside_reasoning_is_constrained_in_every_format(name):
+    format, thinking = FORMATS[name], Thinking(formats.THINK, opened=True)
+    grammar = reply_grammar(PLAIN, format, ToolChoice(SCHEMAS), thinking, PLAIN.end_ids)
+    for path, fits in ({"path": "a"}, True), ({}, False):
+        thought = f"Hm.\n{format.write([('edit', path)])} But I must not.</think>No."
+        assert follows(grammar, PLAIN, thought) == fits
