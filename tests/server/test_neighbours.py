@@ -43,6 +43,12 @@ def test_too_many_values_are_refused_before_they_are_built(site, encoding):
     assert "1,048,576 keys and values" in answer.text()
 
 
+def test_too_many_keys_are_refused(site):
+    assert (
+        site.send(CHAT, b"{" + b'"":0,' * body.MAX_KEYS + b'"":0}').json()["error"]["code"] == 413
+    )
+
+
 @given(st.lists(st.text('"\\[{,:a')), st.integers(1, 9))
 def test_only_values_outside_strings_are_counted(texts, slice_characters):
     data, count = json.dumps({"a": ["", *texts]}).encode(), 3 + len(texts)

@@ -15,6 +15,8 @@ from .fields import Fields
 
 MAX_BYTES = 32 << 20
 MAX_VALUES = 1 << 20
+MAX_KEYS = 300_000
+"""A key takes several times as long to build as a value."""
 MAX_DEPTH = 128
 SLICE_CHARACTERS = 1 << 16
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -63,18 +65,20 @@ def parse(data: bytes) -> Fields:
 
 def _check_count(text: str) -> None:
     """Every key and value follows a bracket, a comma or a colon that is outside any string."""
-    if len(text) <= MAX_VALUES:
+    if len(text) <= min(MAX_VALUES, MAX_KEYS):
         return
-    count, in_string, escape = 0, False, ""
+    count, keys, in_string, escape = 0, 0, False, ""
     for start in range(0, len(text), SLICE_CHARACTERS):
         check_cancelled()
         piece = (escape + text[start : start + SLICE_CHARACTERS]).replace("\\\\", "")
         escape = "\\" if piece.endswith("\\") else ""
         runs = piece.replace('\\"', "").split('"')
-        count += sum(map("".join(runs[in_string::2]).count, "[{,:"))
+        outside = "".join(runs[in_string::2])
+        count, keys = count + sum(map(outside.count, "[{,:")), keys + outside.count(":")
         in_string ^= len(runs) % 2 == 0
-        if count > MAX_VALUES:
-            raise HttpError(413, f"the JSON has over {MAX_VALUES:,} keys and values; send fewer")
+        if count > MAX_VALUES or keys > MAX_KEYS:
+            limits = f"{MAX_KEYS:,} keys, or {MAX_VALUES:,} keys and values"
+            raise HttpError(413, f"the JSON has over {limits}; send fewer")
 
 
 def _not_a_number(word: str) -> NoReturn:
