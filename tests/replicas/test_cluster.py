@@ -41,7 +41,7 @@ class Replicas(Client):
 @pytest.fixture(scope="module")
 def replicas():
     line = f"{tiny(DENSE)} --emulate {rig_file()} -t 1 -c 32768 --rope-scale 8 -np 8"
-    line += f" --api-key secret --cors-origins {FRIEND} --api-prefix /api"
+    line += f" --api-key secret,other --cors-origins {FRIEND} --api-prefix /api"
     with cluster(serve=line, replicas=2, gpus=0) as (port, kill):
         client = Replicas(port)
         client.kill = kill
@@ -149,3 +149,12 @@ def test_a_dead_replicas_conversations_move_on(replicas):
     home, _ = homes[dead].turn()
     replica, cached_tokens = homes[dead].turn()
     assert (replica, cached_tokens > 300) == (home, True)
+
+
+def test_a_key_does_not_reuse_anothers_prompt(replicas):
+    def cached(key):
+        headers = {"authorization": f"Bearer {key}", "x-session-id": "shared"}
+        answer = replicas.ask("/completion", SHORT | {"prompt": "A private PIN. " * 40}, **headers)
+        return answer.json()["timings"]["cache_n"]
+
+    assert [cached(key) > 0 for key in ("secret", "other", "secret")] == [False, False, True]

@@ -27,7 +27,7 @@ MAX_OPEN_REQUESTS = 4096
 """Far over the server's own queue, so that Ray never sends a turn away from its cache."""
 TRIES = 3
 REPLICA_HEADER = b"x-orlop-replica"
-FORWARDED = ("type", "method", "path", "raw_path", "query_string")
+FORWARDED = ("type", "method", "path", "raw_path", "query_string", "owner")
 Loader = Callable[[Progress], Service]
 
 

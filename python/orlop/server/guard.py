@@ -58,7 +58,8 @@ class Guard:
         except HttpError as error:
             app = error_response(path, error)
         # With one key there is nobody to tell apart, and slot files outlive a change of key.
-        owner = owner if len(self._digests) > 1 else ""
+        # A replica has no keys, and is told the owner by the front that has checked them.
+        owner = owner if len(self._digests) > 1 else scope.get("owner", "")
         await app({**scope, "path": path, "owner": owner}, receive, send_marked)
 
     def _check_host(self, host: str) -> None:
