@@ -143,7 +143,7 @@ class Repository:
 def cached_repositories() -> list["CachedRepoInfo"]:
     from huggingface_hub import constants, errors, scan_cache_dir
 
-    with suppress(errors.CacheNotFound):
+    with suppress(errors.CacheNotFound, OSError):
         return [r for r in scan_cache_dir(constants.HF_HUB_CACHE).repos if r.repo_type == "model"]
     return []
 

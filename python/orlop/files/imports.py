@@ -69,7 +69,7 @@ def import_repository(repository: hub.Repository) -> Path:
         plan = importer.Import(folder, name.partition("/")[2])
         weights = importer.weight_files(folder)
         present = {file for _, files in hub.snapshots(name) for file in files}
-        missing = [file for file in weights if file not in present]
+        missing = [file for file in weights if not (file in present or (folder / file).exists())]
         write_text(_record(name), json.dumps(sorted({*fetched_weights(name), *missing})))
         repository.fetch(weights)
         plan.write(target, repository.progress)
