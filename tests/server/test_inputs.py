@@ -88,6 +88,7 @@ def test_each_name_of_the_reasoning_budget_works(site, name):
         (CHAT, {"guided_json": {}, "grammar": 'root ::= "a"'}, "more than one"),
         (CHAT, {"stop": "x" * 1025}, "1024 characters"),
         (CHAT, {"n": 33}, "1 to 32"),
+        ("/completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["a"]}}, "multimodal"),
         (MESSAGES, {"n": 2}, "n has no place"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "web_search_2025"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "every tool"),
@@ -201,6 +202,11 @@ def test_claude_code_loads_a_tool_and_keeps_its_prefix(site):
     assert site.engine.prompt.startswith(before)
     assert json.dumps(SCHEMA) in site.engine.prompt.removeprefix(before)
     assert reply["content"][0]["input"] == {"city": "Oslo"}
+
+    found = {"role": "tool", "content": [{"type": "tool_reference", "name": "tides"}]}
+    tools = [{"function": WEATHER}, {"function": TIDES, "defer_loading": True}]
+    prompt = prompt_of(site, CHAT, {"messages": [*HELLO, found], "tools": tools})
+    assert in_order(prompt, "Hello", "the sea rises")
 
     provider = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
     body = {"messages": HELLO, "tools": [late, provider, *search]}

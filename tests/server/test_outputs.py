@@ -120,15 +120,18 @@ def test_each_choice_is_its_own_request(site):
     assert len(site.call("/v1/completions", {"prompt": ["a", "b"], "n": 2})["choices"]) == 4
 
 
-@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/completion"])
-def test_every_chunk_can_have_timings(site, path):
-    body = {"messages": HELLO, "prompt": "Hello you", "stream": True, "timings_per_token": True}
-    counts = [event["timings"]["predicted_n"] for event in site.send(path, body).events()]
-    assert counts[-3:] == [1, 2, 2]
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/completion", "/v1/responses"])
+def test_a_stream_can_have_timings_and_progress(site, path):
+    body = {"messages": HELLO, "prompt": "Hello you", "input": "Hello", "stream": True}
+    events = site.send(path, body | {"timings_per_token": True}).events()
+    asked = body | {"return_progress": True}
+    counts = [event["timings"]["predicted_n"] for event in events if "timings" in event]
+    assert counts == [1, 2, 2]
+    assert sum("prompt_progress" in event for event in site.send(path, asked).events()) == 1
 
 
 def test_completions_without_a_prefix_has_the_shape_of_its_client(site):
-    assert site.call("/completions", {"prompt": "a"})["content"] == "Hi"
+    assert site.call("/completions", {"prompt": {"prompt_string": "a"}})["content"] == "Hi"
     assert site.call("/completions", {"prompt": "a", "model": "m", "n_predict": 2})["stop"]
     assert site.call("/completions", {"prompt": "a", "model": "m"})["choices"][0]["text"] == "Hi"
 

@@ -197,6 +197,20 @@ def test_an_echo_scores_the_prompt_as_generation_did(server):
     assert (text["text"], text["logprobs"]["text_offset"]) == ("é a", [0, 0, 1])
 
 
+def test_several_replies_read_their_prompt_once(server):
+    body = {"prompt": list(range(600, 900)), "n": 3, "seed": 1, "max_tokens": 8, "ignore_eos": True}
+    replies = server.call("/completion", body)
+    assert sum(reply["timings"]["prompt_n"] for reply in replies) <= 300 + 2 * 64
+    assert len({reply["content"] for reply in replies}) == 3
+
+
+def test_probabilities_can_be_those_after_sampling(server):
+    body = {"prompt": [300], "n_probs": 5, "top_k": 2, "post_sampling_probs": True, "n_predict": 1}
+    (entry,) = server.call("/completion", body | {"ignore_eos": True})["completion_probabilities"]
+    assert len(entry["top_probs"]) <= 2
+    assert sum(top["prob"] for top in entry["top_probs"]) == pytest.approx(1, abs=1e-4)
+
+
 def test_keys_and_salts_share_nothing(tmp_path):
     def send(key, path, body=None):
         return server.send(path, body, headers={"x-api-key": key}).json()

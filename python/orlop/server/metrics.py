@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.responses import Response
 
@@ -61,4 +61,6 @@ class _Collector:
 def report(service: Service) -> Response:
     if not service.settings.metrics:
         raise HttpError(501, "metrics are off; start orlop with --metrics")
-    return Response(generate_latest(_Collector(service)), media_type=CONTENT_TYPE_LATEST)
+    response = Response(generate_latest(_Collector(service)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    response.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % service.started))
+    return response

@@ -47,7 +47,7 @@ def listing(service: Service, owner: str, fail_when_busy: bool) -> list[dict[str
             "next_token": [
                 {
                     "has_next_token": view.request is not None,
-                    "n_remain": view.max_tokens - view.generated_tokens,
+                    "n_remain": view.max_tokens - view.generated_tokens if view.max_tokens else -1,
                     "n_decoded": view.generated_tokens,
                 }
             ],

@@ -59,7 +59,8 @@ class Chat(TurnAdapter):
         if entries := self.take_logprobs(index):
             self._choices[index].logprobs += entries
             choice["logprobs"] = {"content": entries}
-        timings = self.meters[index].timings() if finish_reason or self.times_tokens else {}
+        timed = finish_reason or (self.times_tokens and "role" not in delta)
+        timings = self.meters[index].timings() if timed else {}
         return self._object("chat.completion.chunk", [choice]) | timings
 
     def opening(self) -> Iterator[Frame]:

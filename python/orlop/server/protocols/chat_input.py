@@ -13,7 +13,6 @@ OWN_KINDS = ("function", "custom")
 def read_conversation(body: Fields) -> Conversation:
     body.need("messages", list)
     conversation = Conversation(
-        [_message(message) for message in body.children("messages")],
         parallel_tool_calls=body.get("parallel_tool_calls", bool, True) and not is_legacy(body),
         reasoning=_reasoning(body),
         output=generation.output_format(body.child("response_format")),
@@ -32,6 +31,7 @@ def read_conversation(body: Fields) -> Conversation:
             conversation.toolbox.add_unavailable(kind)
     for function in body.children("functions"):
         _add_function(conversation.toolbox, function, False)
+    conversation.messages = [_message(it, conversation.toolbox) for it in body.children("messages")]
     _read_choice(conversation, body)
     return conversation
 
@@ -85,13 +85,13 @@ def _name(reference: Fields) -> str | None:
     return (reference if "name" in reference else reference.child(kind)).need("name", str)
 
 
-def _message(given: Fields) -> Json:
+def _message(given: Fields, toolbox: Toolbox) -> Json:
     given.need("role", str)
     role = given.choice("role", ROLES)
     parts = given.parts("content")
     thoughts = [part for part in parts if role == "assistant" and _is_thought(part)]
     text = content.lines(
-        content.text_of(part for part in parts if part not in thoughts),
+        content.text_of((part for part in parts if part not in thoughts), toolbox),
         given.get("refusal", str),
         content.left_out("A recording") if "audio" in given else "",
     )

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterable
 
+from ..conversation import Toolbox
 from ..fields import Fields
 
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
@@ -18,8 +19,9 @@ _BINARY = re.compile(r"data:[\w/+.-]+;base64,.*|[A-Za-z0-9+/=]{256,}", re.DOTALL
 _TEXT_FILE = re.compile(r"data:(?:text/[^,]*|application/json[^,]*);base64,(.*)", re.DOTALL)
 
 
-def text_of(parts: Iterable[Fields]) -> str:
-    return lines(*map(_part_text, parts))
+def text_of(parts: Iterable[Fields], toolbox: Toolbox | None = None) -> str:
+    """With a toolbox, a reference to a tool loads it."""
+    return lines(*(_part_text(part, toolbox) for part in parts))
 
 
 def lines(*texts: str | None) -> str:
@@ -35,10 +37,12 @@ def as_record(item: Fields) -> str:
     return f"[{json.dumps(_readable(item.values), ensure_ascii=False)}]"
 
 
-def _part_text(part: Fields) -> str:
+def _part_text(part: Fields, toolbox: Toolbox | None) -> str:
     kind = part.get("type", str, "text")
     if kind in TEXT_PARTS:
         return part.get("text", str, "")
+    if kind == "tool_reference" and toolbox:
+        return toolbox.load(part.need(part.first("tool_name", "name"), str))
     if kind == "refusal":
         return part.get("refusal", str, "")
     if kind == "search_result":

@@ -80,8 +80,6 @@ def _text(blocks: list[Fields], toolbox: Toolbox) -> str:
 
 def _block_text(block: Fields, toolbox: Toolbox) -> str:
     match block.raw("type"):
-        case "tool_reference":
-            return toolbox.load(block.need("tool_name", str))
         case "tool_addition" if "definition" in (tool := block.child("tool")):
             return toolbox.load(_add_tool(toolbox, tool.child("definition"), True))
         case "tool_addition" if "name" in (tool := block.child("tool")):
@@ -91,7 +89,7 @@ def _block_text(block: Fields, toolbox: Toolbox) -> str:
         case "compaction":
             changes = _text(block.children("tool_changes"), toolbox)
             return content.lines(block.get("content", str), changes)
-    return content.text_of([block])
+    return content.text_of([block], toolbox)
 
 
 def _system(blocks: list[Fields], toolbox: Toolbox) -> Iterator[Json]:

@@ -45,11 +45,11 @@ class RawAdapter(Adapter):
 
     def given_prompts(self, body: Fields) -> list[list[Any]]:
         """A list that holds an id is one prompt, and any other list is several."""
-        given = body.raw("prompt")
+        given = _unwrapped(body.raw("prompt"))
         if not isinstance(given, str | list) or given == []:
             raise body.refuse("prompt", "is missing or unusable; send a string, or token ids")
         several = isinstance(given, list) and not any(type(item) is int for item in given)
-        prompts: list[Any] = list(given) if several else [given]
+        prompts: list[Any] = list(map(_unwrapped, given)) if several else [given]
         if len(prompts) > (limit := generation.MAX_CHOICES):
             raise body.refuse("prompt", f"holds over {limit} prompts; send them separately")
         return [prompt if isinstance(prompt, list) else [prompt] for prompt in prompts]
@@ -86,3 +86,12 @@ class RawAdapter(Adapter):
         if "\n" in text and 0 < self._max_decode_s < self.meters[index].decode_s:
             self.stopped.add(index)
         return text
+
+
+def _unwrapped(prompt: Any) -> Any:
+    """llama-server also takes a prompt inside an object, where it may have images beside it."""
+    if not isinstance(prompt, dict):
+        return prompt
+    if (wrapper := Fields(prompt, "prompt")).raw("multimodal_data"):
+        raise wrapper.refuse("multimodal_data", "cannot be read; send text only")
+    return wrapper.need("prompt_string", str)

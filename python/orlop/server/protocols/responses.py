@@ -3,15 +3,15 @@
 import json
 from collections.abc import Iterator
 
-from ...engine.request import PromptTooLongError, Request
+from ...engine.request import PromptProgress, PromptTooLongError, Request
 from ...errors import Error
 from ...text.events import ContentDelta, ReasoningDelta
 from .. import generation
 from ..conversation import Json, Tool
 from ..faults import openai_error, status_of
 from ..fields import Fields
-from . import adapter
-from .adapter import Frame, TurnAdapter
+from . import adapter, reports
+from .adapter import Frame, Output, TurnAdapter
 from .reply import CallClosed, CallDelta, CallOpened, Piece
 from .responses_input import read_conversation
 
@@ -65,6 +65,8 @@ class Responses(TurnAdapter):
 
     def _event(self, kind: str, **values: object) -> Json:
         self._sequence += 1
+        timed = self.times_tokens and kind.endswith(".delta")
+        values |= self.meters[0].timings() if timed else {}
         return {"type": f"response.{kind}", "sequence_number": self._sequence - 1, **values}
 
     def _item_event(self, kind: str, **values: object) -> Json:
@@ -79,6 +81,12 @@ class Responses(TurnAdapter):
     def keep_alive(self, silent_s: float) -> Iterator[Frame]:
         """Codex's idle timer counts only events that it can parse."""
         yield self._event("in_progress", response=self._response("in_progress"))
+
+    def write(self, index: int, event: Output) -> Iterator[Frame]:
+        yield from super().write(index, event)
+        if isinstance(event, PromptProgress) and self.shows_progress:
+            response = self._response("in_progress")
+            yield self._event("in_progress", response=response, **reports.progress(event))
 
     def say(self, index: int, piece: Piece) -> Iterator[Frame]:
         tokens, logprobs = self.meters[index].tokens, self.take_logprobs(index)

@@ -69,7 +69,7 @@ class _Reader:
             case "tool_search_call":
                 self._call(item, self._toolbox.flat_name(SEARCH.name), item.raw("arguments") or {})
             case "function_call_output" | "custom_tool_call_output":
-                self._result(item, content.text_of(item.parts("output")))
+                self._result(item, content.text_of(item.parts("output"), self._toolbox))
             case "tool_search_output":
                 found = self.add_tools(item.children("tools"), late=True)
                 self._result(item, self._load(found) or "No tool was found.")
