@@ -12,6 +12,7 @@ MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = {"name": "weather", "parameters": SCHEMA}
 TIDES = {"name": "tides", "description": "When the sea rises", "parameters": SCHEMA}
+REFERENCE = {"type": "tool_reference", "name": "tides"}
 BODY = {"messages": HELLO, "input": "Hello"}
 
 
@@ -89,6 +90,8 @@ def test_each_name_of_the_reasoning_budget_works(site, name):
         (CHAT, {"stop": "x" * 1025}, "1024 characters"),
         (CHAT, {"n": 33}, "1 to 32"),
         ("/completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["a"]}}, "multimodal"),
+        ("/v1/completions", {"prompt": [[1] * 2000] * 2, "echo": True, "logprobs": 99}, "fewer"),
+        (CHAT, {"messages": [{"role": "tool", "content": [REFERENCE] * 10_001}]}, "10000 times"),
         (MESSAGES, {"n": 2}, "n has no place"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "web_search_2025"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "every tool"),
@@ -203,10 +206,10 @@ def test_claude_code_loads_a_tool_and_keeps_its_prefix(site):
     assert json.dumps(SCHEMA) in site.engine.prompt.removeprefix(before)
     assert reply["content"][0]["input"] == {"city": "Oslo"}
 
-    found = {"role": "tool", "content": [{"type": "tool_reference", "name": "tides"}]}
+    found = {"role": "tool", "content": [REFERENCE] * 2}
     tools = [{"function": WEATHER}, {"function": TIDES, "defer_loading": True}]
     prompt = prompt_of(site, CHAT, {"messages": [*HELLO, found], "tools": tools})
-    assert in_order(prompt, "Hello", "the sea rises")
+    assert in_order(prompt, "Hello", "the sea rises") and prompt.count("the sea rises") == 1
 
     provider = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
     body = {"messages": HELLO, "tools": [late, provider, *search]}

@@ -13,6 +13,7 @@ from .generation import OutputFormat
 log = logging.getLogger("orlop")
 
 Json = dict[str, Any]
+MAX_TOOL_CHANGES = 10_000
 RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 VERBOSITIES = {"low": "Keep your answers short.", "medium": "", "high": "Give detailed answers."}
 
@@ -41,6 +42,8 @@ class Toolbox:
         self.unavailable: list[str] = []
         """Tools whose definition or running is a provider's business."""
         self._tools: dict[str, Tool] = {}
+        self._shown: set[str] = set()
+        self._changes = 0
         self._flat_names: dict[tuple[str | None, str], str] = {}
 
     def add(self, tool: Tool, function: Json, deferred: bool = False) -> str:
@@ -54,6 +57,7 @@ class Toolbox:
                 self.deferred.add(flat)
         self._tools[flat], self.functions[flat] = tool, {**function, "name": flat}
         self.withdrawn.discard(flat)
+        self._shown.discard(flat)
         return flat
 
     def add_unavailable(self, kind: str) -> None:
@@ -69,15 +73,26 @@ class Toolbox:
 
     def load(self, flat_name: str) -> str:
         """Make a tool callable from here on, and return the text that tells the model."""
+        self._count_change()
         if flat_name not in self.functions:
             return f"[The tool {flat_name} is not available.]"
         self.withdrawn.discard(flat_name)
+        if flat_name in self._shown:
+            return f"You can call the tool {flat_name}, which is defined above."
+        self._shown.add(flat_name)
         definition = json.dumps(self.functions[flat_name], ensure_ascii=False)
         return f"You can now call this tool: {definition}"
 
     def withdraw(self, flat_name: str) -> str:
+        self._count_change()
         self.withdrawn.add(flat_name)
         return f"You can no longer call the tool {flat_name}."
+
+    def _count_change(self) -> None:
+        """One short reference to a namespace can stand for any number of tools."""
+        self._changes += 1
+        if self._changes > MAX_TOOL_CHANGES:
+            raise UsageError(f"tools are loaded or removed over {MAX_TOOL_CHANGES} times; compact")
 
     def offered(self) -> list[Json]:
         # A template explains how to write a call only beside the tools that it lists. And where

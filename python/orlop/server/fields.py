@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
+from ..cancellation import check_cancelled
 from ..errors import UsageError
 
 T = TypeVar("T")
@@ -20,6 +21,7 @@ KINDS = {
 
 class Fields:
     def __init__(self, values: object, path: str = "") -> None:
+        check_cancelled()
         if not isinstance(values, Mapping):
             raise UsageError(f"{path or 'the body'} has the wrong type; send a JSON object")
         self.values = {name: value for name, value in values.items() if value is not None}

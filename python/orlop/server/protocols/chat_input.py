@@ -89,9 +89,9 @@ def _message(given: Fields, toolbox: Toolbox) -> Json:
     given.need("role", str)
     role = given.choice("role", ROLES)
     parts = given.parts("content")
-    thoughts = [part for part in parts if role == "assistant" and _is_thought(part)]
+    thoughts = [part for part in parts if _is_thought(part, role)]
     text = content.lines(
-        content.text_of((part for part in parts if part not in thoughts), toolbox),
+        content.text_of((part for part in parts if not _is_thought(part, role)), toolbox),
         given.get("refusal", str),
         content.left_out("A recording") if "audio" in given else "",
     )
@@ -109,8 +109,9 @@ def _message(given: Fields, toolbox: Toolbox) -> Json:
     return message | ({"tool_calls": calls} if calls else {})
 
 
-def _is_thought(part: Fields) -> bool:
-    return part.raw("type") == "thinking" and isinstance(part.raw("thinking"), str)
+def _is_thought(part: Fields, role: str | None) -> bool:
+    has_text = isinstance(part.raw("thinking"), str)
+    return role == "assistant" and part.raw("type") == "thinking" and has_text
 
 
 def _call(call: Fields) -> Json:

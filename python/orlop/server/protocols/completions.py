@@ -12,6 +12,8 @@ from . import adapter, reports
 from .adapter import Frame, Output
 from .raw import STOP_TYPES, RawAdapter
 
+MAX_ECHOED_SCORES = 1 << 18
+
 
 class Completions(RawAdapter):
     label = "completions"
@@ -23,7 +25,18 @@ class Completions(RawAdapter):
             raise body.refuse("echo", "and suffix conflict; send one of them")
         count = generation.logprob_count(body, body.first("logprobs", "n_probs"))
         requests = self.read_prompts(body, count)
+        if self._echoes and count is not None:
+            scores = sum(len(request.prompt) for request in requests) * (count + 1)
+            if scores > MAX_ECHOED_SCORES:
+                problem = f"would list over {MAX_ECHOED_SCORES} probabilities; ask for fewer"
+                raise body.refuse("echo", problem)
         self._listings = [_Listing() for _ in requests]
+        tokenizer = self.service.engine.tokenizer
+        self._added_tokens = [
+            len(request.prompt) - len(list(generation.token_ids(given, tokenizer)))
+            for given, request in zip(self.prompts, requests[:: self.choices], strict=True)
+            if self._echoes
+        ]
         return [replace(it, prompt_logprobs=count if self._echoes else None) for it in requests]
 
     def _object(self, choices: list[Json]) -> Json:
@@ -53,8 +66,7 @@ class Completions(RawAdapter):
     def _echo(self, index: int, logprobs: list[Logprobs] | None) -> Json:
         """A start token that orlop added is left out. Nothing predicts a prompt's first token."""
         tokenizer, ids = self.service.engine.tokenizer, list(self.requests[index].prompt)
-        given = self.prompts[index // self.choices]
-        added = len(ids) - len(list(generation.token_ids(given, tokenizer)))
+        added = self._added_tokens[index // self.choices]
         text = tokenizer.decode(ids[added:])
         entries: list[Json] = []
         if logprobs is not None:

@@ -112,17 +112,17 @@ def _user(blocks: list[Fields], toolbox: Toolbox) -> Iterator[Json]:
 
 def _assistant(blocks: list[Fields], toolbox: Toolbox) -> Iterator[Json]:
     """Redacted thinking is skipped: only the provider that sealed it could read it."""
-    message: Json = {"role": "assistant", "content": ""}
+    thoughts, calls, others = [], [], []
     for block in blocks:
         if block.raw("type") == "thinking":
-            if thought := block.get("thinking", str):
-                message["reasoning_content"] = message.get("reasoning_content", "") + thought
+            thoughts.append(block.get("thinking", str, ""))
         elif block.raw("type") == "tool_use":
             call = (block.get("id", str, ""), block.need("name", str), block.get("input", dict, {}))
-            message.setdefault("tool_calls", []).append(function_call(*call))
+            calls.append(function_call(*call))
         elif block.raw("type") != "redacted_thinking":
-            message["content"] = content.lines(message["content"], _block_text(block, toolbox))
-    yield message
+            others.append(block)
+    message = {"role": "assistant", "content": _text(others, toolbox)}
+    yield {**message, "reasoning_content": "".join(thoughts), "tool_calls": calls}
 
 
 _READERS = {"user": _user, "assistant": _assistant, "system": _system}

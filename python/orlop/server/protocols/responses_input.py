@@ -1,5 +1,6 @@
 """OpenAI's responses, as Codex speaks them: what comes in."""
 
+from ...cancellation import check_cancelled
 from .. import generation
 from ..conversation import Conversation, Json, Tool, function_call
 from ..fields import Fields
@@ -168,6 +169,7 @@ class _Reader:
 
     def _names(self, reference: Fields) -> list[str]:
         """The flat names of the client's own tools that a reference means."""
+        check_cancelled()
         kind, toolbox = reference.get("type", str, "function"), self._toolbox
         if kind == "namespace":
             group = reference.need("name", str)
