@@ -26,6 +26,13 @@ def test_no_container(root):
     assert host.cores(folder, {0, 8, 1}) == 2
 
 
+def test_cores_outside_the_l3_cache_count_only_if_there_are_no_others(root):
+    caches = (f"sys/devices/system/cpu/cpu{cpu}/cache/index3/level" for cpu in range(6))
+    folder = root(dict.fromkeys(caches, 3))
+    assert host.cores(folder, set(range(8))) == host.installed_cores(folder) == 6
+    assert host.cores(folder, {6, 7}) == 2
+
+
 def test_v2_limits_of_an_ancestor_bind_and_cached_files_are_free(root):
     folder = root(
         {

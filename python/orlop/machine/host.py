@@ -36,8 +36,7 @@ def cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
     if allowed is None:
         masked = hasattr(os, "sched_getaffinity")
         allowed = os.sched_getaffinity(0) if masked else set(range(os.cpu_count() or 1))
-    folder = root / "sys/devices/system/cpu"
-    count = len({text(folder / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+    count = _useful_cores([root / f"sys/devices/system/cpu/cpu{n}" for n in allowed])
     for group in _groups(root, "cpu"):
         quota = text(group / "cpu.max").split() or [
             text(group / "cpu.cfs_quota_us"),
@@ -52,7 +51,17 @@ def cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
 def installed_cores(root: Path = ROOT) -> int:
     """Physical cores, whether or not this process may use them. Zero if Linux does not say."""
     lists = root.glob("sys/devices/system/cpu/cpu*/topology/thread_siblings_list")
-    return len({text(siblings) for siblings in lists})
+    return _useful_cores([siblings.parent.parent for siblings in lists])
+
+
+def _useful_cores(cpus: list[Path]) -> int:
+    """Performance and efficiency cores both count, since threads share out a job as they go.
+
+    The low-power cores of a Core Ultra do not. They lie outside the L3 cache, so each exchange with
+    them goes through memory.
+    """
+    inside = [cpu for cpu in cpus if (cpu / "cache/index3").exists()] or cpus
+    return len({text(cpu / "topology/thread_siblings_list") or cpu for cpu in inside})
 
 
 def cpu_name(root: Path = ROOT) -> str:

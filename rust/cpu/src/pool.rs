@@ -2,13 +2,14 @@
 //!
 //! Threads claim tasks from one counter, in order, and a job ends when its tasks are done. The
 //! caller therefore never waits for a worker that is asleep or has lost its core before claiming.
+//! Idle workers spin, but never more of them in the whole process than there are cores to spare.
 
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -17,7 +18,7 @@ use crate::simd::Isa;
 use crate::{attention, product};
 
 /// How long an idle worker stays awake: longer than the gaps in a decode step, and between steps.
-const AWAKE: Duration = Duration::from_millis(3);
+const MAX_IDLE: Duration = Duration::from_millis(3);
 /// Checks between two offers of the core to other threads: some tens of microseconds.
 const SPINS: usize = 1024;
 
@@ -27,6 +28,31 @@ type Task<'a> = dyn Fn(usize, &mut Buffer) + Sync + 'a;
 #[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct Apart<T>(pub T);
+
+/// The workers that are awake, of all the pools that share the cores.
+#[derive(Default)]
+pub(crate) struct Awake {
+    workers: AtomicUsize,
+    /// One fewer than the cores, since a job's caller needs one.
+    limit: usize,
+}
+
+impl Awake {
+    pub fn new(cores: usize) -> Arc<Awake> {
+        Arc::new(Awake { workers: AtomicUsize::new(0), limit: cores - 1 })
+    }
+
+    /// Takes the caller off the count if there are too many, so that only the surplus leaves.
+    fn leave_if_crowded(&self) -> bool {
+        let fewer = |workers: usize| (workers > self.limit).then(|| workers - 1);
+        self.workers.fetch_update(Relaxed, Relaxed, fewer).is_ok()
+    }
+
+    #[cfg(test)]
+    pub fn workers(&self) -> usize {
+        self.workers.load(Relaxed)
+    }
+}
 
 /// One cache line, so that a claim brings the job with it.
 #[derive(Default)]
@@ -52,7 +78,8 @@ struct Team {
     sleepers: AtomicUsize,
     bed: Mutex<()>,
     bell: Condvar,
-    spins: usize,
+    awake: Arc<Awake>,
+    max_idle: Duration,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -98,27 +125,39 @@ impl Team {
     fn serve(&self) {
         let (board, mut scratch) = (&self.board.0, Buffer::default());
         let (mut alarms, mut idle_since) = (0, None);
+        self.awake.workers.fetch_add(1, Relaxed);
         loop {
             let called = || board.unclaimed.load(SeqCst) > 0 || board.alarms.load(SeqCst) != alarms;
-            if spin(self.spins, called) {
+            if !called() && self.awake.leave_if_crowded() {
+                self.sleep(called);
+            } else if spin(SPINS, called) {
                 alarms = board.alarms.load(SeqCst);
                 if board.closed.load(SeqCst) {
+                    self.awake.workers.fetch_sub(1, Relaxed);
                     return;
                 }
                 self.work(&mut scratch);
-                idle_since = None;
-            } else if idle_since.get_or_insert_with(Instant::now).elapsed() > AWAKE {
-                // A caller posts and then counts sleepers; this counts itself and then looks.
-                // One of the two sees the other.
-                let bed = lock(&self.bed);
-                self.sleepers.fetch_add(1, SeqCst);
-                if !called() {
-                    drop(self.bell.wait(bed));
-                }
-                self.sleepers.fetch_sub(1, SeqCst);
-                idle_since = None;
+            } else if idle_since.get_or_insert_with(Instant::now).elapsed() > self.max_idle {
+                self.awake.workers.fetch_sub(1, Relaxed);
+                self.sleep(called);
+            } else {
+                continue;
             }
+            idle_since = None;
         }
+    }
+
+    /// For a worker that is no longer counted as awake. It is counted again when this returns.
+    fn sleep(&self, called: impl Fn() -> bool) {
+        // A caller posts and then counts sleepers; this counts itself and then looks.
+        // One of the two sees the other.
+        let bed = lock(&self.bed);
+        self.sleepers.fetch_add(1, SeqCst);
+        if !called() {
+            drop(self.bell.wait(bed));
+        }
+        self.sleepers.fetch_sub(1, SeqCst);
+        self.awake.workers.fetch_add(1, Relaxed);
     }
 
     fn rouse(&self) {
@@ -143,8 +182,13 @@ pub struct Pool {
 impl Pool {
     /// The caller is one of the `threads`. If the system refuses some, the pool is smaller.
     pub fn new(threads: usize) -> Pool {
-        let crowded = thread::available_parallelism().is_ok_and(|cores| threads > cores.get());
-        let team = Arc::new(Team { spins: if crowded { 1 } else { SPINS }, ..Team::default() });
+        static AWAKE: LazyLock<Arc<Awake>> =
+            LazyLock::new(|| Awake::new(thread::available_parallelism().map_or(1, usize::from)));
+        Pool::sharing(threads, AWAKE.clone(), MAX_IDLE)
+    }
+
+    pub(crate) fn sharing(threads: usize, awake: Arc<Awake>, max_idle: Duration) -> Pool {
+        let team = Arc::new(Team { awake, max_idle, ..Team::default() });
         let start = |index| {
             let team = Arc::clone(&team);
             thread::Builder::new()
@@ -205,7 +249,7 @@ impl Pool {
         team.board.0.unclaimed.store(unclaimed, SeqCst);
         team.rouse();
         team.work(&mut self.scratch);
-        while !spin(team.spins, || team.finished.0.load(Acquire) == tasks) {}
+        wait_until(|| team.finished.0.load(Acquire) == tasks);
         team.finished.0.store(0, Relaxed);
         if team.panicked.load(Relaxed) {
             team.panicked.store(false, Relaxed);

@@ -1,184 +1,232 @@
 //! Formats whose indices pick runs of 4 or 8 weights from a grid. All have blocks of 256.
+//!
+//! The work for each run sets their speed. So `prepare` extracts a whole span's indices and signs
+//! in a few vector operations, and a run then costs two loads and a blend.
 
-use super::{Format, Span, block_format, each_byte, eight_nibbles, four_fields};
+use super::{Format, Lookups, Span, block_format};
 use crate::simd::Simd;
 
-/// Entry `index` of the grid. Masks keep every index inside the size that `set_table` demands.
-/// The read is volatile because the compiler would otherwise use gathers, which are slower.
+/// An array with `$value` for each `$i`. Unlike `from_fn` it has no closure, so it always inlines.
+macro_rules! lanes {
+    ($count:expr, $i:ident => $value:expr) => {{
+        let mut lanes = [Default::default(); $count];
+        for $i in 0..$count {
+            lanes[$i] = $value;
+        }
+        lanes
+    }};
+}
+
+/// The byte at `offset`, as an index. Volatile reads stay plain loads, which are cheaper than
+/// taking lanes out of a vector.
 #[inline(always)]
-unsafe fn entry<T>(span: Span, index: usize) -> T {
-    span.table.cast::<T>().add(index).read_volatile()
+unsafe fn byte_index(span: Span, offset: usize) -> usize {
+    span.at(offset).read_volatile().into()
 }
 
 #[inline(always)]
-unsafe fn byte(span: Span, offset: usize) -> usize {
-    usize::from(span.read::<u8>(offset))
+unsafe fn prepared_index(span: Span, run: usize) -> usize {
+    (&raw const (*span.lookups).indices[run]).read_volatile().into()
+}
+
+/// The grid's entries for the quarter's eight prepared indices.
+#[inline(always)]
+unsafe fn long_runs<S: Simd>(span: Span, quarter: usize) -> S::I {
+    S::gather_u64(span.table.cast(), |i| prepared_index(span, 8 * quarter + i))
+}
+
+/// The grid's entries for the quarter's 16 prepared indices.
+#[inline(always)]
+unsafe fn short_runs<S: Simd>(span: Span, quarter: usize) -> S::I {
+    S::gather_u32(span.table.cast(), |i| prepared_index(span, 16 * quarter + i))
+}
+
+#[inline(always)]
+unsafe fn prepared_signs(span: Span) -> *const u8 {
+    (&raw const (*span.lookups).signs).cast()
+}
+
+#[inline(always)]
+unsafe fn set_indices<S: Simd>(to: *mut Lookups, half: usize, indices: S::I) {
+    S::store_bytes((&raw mut (*to).indices[32 * half]).cast(), indices);
+}
+
+/// For blocks with the low bytes of 64 indices after their f16.
+#[inline(always)]
+unsafe fn set_short_indices<S: Simd>(to: *mut Lookups, span: Span, high: S::I) {
+    for half in 0..2 {
+        set_indices::<S>(to, half, S::zip_bytes(S::load_bytes(span.at(2)), high, half));
+    }
+}
+
+#[inline(always)]
+unsafe fn set_signs<S: Simd>(to: *mut Lookups, signs: S::I) {
+    S::store_half((&raw mut (*to).signs).cast(), signs);
+}
+
+/// The quarter's codes, from its magnitudes and the span's 32 bytes of sign bits.
+#[inline(always)]
+unsafe fn signed<S: Simd, Q: Format>(magnitudes: S::I, signs: *const u8, quarter: usize) -> S::I {
+    S::add_bytes(S::negate_where(magnitudes, signs, quarter), Q::ZERO)
 }
 
 /// Completes seven sign bits in each byte with an eighth, which makes their count even.
 #[inline(always)]
-fn with_parity(signs: u64) -> u64 {
-    let folded = signs ^ signs << 4;
-    let folded = folded ^ folded << 2;
-    signs | (folded ^ folded << 1) & each_byte(128)
+unsafe fn with_parity<S: Simd>(signs: S::I) -> S::I {
+    const ODD: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
+    S::or(signs, S::look_up(ODD, S::xor(signs, S::field(signs, 4, 4, 15))))
 }
 
-/// The signs of 64 weights from two words, each with four fields of seven bits.
+/// The first four fields of `bits` bits in each word, one to a byte.
 #[inline(always)]
-fn packed_signs(words: u64) -> u64 {
-    let pairs = words & 0x0000_3FFF_0000_3FFF | words << 2 & 0x3FFF_0000_3FFF_0000;
-    with_parity(pairs & 0x007F_007F_007F_007F | pairs << 1 & 0x7F00_7F00_7F00_7F00)
+unsafe fn four_fields<S: Simd>(words: S::I, bits: u32) -> S::I {
+    let (pair, field) = ((1 << (2 * bits)) - 1, ((1 << bits) - 1) * 0x0001_0001);
+    let pairs = S::or(S::raised(words, 0, pair), S::raised(words, 16 - 2 * bits, pair << 16));
+    S::or(S::raised(pairs, 0, field), S::raised(pairs, 8 - bits, field << 8))
 }
 
+/// `(2 * level + 1) * unit` times an f16.
 #[inline(always)]
-unsafe fn signed<S: Simd, Q: Format>(magnitudes: S::I, signs: u64) -> S::I {
-    S::add_bytes(S::negate_where(magnitudes, signs), Q::ZERO)
-}
-
-/// `(2 * level + 1) * unit` times an f16, with the levels one to a byte.
-#[inline(always)]
-unsafe fn odd_scales<S: Simd>(first: u64, second: u64, unit: f32, factor: u16) -> S::F {
-    let odd = S::fma(S::from_i8(first, second), S::splat(2.0 * unit), S::splat(unit));
+unsafe fn odd_scales<S: Simd>(levels: S::I, unit: f32, factor: u16) -> S::F {
+    let odd = S::fma(S::from_i32(levels), S::splat(2.0 * unit), S::splat(unit));
     S::mul(odd, S::splat_f16(factor))
-}
-
-/// The top nibbles of 8 bytes that are `step` apart, one to a byte.
-#[inline(always)]
-unsafe fn top_nibbles(span: Span, offset: usize, step: usize) -> u64 {
-    let mut bytes = 0;
-    for index in 0..8 {
-        bytes |= u64::from(span.read::<u8>(offset + index * step)) << (8 * index);
-    }
-    bytes >> 4 & each_byte(15)
 }
 
 #[inline(always)]
 unsafe fn sixteen_scales<S: Simd>(span: Span, offset: usize) -> S::F {
-    let [first, second] = span.read::<[u32; 2]>(offset);
-    odd_scales::<S>(eight_nibbles(first), eight_nibbles(second), 0.125, span.read(0))
+    let words = S::from_u32(lanes!(16, i => span.read(offset + i / 8 * 4)));
+    let levels = S::word_fields(words, lanes!(16, i => i as u32 % 8 * 4), 15);
+    odd_scales::<S>(levels, 0.125, span.read(0))
 }
 
-/// An entry of -1, 0 and 1, moved an eighth up or down, as codes that count eighths from 9.
+/// IQ2_XXS's words of signs and scales, in both halves.
 #[inline(always)]
-unsafe fn ternary(span: Span, index: usize, down: bool) -> u64 {
-    let from_zero = ((entry::<u64>(span, index) & each_byte(3)) + each_byte(1)) & each_byte(3);
-    (from_zero << 3) + if down { 0 } else { each_byte(2) }
+unsafe fn odd_words<S: Simd>(span: Span) -> S::I {
+    S::odd_words(S::load_bytes(span.at(2)))
 }
 
 block_format! {
     /// An f16, then for each 32 weights four indices and a word of signs with a scale on top.
-    Iq2Xxs { len: 256, bytes: 66, group: 32, top: 86, zero: 43 }
+    Iq2Xxs { len: 256, bytes: 66, group: 32, top: 86, zero: 43, grid: true }
+    fn prepare(span: Span, to: *mut Lookups) {
+        set_signs::<S>(to, with_parity::<S>(four_fields::<S>(odd_words::<S>(span), 7)));
+    }
     fn scales(span: Span) -> S::F {
-        let levels = top_nibbles(span, 9, 8);
-        odd_scales::<S>(levels, levels, 0.125, span.read(0))
+        odd_scales::<S>(S::word_fields(odd_words::<S>(span), [28; 16], 15), 0.125, span.read(0))
     }
     fn codes(span: Span, quarter: usize) -> S::I {
-        let (at, mut runs) = (2 + 16 * quarter, [0; 8]);
-        for i in 0..8 {
-            runs[i] = entry(span, byte(span, at + i / 4 * 8 + i % 4));
-        }
-        let words = span.read::<u64>(at) >> 32 | span.read::<u64>(at + 8) >> 32 << 32;
-        signed::<S, Self>(S::from_u64(runs), packed_signs(words))
+        let at = 2 + 16 * quarter;
+        let runs = S::gather_u64(span.table.cast(), |i| byte_index(span, at + i / 4 * 8 + i % 4));
+        signed::<S, Self>(runs, prepared_signs(span), quarter)
     }
 }
 
 block_format! {
     /// An f16, 32 words of a nine-bit index under seven signs, and nibbles of scale.
-    Iq2Xs { len: 256, bytes: 74, group: 16, top: 86, zero: 43 }
+    Iq2Xs { len: 256, bytes: 74, group: 16, top: 86, zero: 43, grid: true }
+    fn prepare(span: Span, to: *mut Lookups) {
+        let words = S::load_bytes(span.at(2));
+        set_indices::<S>(to, 0, S::raised(words, 0, 0x01FF_01FF));
+        set_signs::<S>(to, with_parity::<S>(S::top_sevens(words)));
+    }
     fn scales(span: Span) -> S::F { sixteen_scales::<S>(span, 66) }
     fn codes(span: Span, quarter: usize) -> S::I {
-        let (at, mut runs) = (2 + 16 * quarter, [0; 8]);
-        for i in 0..8 {
-            runs[i] = entry(span, usize::from(span.read::<u16>(at + 2 * i) & 511));
-        }
-        signed::<S, Self>(S::from_u64(runs), with_parity(S::top_sevens(span.at(at))))
+        signed::<S, Self>(long_runs::<S>(span, quarter), prepared_signs(span), quarter)
     }
 }
 
 block_format! {
     /// An f16, 32 indices, sign bits, two more bits for each index, and nibbles of scale.
-    Iq2S { len: 256, bytes: 82, group: 16, top: 86, zero: 43 }
+    Iq2S { len: 256, bytes: 82, group: 16, top: 86, zero: 43, grid: true }
+    fn prepare(span: Span, to: *mut Lookups) {
+        let (low, high) = (S::load_twice(span.at(2)), S::load_bit_pairs(span.at(66)));
+        set_indices::<S>(to, 0, S::zip_bytes(low, high, 0));
+    }
     fn scales(span: Span) -> S::F { sixteen_scales::<S>(span, 74) }
     fn codes(span: Span, quarter: usize) -> S::I {
-        let (top, mut runs) = (usize::from(span.read::<u16>(66 + 2 * quarter)), [0; 8]);
-        for i in 0..8 {
-            runs[i] = entry(span, byte(span, 2 + 8 * quarter + i) | (top >> (2 * i) & 3) << 8);
-        }
-        signed::<S, Self>(S::from_u64(runs), span.read(34 + 8 * quarter))
+        signed::<S, Self>(long_runs::<S>(span, quarter), span.at(34), quarter)
     }
 }
 
 block_format! {
     /// An f16, 64 indices, then for each 32 weights a word of signs with a scale on top.
-    Iq3Xxs { len: 256, bytes: 98, group: 32, top: 124, zero: 62 }
+    ///
+    /// Its grid is small enough to be kept as codes for each of the 16 choices of signs.
+    Iq3Xxs { len: 256, bytes: 98, group: 32, top: 124, zero: 62, grid: true }
+    fn prepare(span: Span, to: *mut Lookups) {
+        let signs = with_parity::<S>(four_fields::<S>(S::load_twice(span.at(66)), 7));
+        let nibbles = S::zip_bytes(S::field(signs, 0, 0, 15), S::field(signs, 4, 4, 15), 0);
+        set_short_indices::<S>(to, span, nibbles);
+    }
     fn scales(span: Span) -> S::F {
-        let levels = top_nibbles(span, 69, 4);
-        odd_scales::<S>(levels, levels, 0.25, span.read(0))
+        let levels = S::word_fields(S::load_twice(span.at(66)), [28; 16], 15);
+        odd_scales::<S>(levels, 0.25, span.read(0))
     }
     fn codes(span: Span, quarter: usize) -> S::I {
-        let mut runs = [0; 16];
-        for i in 0..16 {
-            runs[i] = entry(span, byte(span, 2 + 16 * quarter + i));
-        }
-        signed::<S, Self>(S::from_u32(runs), packed_signs(span.read(66 + 8 * quarter)))
+        short_runs::<S>(span, quarter)
     }
 }
 
 block_format! {
     /// An f16, 64 indices, a ninth bit for each, sign bits, and nibbles of scale.
-    Iq3S { len: 256, bytes: 110, group: 32, top: 30, zero: 15 }
+    Iq3S { len: 256, bytes: 110, group: 32, top: 30, zero: 15, grid: true }
+    fn prepare(span: Span, to: *mut Lookups) {
+        set_short_indices::<S>(to, span, S::add_where(S::splat_word(0), span.read(66), 1));
+    }
     fn scales(span: Span) -> S::F {
-        let levels = eight_nibbles(span.read(106));
-        odd_scales::<S>(levels, levels, 1.0, span.read(0))
+        let shifts = lanes!(16, i => i as u32 % 8 * 4);
+        let levels = S::word_fields(S::splat_word(span.read(106)), shifts, 15);
+        odd_scales::<S>(levels, 1.0, span.read(0))
     }
     fn codes(span: Span, quarter: usize) -> S::I {
-        let (top, mut runs) = (usize::from(span.read::<u16>(66 + 2 * quarter)), [0; 16]);
-        for i in 0..16 {
-            runs[i] = entry(span, byte(span, 2 + 16 * quarter + i) | (top >> i & 1) << 8);
-        }
-        signed::<S, Self>(S::from_u32(runs), span.read(74 + 8 * quarter))
+        signed::<S, Self>(short_runs::<S>(span, quarter), span.at(74), quarter)
     }
 }
+
+/// The IQ1 types move their entries an eighth down or up, and their codes count eighths. The grid
+/// is kept as the codes of a move down. This is what to add, by a nibble whose top bit means down.
+const MOVES: [u8; 16] = [2, 2, 2, 2, 2, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0, 0];
 
 block_format! {
     /// An f16, 32 indices, then for each 32 weights a word: three more bits for each index,
     /// three of scale, and the direction of the move.
-    Iq1S { len: 256, bytes: 50, group: 32, top: 18, zero: 9 }
+    Iq1S { len: 256, bytes: 50, group: 32, top: 18, zero: 9, grid: true }
+    fn prepare(span: Span, to: *mut Lookups) {
+        let words = S::load_shorts(span.at(34));
+        let (low, high) = (S::load_twice(span.at(2)), four_fields::<S>(words, 3));
+        set_indices::<S>(to, 0, S::zip_bytes(low, high, 0));
+        let down = S::word_fields(words, [12; 16], 8);
+        let down = S::or(down, S::raised(down, 8, !0));
+        set_signs::<S>(to, S::look_up(MOVES, S::or(down, S::raised(down, 16, !0))));
+    }
     fn scales(span: Span) -> S::F {
-        let levels = top_nibbles(span, 35, 2) & each_byte(7);
-        odd_scales::<S>(levels, levels, 0.125, span.read(0))
+        let levels = S::word_fields(S::load_shorts(span.at(34)), [12; 16], 7);
+        odd_scales::<S>(levels, 0.125, span.read(0))
     }
     fn codes(span: Span, quarter: usize) -> S::I {
-        let mut runs = [0; 8];
-        for i in 0..8 {
-            let word = usize::from(span.read::<u16>(34 + 4 * quarter + i / 4 * 2));
-            let index = byte(span, 2 + 8 * quarter + i) | (word >> (3 * (i % 4)) & 7) << 8;
-            runs[i] = ternary(span, index, word >> 15 == 1);
-        }
-        S::from_u64(runs)
+        S::or(long_runs::<S>(span, quarter), S::eightfold(prepared_signs(span), quarter))
     }
 }
 
 block_format! {
     /// 32 indices, a nibble for each (three more bits and the direction of the move), and four
     /// words that each hold four scales under a nibble of the block's f16.
-    Iq1M { len: 256, bytes: 56, group: 16, top: 18, zero: 9 }
+    Iq1M { len: 256, bytes: 56, group: 16, top: 18, zero: 9, grid: true }
+    fn prepare(span: Span, to: *mut Lookups) {
+        let nibbles = four_fields::<S>(S::load_shorts(span.at(32)), 4);
+        let high = S::field(nibbles, 0, 0, 7);
+        set_indices::<S>(to, 0, S::zip_bytes(S::load_twice(span.at(0)), high, 0));
+        set_signs::<S>(to, S::look_up(MOVES, nibbles));
+    }
     fn scales(span: Span) -> S::F {
-        let (mut levels, mut factor) = ([0; 2], 0);
-        for i in 0..4 {
-            let word = span.read::<u16>(48 + 2 * i);
-            levels[i / 2] |= four_fields(u32::from(word), 3) << (32 * (i % 2));
-            factor |= word >> 12 << (4 * i);
-        }
-        odd_scales::<S>(levels[0], levels[1], 0.125, factor)
+        // The product moves each word's nibble to its own place in the top 16 bits.
+        let nibbles = span.read::<u64>(48) >> 12 & 0x000F_000F_000F_000F;
+        let factor = (nibbles.wrapping_mul(0x0001_0010_0100_1000) >> 48) as u16;
+        let words = S::from_u32(lanes!(16, i => span.read(48 + i / 8 * 4)));
+        let shifts = lanes!(16, i => i as u32 % 4 * 3 + i as u32 / 4 % 2 * 16);
+        odd_scales::<S>(S::word_fields(words, shifts, 7), 0.125, factor)
     }
     fn codes(span: Span, quarter: usize) -> S::I {
-        let (nibbles, mut runs) = (span.read::<u32>(32 + 4 * quarter) as usize, [0; 8]);
-        for i in 0..8 {
-            let nibble = nibbles >> (4 * i);
-            let index = byte(span, 8 * quarter + i) | (nibble & 7) << 8;
-            runs[i] = ternary(span, index, nibble & 8 != 0);
-        }
-        S::from_u64(runs)
+        S::or(long_runs::<S>(span, quarter), S::eightfold(prepared_signs(span), quarter))
     }
 }

@@ -5,15 +5,21 @@ use super::small::each_f16;
 use super::{Format, Span, block_format};
 use crate::simd::Simd;
 
-/// For each four weights of a TQ1_0 block: the offset of their bytes, and which digit they are.
-const fn digit_place(word: usize) -> (usize, u32) {
-    let (offset, digit) = match word {
-        0..40 => (4 * (word % 8), word / 8),
-        40..60 => (32 + 4 * (word % 4), word / 4 - 10),
-        _ => (48, word - 60),
-    };
-    (offset, digit as u32)
-}
+/// For each four weights of a TQ1_0 block, the power of 3 that brings their digit to the front,
+/// in both halves of a word.
+const POWERS: [u32; 64] = {
+    let (mut powers, mut word) = ([0; 64], 0);
+    while word < 64 {
+        let digit = match word {
+            0..40 => word / 8,
+            40..60 => word / 4 - 10,
+            _ => word - 60,
+        };
+        powers[word] = 0x0001_0001 * 3_u32.pow(digit as u32);
+        word += 1;
+    }
+    powers
+};
 
 block_format! {
     /// An f16 scale, and a bit for each weight, which is set if the weight is positive.
@@ -39,12 +45,13 @@ block_format! {
     Tq1_0 { len: 256, bytes: 54, group: 32, top: 2, zero: 1 }
     fn scales(span: Span) -> S::F { S::splat_f16(span.read(52)) }
     fn codes(span: Span, quarter: usize) -> S::I {
-        let (mut words, mut powers) = ([0; 16], [0; 16]);
-        for i in 0..16 {
-            let (offset, digit) = digit_place(16 * quarter + i);
-            (words[i], powers[i]) = (span.read(offset), 0x0001_0001 * 3_u32.pow(digit));
-        }
-        S::ternary_digits(S::from_u32(words), S::from_u32(powers))
+        let (middle, last) = (span.read::<[u32; 4]>(32), [span.read(48); 4]);
+        let bytes = match quarter {
+            0 | 1 => S::load_twice(span.data),
+            2 => S::load_halves(span.data, [middle; 2].as_ptr().cast()),
+            _ => S::load_bytes([middle, middle, middle, last].as_ptr().cast()),
+        };
+        S::ternary_digits(bytes, S::from_u32(POWERS.as_chunks().0[quarter]))
     }
 }
 

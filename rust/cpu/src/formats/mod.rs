@@ -8,6 +8,8 @@ mod low_bits;
 mod small;
 mod tables;
 
+use std::mem::MaybeUninit;
+
 pub(crate) use floats::{Float, load_float};
 pub use tables::set_table;
 pub(crate) use tables::table;
@@ -24,9 +26,33 @@ pub(crate) struct Span {
     pub blocks: usize,
     /// The format's grid, if it has one.
     pub table: *const u8,
+    /// Null until the span is [prepared](Span::prepared).
+    pub lookups: *const Lookups,
+}
+
+/// What a format with a grid works out once for a whole span. It sets only the parts that it reads.
+#[repr(C, align(64))]
+pub(crate) struct Lookups {
+    /// For each run of weights, its entry in the grid.
+    indices: [u16; 64],
+    /// A byte for each 8 weights.
+    signs: [u32; 8],
 }
 
 impl Span {
+    #[inline(always)]
+    pub fn new(data: *const u8, blocks: usize, table: *const u8) -> Span {
+        Span { data, blocks, table, lookups: std::ptr::null() }
+    }
+
+    /// The span as [`Format::codes`] takes it, for as long as `room` is left alone.
+    #[inline(always)]
+    pub unsafe fn prepared<S: Simd, Q: Format>(self, room: &mut MaybeUninit<Lookups>) -> Span {
+        let lookups = room.as_mut_ptr();
+        Q::prepare::<S>(self, lookups);
+        Span { lookups, ..self }
+    }
+
     #[inline(always)]
     pub unsafe fn at(self, offset: usize) -> *const u8 {
         self.data.add(offset)
@@ -56,6 +82,7 @@ pub(crate) trait Format: 'static {
     const TOP: u8;
     /// A format has either this or mins: zero means that it has mins.
     const ZERO: u8;
+    const HAS_GRID: bool = false;
     const SPAN_BLOCKS: usize = SPAN / Self::LEN;
     const SPAN_BYTES: usize = Self::SPAN_BLOCKS * Self::BYTES;
 
@@ -69,7 +96,11 @@ pub(crate) trait Format: 'static {
         Self::scales::<S>(span)
     }
 
-    /// The codes of weights `64 * quarter..` of the span.
+    /// Works out what the span's four calls of `codes` share. Only blocks of a whole span may.
+    #[inline(always)]
+    unsafe fn prepare<S: Simd>(_span: Span, _to: *mut Lookups) {}
+
+    /// The codes of weights `64 * quarter..` of a prepared span.
     unsafe fn codes<S: Simd>(span: Span, quarter: usize) -> S::I;
 }
 
@@ -216,7 +247,7 @@ impl Visitor for Dequantize<'_> {
 
     fn blocks<Q: Format>(self) {
         for (bytes, out) in self.bytes.chunks(Q::SPAN_BYTES).zip(self.out.chunks_mut(SPAN)) {
-            let span = Span { data: bytes.as_ptr(), blocks: out.len() / Q::LEN, table: self.table };
+            let span = Span::new(bytes.as_ptr(), out.len() / Q::LEN, self.table);
             // SAFETY: the chunk holds the span's blocks, and the machine has every `Isa`.
             with_simd!(self.isa, S => unsafe { vectorised!(S, expand::<S, Q>(span, out)) })
         }
@@ -225,7 +256,8 @@ impl Visitor for Dequantize<'_> {
 
 #[inline(always)]
 unsafe fn expand<S: Simd, Q: Format>(span: Span, out: &mut [f32]) {
-    let (mut factors, mut codes) = ([0.0; 32], [0; SPAN]);
+    let (mut factors, mut codes, mut room) = ([0.0; 32], [0; SPAN], MaybeUninit::uninit());
+    let span = span.prepared::<S, Q>(&mut room);
     S::store(factors.as_mut_ptr(), Q::scales::<S>(span));
     S::store(factors[16..].as_mut_ptr(), Q::mins::<S>(span));
     unrolled!(quarter in [0, 1, 2, 3] => {
@@ -272,8 +304,9 @@ macro_rules! block_format {
         $(#[$doc:meta])*
         $name:ident {
             len: $len:expr, bytes: $bytes:expr, group: $group:expr, top: $top:expr, zero: $zero:expr
+            $(, grid: $grid:expr)?
         }
-        $(fn $function:ident($($arg:ident: $kind:ty),*) -> $result:ty $body:block)*
+        $(fn $function:ident($($arg:ident: $kind:ty),*) $(-> $result:ty)? $body:block)*
     ) => {
         $(#[$doc])*
         pub(crate) struct $name;
@@ -284,7 +317,11 @@ macro_rules! block_format {
             const GROUP: usize = $group;
             const TOP: u8 = $top;
             const ZERO: u8 = $zero;
-            $(#[inline(always)] unsafe fn $function<S: Simd>($($arg: $kind),*) -> $result $body)*
+            $(const HAS_GRID: bool = $grid;)?
+            $(
+                #[inline(always)]
+                unsafe fn $function<S: Simd>($($arg: $kind),*) $(-> $result)? $body
+            )*
         }
     };
 }

@@ -6,11 +6,12 @@ use crate::simd::Simd;
 /// For each 32 weights of the span, the f16 at `offset` in their block.
 #[inline(always)]
 pub(super) unsafe fn each_f16<S: Simd, Q: Format>(span: Span, offset: usize) -> S::F {
-    let mut bits = [0; 8];
+    let (mut words, mut shorts) = ([0; 8], [0; 8]);
     for index in 0..8 {
-        bits[index] = span.block::<Q>(32 * index / Q::LEN).read(offset);
+        let block = span.block::<Q>(32 * index / Q::LEN);
+        (words[index], shorts[index]) = (block.read(offset), block.read(offset));
     }
-    S::from_f16(bits)
+    S::from_f16(if Q::LEN == 32 { S::low_shorts(words) } else { shorts })
 }
 
 /// For blocks that start with a scale and then an amount to add.

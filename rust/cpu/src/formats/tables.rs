@@ -3,7 +3,11 @@
 use std::ops::RangeInclusive;
 use std::sync::OnceLock;
 
-use super::Quant;
+use super::grids::Iq3Xxs;
+use super::{Format, Quant};
+
+/// Words before and after a grid, since an entry may be read with a neighbour.
+const MARGIN: usize = 1;
 
 /// Kept as words, so that entries are aligned.
 static TABLES: [OnceLock<Box<[u64]>>; Quant::ALL.len()] =
@@ -29,6 +33,22 @@ impl Quant {
     }
 }
 
+/// A grid in the form that its format reads, which `grids.rs` explains.
+fn as_kept(quant: Quant, values: &[i8]) -> Vec<u8> {
+    match quant {
+        Quant::IQ1_S | Quant::IQ1_M => values.iter().map(|value| 8 * (value + 1) as u8).collect(),
+        Quant::IQ3_XXS => {
+            let code = |signs: usize, (index, &value): (usize, &i8)| {
+                let negative = signs >> (index % 4) & 1 == 1;
+                Iq3Xxs::ZERO.wrapping_add_signed(if negative { -value } else { value })
+            };
+            let with_signs = |signs| values.iter().enumerate().map(move |each| code(signs, each));
+            (0..16).flat_map(with_signs).collect()
+        }
+        _ => values.iter().map(|value| value.cast_unsigned()).collect(),
+    }
+}
+
 /// Sets the grid of the type called `name`: the `grid` of its class in the gguf Python package,
 /// flattened. Setting the same values again does nothing.
 pub fn set_table(name: &str, values: &[i8]) -> Result<(), String> {
@@ -38,8 +58,9 @@ pub fn set_table(name: &str, values: &[i8]) -> Result<(), String> {
     if values.len() != len || !values.iter().all(|value| range.contains(value)) {
         return Err(format!("the grid of {name} must have {len} values in {range:?}"));
     }
-    let word = |bytes: &[i8; 8]| u64::from_ne_bytes(bytes.map(i8::cast_unsigned));
-    let words: Box<[u64]> = values.as_chunks().0.iter().map(word).collect();
+    let bytes = as_kept(quant, values);
+    let entries = bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes);
+    let words: Box<[u64]> = [0; MARGIN].into_iter().chain(entries).chain([0; MARGIN]).collect();
     if *TABLES[quant as usize].get_or_init(|| words.clone()) != words {
         return Err(format!("the grid of {name} is already set to other values"));
     }
@@ -49,7 +70,7 @@ pub fn set_table(name: &str, values: &[i8]) -> Result<(), String> {
 /// The type's grid, or null if it has none. Panics if it has one that is not set.
 pub(crate) fn table(quant: Quant) -> *const u8 {
     match TABLES[quant as usize].get() {
-        Some(values) => values.as_ptr().cast(),
+        Some(values) => values.as_ptr().wrapping_add(MARGIN).cast(),
         None if quant.table_len().is_some() => {
             panic!("call set_table before using {}", quant.name())
         }

@@ -131,6 +131,7 @@ fn cut(cuts: &mut Vec<Cut>, experts: &[Expert], threads: usize) {
         Cut::push(cuts, matrix, inputs, task::task_cost(left, threads) / alike, widening);
         left -= alike * task::cost(matrix, inputs);
     }
+    Cut::taper(cuts, threads);
 }
 
 /// Computes the columns `rows` of the hidden rows of `pairs`, in the form that `down` reads.

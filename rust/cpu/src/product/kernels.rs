@@ -55,6 +55,8 @@ fn block_tiles<S: Simd, const GROUP: usize, const RUN: usize>() -> &'static [(us
         tiles!(tile_blocks, 2, [6, 4, 2, 1], [GROUP, RUN])
     } else if const { S::NARROW } {
         tiles!(tile_blocks, 1, [4, 2, 1], [GROUP, RUN])
+    } else if const { S::PAIRED } {
+        tiles!(tile_blocks, 1, [6, 4, 2, 1], [GROUP, RUN])
     } else {
         tiles!(tile_blocks, 1, [1], [GROUP, RUN])
     }
@@ -63,64 +65,78 @@ fn block_tiles<S: Simd, const GROUP: usize, const RUN: usize>() -> &'static [(us
 fn float_tiles<S: Simd>() -> &'static [(usize, Tile)] {
     if const { S::ROOMY } {
         tiles!(tile_floats, 2, [8, 4, 2, 1], [])
-    } else if const { S::NARROW } {
+    } else if const { S::PAIRED } {
         tiles!(tile_floats, 1, [6, 4, 2, 1], [])
     } else {
         tiles!(tile_floats, 1, [2, 1], [])
     }
 }
 
-struct Pick<S>(PhantomData<S>);
+fn block_dots<S: Simd, Q: Format>() -> &'static [(usize, Dot)] {
+    // A grid's lookups cost so much that sharing them is worth keeping some sums in memory.
+    if const { S::PAIRED && Q::HAS_GRID } {
+        dots!(blocks, Q, 4, 3, 2, 1)
+    } else if const { S::ROOMY } {
+        dots!(blocks, Q, 4, 2, 1)
+    } else if const { S::PAIRED } {
+        dots!(blocks, Q, 2, 1)
+    } else {
+        dots!(blocks, Q, 1)
+    }
+}
 
-impl<S: Simd> Visitor for Pick<S> {
+fn tiles_for<S: Simd, Q: Format>() -> &'static [(usize, Tile)] {
+    // A step adds two products of a code and an activation to a 16-bit sum.
+    let safe_steps = if S::NARROW { i16::MAX as usize / (2 * 127 * Q::TOP as usize) } else { 8 };
+    match (Q::GROUP, safe_steps) {
+        (32, 8..) => block_tiles::<S, 32, 8>(),
+        (16, 4..) => block_tiles::<S, 16, 4>(),
+        _ if const { !S::NARROW } => unreachable!("wide sums hold a whole group"),
+        (32, 4..) => block_tiles::<S, 32, 4>(),
+        (32, 1..) => block_tiles::<S, 32, 1>(),
+        (32, 0) => block_tiles::<S, 32, CENTRED>(),
+        (16, 2..) => block_tiles::<S, 16, 2>(),
+        (16, 1) => block_tiles::<S, 16, 1>(),
+        _ => unreachable!("no format has such groups and codes"),
+    }
+}
+
+/// Picks kernels of the instruction set `S`, and of `B` for those that multiply bytes.
+struct Pick<S, B = S>(PhantomData<(S, B)>);
+
+fn float_kernels<S: Simd, T: Float>() -> Kernels {
+    Kernels {
+        dots: if const { S::ROOMY } { dots!(floats, T, 4, 2, 1) } else { dots!(floats, T, 2, 1) },
+        // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
+        pack: |w, first, to, stream| unsafe {
+            vectorised!(S, panel::pack_floats::<S, T>(w, first, to, stream))
+        },
+        tiles: float_tiles::<S>(),
+        tile_rows: if S::ROOMY { 32 } else { 16 },
+        panel_from: 12,
+        float: true,
+    }
+}
+
+fn block_pack<S: Simd, Q: Format>() -> Pack {
+    // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
+    |w, first, to, stream| unsafe {
+        vectorised!(S, panel::pack_blocks::<S, Q>(w, first, to, stream))
+    }
+}
+
+impl<S: Simd, B: Simd> Visitor for Pick<S, B> {
     type Output = Kernels;
 
     fn float<T: Float>(self) -> Kernels {
-        Kernels {
-            dots: if const { S::ROOMY } {
-                dots!(floats, T, 4, 2, 1)
-            } else {
-                dots!(floats, T, 2, 1)
-            },
-            // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
-            pack: |w, first, to, stream| unsafe {
-                vectorised!(S, panel::pack_floats::<S, T>(w, first, to, stream))
-            },
-            tiles: float_tiles::<S>(),
-            tile_rows: if S::ROOMY { 32 } else { 16 },
-            panel_from: 12,
-            float: true,
-        }
+        float_kernels::<S, T>()
     }
 
     fn blocks<Q: Format>(self) -> Kernels {
-        // A step adds two products of a code and an activation to a 16-bit sum.
-        let safe_steps =
-            if S::NARROW { i16::MAX as usize / (2 * 127 * Q::TOP as usize) } else { 8 };
-        let tiles = match (Q::GROUP, safe_steps) {
-            (32, 8..) => block_tiles::<S, 32, 8>(),
-            (16, 4..) => block_tiles::<S, 16, 4>(),
-            _ if const { !S::NARROW } => unreachable!("wide sums hold a whole group"),
-            (32, 4..) => block_tiles::<S, 32, 4>(),
-            (32, 1..) => block_tiles::<S, 32, 1>(),
-            (32, 0) => block_tiles::<S, 32, CENTRED>(),
-            (16, 2..) => block_tiles::<S, 16, 2>(),
-            (16, 1) => block_tiles::<S, 16, 1>(),
-            _ => unreachable!("no format has such groups and codes"),
-        };
         Kernels {
-            dots: if const { S::ROOMY } {
-                dots!(blocks, Q, 4, 2, 1)
-            } else if const { S::NARROW } {
-                dots!(blocks, Q, 2, 1)
-            } else {
-                dots!(blocks, Q, 1)
-            },
-            // SAFETY: the closure is called only as an unsafe function with the kernel's contract.
-            pack: |w, first, to, stream| unsafe {
-                vectorised!(S, panel::pack_blocks::<S, Q>(w, first, to, stream))
-            },
-            tiles,
+            dots: block_dots::<B, Q>(),
+            pack: block_pack::<S, Q>(),
+            tiles: tiles_for::<B, Q>(),
             tile_rows: if S::ROOMY { 32 } else { 16 },
             panel_from: 5,
             float: false,
@@ -135,6 +151,11 @@ fn widest<K: Copy>(kernels: &[(usize, K)], left: usize) -> (usize, K) {
 
 impl Kernels {
     pub fn pick(isa: Isa, quant: Quant) -> Kernels {
+        #[cfg(target_arch = "x86_64")]
+        if isa == Isa::AvxVnni {
+            use crate::simd::avx2::{Avx2, AvxVnni};
+            return quant.visit(Pick::<Avx2, AvxVnni>(PhantomData));
+        }
         with_simd!(isa, S => quant.visit(Pick::<S>(PhantomData)))
     }
 

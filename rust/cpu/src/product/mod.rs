@@ -129,6 +129,7 @@ pub unsafe fn linear(pool: &mut Pool, x: Rows, count: usize, parts: &[(Matrix, T
         Cut::push(&mut scratch.cuts, matrix, count, task::task_cost(left, pool.threads()), false);
         left -= task::cost(matrix, count);
     }
+    Cut::taper(&mut scratch.cuts, pool.threads());
     let quants = parts.iter().map(|(matrix, _)| matrix.quant);
     let inputs = Inputs::reserve(&mut scratch.inputs, count, columns, quants);
     task::encode(pool, x, inputs, count, &|row| row);

@@ -4,6 +4,8 @@
 //! products then add up in place, and one float operation scales 16 rows. The tile kernels see
 //! only a panel, and so are shared by all formats with the same group and size of code.
 
+use std::mem::MaybeUninit;
+
 use super::dot::min_factor;
 use super::input::InputSpan;
 use super::{BAND, Weights};
@@ -67,11 +69,19 @@ pub(super) unsafe fn pack_blocks<S: Simd, Q: Format>(
     for index in 0..w.columns.div_ceil(SPAN) {
         let to = &mut *panel.cast::<PanelSpan>().add(index);
         let blocks = (w.columns / Q::LEN - index * Q::SPAN_BLOCKS).clamp(1, Q::SPAN_BLOCKS);
-        for lane in 0..16 {
+        let span_of = |lane: usize| {
             let data = w.row((first + lane).min(w.rows - 1)).add(index * Q::SPAN_BYTES);
+            Span::new(data, blocks, w.table)
+        };
+        // All are prepared first, so that lookups never wait for the stores.
+        let mut rooms = [const { MaybeUninit::uninit() }; 16];
+        for lane in 0..16 {
+            span_of(lane).prepared::<S, Q>(&mut rooms[lane]);
+        }
+        for lane in 0..16 {
             ahead.request(PACK_REQUESTS);
-            let (span, times) =
-                (Span { data, blocks, table: w.table }, S::splat(min_factor::<Q>()));
+            let span = Span { lookups: rooms[lane].as_ptr(), ..span_of(lane) };
+            let times = S::splat(min_factor::<Q>());
             let scales = Q::scales::<S>(span);
             if Q::GROUP == 32 {
                 S::store(to.factors[lane].as_mut_ptr(), S::join(scales, S::mul(scales, times)));

@@ -24,6 +24,9 @@ pub(super) struct Cut {
     inputs: usize,
     task_rows: usize,
     task_inputs: usize,
+    /// So many tasks have `task_rows`, and those after them `short_rows`.
+    long_tasks: usize,
+    short_rows: usize,
     /// One past the index of its last task in the job.
     pub end: usize,
 }
@@ -63,13 +66,35 @@ impl Cut {
             rows if inputs == 1 && !whole_bands => rows.max(8).next_power_of_two(),
             _ => BAND,
         };
-        let mut cut = Cut { rows: matrix.rows, inputs, task_rows, task_inputs, end: 0 };
+        let (rows, long_tasks, short_rows) = (matrix.rows, 0, task_rows);
+        let mut cut = Cut { rows, inputs, task_rows, task_inputs, long_tasks, short_rows, end: 0 };
         cut.end = Cut::total(cuts) + cut.tasks();
         cuts.push(cut);
     }
 
+    /// Cuts the last third of a job's last matrix four times as finely. An efficiency core takes
+    /// about twice as long for a task, and all other threads would wait if it got a long one last.
+    pub fn taper(cuts: &mut [Cut], threads: usize) {
+        if let Some(cut) = cuts.last_mut().filter(|cut| threads > 1 && cut.task_rows > BAND) {
+            cut.end -= cut.tasks();
+            cut.long_tasks = 2 * cut.rows / 3 / cut.task_rows;
+            cut.short_rows = (cut.task_rows / 4 / BAND).max(1) * BAND;
+            cut.end += cut.tasks();
+        }
+    }
+
+    /// The tasks that cover all rows for some of the inputs.
+    fn across(&self) -> usize {
+        self.long_tasks + (self.rows - self.long_tasks * self.task_rows).div_ceil(self.short_rows)
+    }
+
+    fn first_row(&self, task: usize) -> usize {
+        let long = task.min(self.long_tasks);
+        self.rows.min(long * self.task_rows + (task - long) * self.short_rows)
+    }
+
     pub fn tasks(&self) -> usize {
-        self.rows.div_ceil(self.task_rows) * self.inputs.div_ceil(self.task_inputs)
+        self.across() * self.inputs.div_ceil(self.task_inputs)
     }
 
     pub fn total(cuts: &[Cut]) -> usize {
@@ -80,13 +105,10 @@ impl Cut {
     pub fn locate(cuts: &[Cut], task: usize) -> (usize, Range<usize>, Range<usize>) {
         let index = cuts.partition_point(|cut| cut.end <= task);
         let cut = &cuts[index];
-        let (task, across) = (task + cut.tasks() - cut.end, cut.rows.div_ceil(cut.task_rows));
-        let (row, input) = (task % across * cut.task_rows, task / across * cut.task_inputs);
-        (
-            index,
-            row..cut.rows.min(row + cut.task_rows),
-            input..cut.inputs.min(input + cut.task_inputs),
-        )
+        let (task, across) = (task + cut.tasks() - cut.end, cut.across());
+        let rows = cut.first_row(task % across)..cut.first_row(task % across + 1);
+        let input = task / across * cut.task_inputs;
+        (index, rows, input..cut.inputs.min(input + cut.task_inputs))
     }
 }
 
@@ -243,5 +265,41 @@ unsafe fn write<S: Simd>(target: &Target, to: *mut f32, sums: *const f32, count:
             values = S::add(values, load_some::<S>(to.add(at), count - at));
         }
         store_some::<S>(to.add(at), count - at, values);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Quant;
+
+    /// Threads of these speeds claim tasks in order. The result is 1 if none ever idles.
+    fn efficiency(speeds: &[f64], rows: usize, columns: usize) -> f64 {
+        let matrix = Matrix::plain(std::ptr::null(), Quant::Q4_K, rows, columns);
+        let (mut cuts, threads) = (Vec::new(), speeds.len());
+        Cut::push(&mut cuts, &matrix, 1, task_cost(cost(&matrix, 1), threads), false);
+        Cut::taper(&mut cuts, threads);
+        let (mut free_at, mut next_row) = (vec![0.0_f64; threads], 0);
+        for task in 0..Cut::total(&cuts) {
+            let (_, task_rows, _) = Cut::locate(&cuts, task);
+            assert_eq!(std::mem::replace(&mut next_row, task_rows.end), task_rows.start);
+            let first = (0..threads).min_by(|&a, &b| free_at[a].total_cmp(&free_at[b])).unwrap();
+            free_at[first] += task_rows.len() as f64 / speeds[first];
+        }
+        assert_eq!(next_row, rows);
+        rows as f64 / speeds.iter().sum::<f64>() / free_at.into_iter().fold(0.0, f64::max)
+    }
+
+    #[test]
+    fn fast_and_slow_cores_finish_together() {
+        for (fast, slow) in [(8, 0), (6, 4), (6, 8), (8, 8)] {
+            for speed in [0.4, 0.55, 0.7] {
+                let speeds = [vec![1.0; fast], vec![speed; slow]].concat();
+                for rows in [12_288, 17_408, 151_936] {
+                    let found = efficiency(&speeds, rows, 2048);
+                    assert!(found > 0.93, "{fast} and {slow} at {speed}, {rows} rows: {found}");
+                }
+            }
+        }
     }
 }

@@ -3,7 +3,8 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{LONE_PAIRS, Simd, operations};
+use super::avx2::Avx2;
+use super::{LONE_PAIRS, Simd, Unaligned, operations};
 
 pub(crate) struct Avx512;
 
@@ -56,10 +57,16 @@ unsafe fn halves(first: i32, second: i32) -> I {
     _mm512_mask_blend_epi32(0xFF00, _mm512_set1_epi32(first), _mm512_set1_epi32(second))
 }
 
+#[inline(always)]
+unsafe fn joined([first, second]: [__m256i; 2]) -> I {
+    _mm512_inserti64x4::<1>(_mm512_castsi256_si512(first), second)
+}
+
 impl Simd for Avx512 {
     type F = F;
     type I = I;
     const ROOMY: bool = true;
+    const PAIRED: bool = false;
     const NARROW: bool = false;
 
     #[inline]
@@ -140,6 +147,7 @@ impl Simd for Avx512 {
         fn from_f16(bits: [u16; 8]) -> F {
             _mm512_cvtph_ps(_mm256_broadcastsi128_si256(transmute::<[u16; 8], __m128i>(bits)))
         }
+        fn low_shorts(words: [u32; 8]) -> [u16; 8] { Avx2::low_shorts(words) }
         fn from_i8(first: u64, second: u64) -> F {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_set_epi64x(second as i64, first as i64)))
         }
@@ -187,10 +195,47 @@ impl Simd for Avx512 {
         fn add_where(v: I, bits: u64, amount: u8) -> I {
             _mm512_mask_add_epi8(v, bits, v, _mm512_set1_epi8(amount as i8))
         }
-        fn negate_where(v: I, bits: u64) -> I {
+        fn negate_where(v: I, bits: *const u8, quarter: usize) -> I {
+            let bits = bits.add(8 * quarter).cast::<Unaligned<u64>>().read_volatile().0;
             _mm512_mask_sub_epi8(v, bits, _mm512_setzero_si512(), v)
         }
-        fn top_sevens(from: *const u8) -> u64 { super::avx2::Avx2::top_sevens(from) }
+        fn eightfold(from: *const u8, quarter: usize) -> I {
+            let bytes = from.add(8 * quarter).cast::<Unaligned<i64>>().read_volatile().0;
+            let own = Self::from_u32([0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7]);
+            let order = _mm512_mullo_epi32(own, _mm512_set1_epi8(1));
+            _mm512_shuffle_epi8(_mm512_set1_epi64(bytes), order)
+        }
+        fn xor(a: I, b: I) -> I { _mm512_xor_si512(a, b) }
+        fn word_fields(v: I, shifts: [u32; 16], mask: u32) -> I {
+            _mm512_and_si512(_mm512_srlv_epi32(v, Self::from_u32(shifts)), Self::splat_word(mask))
+        }
+        fn raised(v: I, shift: u32, mask: u32) -> I {
+            _mm512_and_si512(_mm512_sllv_epi32(v, Self::splat_word(shift)), Self::splat_word(mask))
+        }
+        fn top_sevens(v: I) -> I {
+            _mm512_zextsi256_si512(_mm512_cvtepi16_epi8(_mm512_srli_epi16::<9>(v)))
+        }
+        fn odd_words(v: I) -> I {
+            let odd = [1, 3, 5, 7, 9, 11, 13, 15, 1, 3, 5, 7, 9, 11, 13, 15];
+            _mm512_permutexvar_epi32(Self::from_u32(odd), v)
+        }
+        fn load_shorts(from: *const u8) -> I {
+            _mm512_cvtepu16_epi32(_mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())))
+        }
+        fn store_half(to: *mut u8, v: I) {
+            _mm256_storeu_si256(to.cast(), _mm512_castsi512_si256(v))
+        }
+        fn zip_bytes(low: I, high: I, half: usize) -> I {
+            let low = _mm512_cvtepu8_epi16(transmute::<I, [__m256i; 2]>(low)[half]);
+            let high = _mm512_cvtepu8_epi16(transmute::<I, [__m256i; 2]>(high)[half]);
+            _mm512_or_si512(low, _mm512_slli_epi16::<8>(high))
+        }
+        fn gather_u32(table: *const u32, index: impl Fn(usize) -> usize) -> I {
+            joined(Avx2::gather_u32(table, index))
+        }
+        fn gather_u64(table: *const u64, index: impl Fn(usize) -> usize) -> I {
+            joined(Avx2::gather_u64(table, index))
+        }
         fn ternary_digits(v: I, powers: I) -> I {
             let (high, three) = (_mm512_set1_epi16(-256), _mm512_set1_epi16(3));
             let even = _mm512_mullo_epi16(v, _mm512_slli_epi16::<8>(powers));

@@ -1,4 +1,4 @@
-//! One vector of 16 lanes over three instruction sets, so that each kernel is written once.
+//! One vector of 16 lanes over several instruction sets, so that each kernel is written once.
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
@@ -12,12 +12,19 @@ use std::sync::OnceLock;
 #[cfg(target_arch = "x86_64")]
 const LONE_PAIRS: [u8; 16] = [0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0];
 
+/// Lets a volatile read be at any address.
+#[cfg(target_arch = "x86_64")]
+#[repr(C, packed)]
+struct Unaligned<T: Copy>(T);
+
 /// An instruction set that this machine has: [`Isa::available`] is the only source of values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Isa {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni,
     #[cfg(target_arch = "x86_64")]
     Avx512,
 }
@@ -29,6 +36,8 @@ impl Isa {
             (Isa::Portable, true),
             #[cfg(target_arch = "x86_64")]
             (Isa::Avx2, avx2::detected()),
+            #[cfg(target_arch = "x86_64")]
+            (Isa::AvxVnni, avx2::vnni_detected()),
             #[cfg(target_arch = "x86_64")]
             (Isa::Avx512, avx512::detected()),
         ];
@@ -50,17 +59,20 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => "avx2",
             #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => "avx-vnni",
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => "avx512-vnni",
         }
     }
 }
 
-/// The best instruction set of this machine, capped by `ORLOP_CPU=avx2|portable`.
+/// The best instruction set of this machine, capped by `ORLOP_CPU=avx-vnni|avx2|portable`.
 pub fn instruction_set() -> &'static str {
     Isa::chosen().name()
 }
 
-/// Evaluates `$body` with the type `$S` standing for the instruction set `$isa`.
+/// Evaluates `$body` with the type `$S` standing for the instruction set `$isa`. AVX2 stands in for
+/// AVX-VNNI.
 macro_rules! with_simd {
     ($isa:expr, $S:ident => $body:expr) => {
         match $isa {
@@ -69,7 +81,7 @@ macro_rules! with_simd {
                 $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Isa::Avx2 => {
+            $crate::simd::Isa::Avx2 | $crate::simd::Isa::AvxVnni => {
                 type $S = $crate::simd::avx2::Avx2;
                 $body
             }
@@ -116,6 +128,8 @@ pub(crate) trait Simd: 'static {
     type I: Copy;
     /// A vector is one of 32 registers, so register tiles can be large.
     const ROOMY: bool;
+    /// A vector takes two of 16 registers.
+    const PAIRED: bool;
     /// Byte products pass through 16-bit lanes, which can overflow: see [`Simd::mac`].
     const NARROW: bool;
 
@@ -145,6 +159,11 @@ pub(crate) trait Simd: 'static {
     unsafe fn sums(vectors: *const f32) -> Self::F;
     /// The first half of `a` and the second half of `b`.
     unsafe fn join(a: Self::F, b: Self::F) -> Self::F;
+    /// Reorders a span's factors as `spread` reads them.
+    #[inline(always)]
+    unsafe fn arrange(v: Self::F, _group: usize) -> Self::F {
+        v
+    }
     /// From one lane per `group` weights of a span to one lane per 4 weights of its `quarter`.
     unsafe fn spread(v: &[f32; 16], group: usize, quarter: usize) -> Self::F;
     /// Transposes 16 by 16 words in place.
@@ -160,6 +179,8 @@ pub(crate) trait Simd: 'static {
     unsafe fn split_f16(bits: u32) -> Self::F;
     /// Eight f16 values, in both halves.
     unsafe fn from_f16(bits: [u16; 8]) -> Self::F;
+    /// The low 16 bits of each word.
+    unsafe fn low_shorts(words: [u32; 8]) -> [u16; 8];
     /// Eight signed bytes for each half.
     unsafe fn from_i8(first: u64, second: u64) -> Self::F;
     /// 1/256 of 16 floats with four bits of exponent and three of mantissa. The top bit of a byte
@@ -189,25 +210,50 @@ pub(crate) trait Simd: 'static {
     unsafe fn add_bytes(v: Self::I, amount: u8) -> Self::I;
     /// Adds `amount` to the bytes whose bit in `bits` is set.
     unsafe fn add_where(v: Self::I, bits: u64, amount: u8) -> Self::I;
-    unsafe fn negate_where(v: Self::I, bits: u64) -> Self::I;
-    /// The top seven bits of eight 16-bit words, one to a byte.
-    unsafe fn top_sevens(from: *const u8) -> u64;
+    /// Negates the bytes whose bit is set in one `quarter` of the 32 bytes at `bits`.
+    unsafe fn negate_where(v: Self::I, bits: *const u8, quarter: usize) -> Self::I;
+    /// Each byte in one `quarter` of the 32 at `from`, eight times.
+    unsafe fn eightfold(from: *const u8, quarter: usize) -> Self::I;
+    unsafe fn xor(a: Self::I, b: Self::I) -> Self::I;
+    /// Shifts each word right by its own count, and keeps `mask`.
+    unsafe fn word_fields(v: Self::I, shifts: [u32; 16], mask: u32) -> Self::I;
+    /// Shifts each word left, and keeps `mask`.
+    unsafe fn raised(v: Self::I, shift: u32, mask: u32) -> Self::I;
+    /// The top seven bits of each 16, one to a byte, in the first half.
+    unsafe fn top_sevens(v: Self::I) -> Self::I;
+    /// The eight odd words, in both halves.
+    unsafe fn odd_words(v: Self::I) -> Self::I;
+    /// Eight 16-bit numbers as words, in both halves.
+    unsafe fn load_shorts(from: *const u8) -> Self::I;
+    /// Stores the first half.
+    unsafe fn store_half(to: *mut u8, v: Self::I);
+    /// The bytes of one `half` of `low` and of `high`, in turn.
+    unsafe fn zip_bytes(low: Self::I, high: Self::I, half: usize) -> Self::I;
+    /// The entries of `table` at `index(0)` and so on. These two use plain loads, since the gather
+    /// instructions are slower on most desktop CPUs. `gather_u64` may read an entry's neighbours.
+    unsafe fn gather_u32(table: *const u32, index: impl Fn(usize) -> usize) -> Self::I;
+    unsafe fn gather_u64(table: *const u64, index: impl Fn(usize) -> usize) -> Self::I;
     /// `(byte * power % 256) * 3 / 256` for each byte, with a 16-bit power for each two bytes.
     unsafe fn ternary_digits(v: Self::I, powers: Self::I) -> Self::I;
-    /// Replaces each byte, which must be under 16, with its entry.
+    /// Replaces each byte, which must be under 128, with the entry for its low nibble.
     unsafe fn look_up(table: [u8; 16], v: Self::I) -> Self::I;
 
     /// Adds to each word of `run` the four products of its unsigned `codes` and signed `x`.
     /// A `NARROW` set keeps two 16-bit sums a word, and the caller ends a run before they overflow.
     unsafe fn mac(run: Self::I, codes: Self::I, x: Self::I) -> Self::I;
-    /// A run of one step with `codes - 128`: how `NARROW` sets take codes that use all 8 bits.
+    /// A run of one step with `codes - 128`: how `PAIRED` sets take codes that use all 8 bits.
     unsafe fn mac_centred(_codes: Self::I, _x: Self::I) -> Self::I {
-        unreachable!("only narrow instruction sets centre their codes")
+        unreachable!("only paired instruction sets centre their codes")
     }
     /// Gives `v`, computed by this point. Without it the compiler reorders a tile's sums until
     /// they no longer fit in 16 registers.
     #[inline(always)]
     unsafe fn pin(v: Self::I) -> Self::I {
+        v
+    }
+    /// As [`Simd::pin`].
+    #[inline(always)]
+    unsafe fn pin_floats(v: Self::F) -> Self::F {
         v
     }
     /// Adds a finished run to 32-bit totals.

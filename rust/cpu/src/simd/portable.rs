@@ -42,6 +42,7 @@ impl Simd for Portable {
     type F = F;
     type I = I;
     const ROOMY: bool = false;
+    const PAIRED: bool = false;
     const NARROW: bool = false;
 
     #[inline]
@@ -95,6 +96,7 @@ impl Simd for Portable {
             Self::join(Self::splat_f16(bits as u16), Self::splat_f16((bits >> 16) as u16))
         }
         fn from_f16(bits: [u16; 8]) -> F { transmute::<[[f32; 8]; 2], F>([bits.map(widen); 2]) }
+        fn low_shorts(words: [u32; 8]) -> [u16; 8] { words.map(|x| x as u16) }
         fn from_i8(first: u64, second: u64) -> F { Self::load_i8([first, second].as_ptr().cast()) }
         fn from_ue4m3(bytes: [u32; 4]) -> F {
             let bytes = transmute::<[u32; 4], [u8; 16]>(bytes);
@@ -134,11 +136,39 @@ impl Simd for Portable {
         fn add_where(v: I, bits: u64, amount: u8) -> I {
             from_fn(|i| v[i].wrapping_add(amount * (bits >> i & 1) as u8))
         }
-        fn negate_where(v: I, bits: u64) -> I {
-            from_fn(|i| if bits >> i & 1 == 1 { v[i].wrapping_neg() } else { v[i] })
+        fn negate_where(v: I, bits: *const u8, quarter: usize) -> I {
+            let bits = Self::eightfold(bits, quarter);
+            from_fn(|i| if bits[i] & 1 << (i % 8) != 0 { v[i].wrapping_neg() } else { v[i] })
         }
-        fn top_sevens(from: *const u8) -> u64 {
-            u64::from_le_bytes(from_fn(|i| *from.add(2 * i + 1) >> 1))
+        fn eightfold(from: *const u8, quarter: usize) -> I {
+            Self::from_u64(from_fn(|i| u64::from_ne_bytes([*from.add(8 * quarter + i); 8])))
+        }
+        fn xor(a: I, b: I) -> I { from_fn(|i| a[i] ^ b[i]) }
+        fn word_fields(v: I, shifts: [u32; 16], mask: u32) -> I {
+            let v = words(v);
+            Self::from_u32(from_fn(|i| v[i].cast_unsigned() >> shifts[i] & mask))
+        }
+        fn raised(v: I, shift: u32, mask: u32) -> I {
+            Self::from_u32(words(v).map(|x| x.cast_unsigned() << shift & mask))
+        }
+        fn top_sevens(v: I) -> I { from_fn(|i| v[2 * (i % 32) + 1] >> 1) }
+        fn odd_words(v: I) -> I {
+            let v = words(v);
+            bytes(from_fn(|i| v[2 * (i % 8) + 1]))
+        }
+        fn load_shorts(from: *const u8) -> I {
+            let shorts = from.cast::<[u16; 8]>().read_unaligned();
+            Self::from_u32(from_fn(|i| shorts[i % 8].into()))
+        }
+        fn store_half(to: *mut u8, v: I) { to.copy_from_nonoverlapping(v.as_ptr(), 32) }
+        fn zip_bytes(low: I, high: I, half: usize) -> I {
+            from_fn(|i| if i % 2 == 0 { low[32 * half + i / 2] } else { high[32 * half + i / 2] })
+        }
+        fn gather_u32(table: *const u32, index: impl Fn(usize) -> usize) -> I {
+            Self::from_u32(from_fn(|i| *table.add(index(i))))
+        }
+        fn gather_u64(table: *const u64, index: impl Fn(usize) -> usize) -> I {
+            Self::from_u64(from_fn(|i| *table.add(index(i))))
         }
         fn ternary_digits(v: I, powers: I) -> I {
             let fronts: I = from_fn(|i| v[i].wrapping_mul(powers[i & !1]));

@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::Pool;
+use crate::pool::Awake;
 
 #[test]
 fn each_task_runs_once() {
@@ -46,4 +47,22 @@ fn a_workers_panic_reaches_the_caller_and_the_pool_survives() {
     let sum = AtomicUsize::new(0);
     pool.for_each(10, |task| _ = sum.fetch_add(task, Relaxed));
     assert_eq!(sum.into_inner(), 45);
+}
+
+/// These workers never tire, so only a lack of cores sends them to sleep.
+#[test]
+fn idle_workers_of_all_pools_keep_to_the_spare_cores() {
+    let awake = Awake::new(3);
+    let mut pools = [2, 6].map(|threads| Pool::sharing(threads, awake.clone(), Duration::MAX));
+    for pool in &mut pools {
+        let all = Barrier::new(pool.threads());
+        pool.for_each(pool.threads(), |_| _ = all.wait());
+        let settled = (0..10_000).any(|_| {
+            thread::sleep(Duration::from_millis(1));
+            awake.workers() <= 2
+        });
+        assert!(settled, "{} workers spin", awake.workers());
+    }
+    drop(pools);
+    assert_eq!(awake.workers(), 0);
 }

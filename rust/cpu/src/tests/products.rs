@@ -95,6 +95,19 @@ fn an_exact_row_depends_on_nothing_else() {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn exact_rows_are_the_same_with_and_without_vnni() {
+    let mut random = Random(14);
+    for &quant in Quant::ALL.iter().filter(|_| Isa::available().contains(&Isa::AvxVnni)) {
+        let (weights, x) =
+            (Weights::new(&mut random, quant, 9, 512, false), random.floats(3 * 512));
+        let found = [Isa::Avx2, Isa::AvxVnni]
+            .map(|isa| bits(&product(&mut pool(isa, 1, true), weights.matrix(), &x)));
+        assert!(found[0] == found[1], "{quant:?}");
+    }
+}
+
 #[test]
 fn parts_share_an_input_and_keep_to_their_targets() {
     let (mut random, count) = (Random(7), 301);
