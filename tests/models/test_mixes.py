@@ -9,11 +9,11 @@ import pytest
 from block_types import BLOCK_SIZES, dequantize
 from harness import feed
 from orlop import models
-from orlop.errors import UnsupportedError
+from orlop.errors import FileError, UnsupportedError
 from orlop.files import TensorInfo, open_model
 from orlop.runtime import Settings, Stage
 from synth_gguf.models import PRESETS, shrink
-from synth_gguf.write import write_model, write_mtp
+from synth_gguf.write import write_model, write_mtp, write_tiny
 
 FLASH_NEXT = "qwen3.8-flash-next"
 
@@ -75,10 +75,25 @@ def test_a_mix_computes_what_its_floats_do(backend, tmp_path, preset, mix, cache
     assert np.median(errors) < 0.06
 
 
-def test_rotated_weights_are_refused(tmp_path):
-    file = tiny(tmp_path, "qwen3-8b", "Q2_0")
-    with pytest.raises(UnsupportedError, match="Hadamard"):
-        models.build(replace(file, metadata={**file.metadata, "prism.hadamard.version": 1}))
+@pytest.mark.parametrize(
+    ("key", "value", "error", "cause"),
+    [
+        ("version", 3, UnsupportedError, "version = 3"),
+        ("block_size", 96, UnsupportedError, "block_size = 96"),
+        ("block_size", 256, FileError, "does not divide a width of 384"),
+        ("weight_names", ["blk.0.ffn_up.weight"], UnsupportedError, "ffn_up"),
+        ("weight_names", ["blk.7.ffn_up.weight"], UnsupportedError, "ffn_up"),
+        ("weight_names", "output.weight", FileError, "not a list"),
+        ("inverse_weight_names", ["output.weight"], UnsupportedError, "output.weight"),
+        ("sign_widths", [640], FileError, "lacks the signs"),
+        ("sign_values", [2] * 640, FileError, "lacks the signs"),
+    ],
+)
+def test_a_rotation_that_cannot_be_applied_is_refused(tmp_path, key, value, error, cause):
+    write_tiny(tmp_path / "model.gguf", "qwen35-rotated")
+    file = open_model(tmp_path / "model.gguf")
+    with pytest.raises(error, match=cause):
+        models.build(replace(file, metadata={**file.metadata, f"prism.hadamard.{key}": value}))
 
 
 def test_a_separate_draft_file_has_the_block_that_nextn_adds(tmp_path):

@@ -48,4 +48,6 @@ TENSOR_TYPES = {
     41: TensorType("Q1_0", 128, 18),
     42: TensorType("Q2_0", 64, 18),
     43: TensorType("F8_E4M3", 1, 1),
+    142: TensorType("PQ2_0", 128, 34),
+    143: TensorType("PTQ1_0", 128, 28),
 }

@@ -8,6 +8,7 @@ from ..files import ModelFile
 from .hyper import Hyper
 from .layer import Layer
 from .program import Cache, Op, Output, Program, View
+from .rotation import Rotation
 from .tensors import Tensors
 
 MAX_LAYERS = 512
@@ -20,6 +21,9 @@ class Graph:
         self.file = file
         self.hyper = Hyper(file)
         self.tensors = Tensors(file)
+        self.rotation = Rotation(file)
+        self.unrotated = set(self.rotation.matrices)
+        """The rotated matrices that no operation has given a rotated input so far."""
         self.width = self.hyper.count("embedding_length")
         self.values: list[int] = []
         self.caches: list[Cache] = []
@@ -50,11 +54,6 @@ class Graph:
             raise UnsupportedError(
                 f"{path} is an embedding model, which cannot generate text; use a chat model"
             )
-        if "prism.hadamard.version" in self.file.metadata:
-            raise UnsupportedError(
-                f"{path} has weights with a Hadamard rotation, which orlop cannot undo; "
-                "use another quantisation of this model"
-            )
 
     def value(self, width: int) -> View:
         self.values.append(width)
@@ -64,6 +63,9 @@ class Graph:
         """Start the residual, with `copies` of each token's embedding side by side."""
         table = self._token_table()
         self._embedding = {"table": table, "scale": scale}
+        if self.tensors.weights[table].name in self.rotation.tables:
+            signs = self.rotation.signs(self.width) or [1] * self.width
+            self._embedding["rotation"] = {"size": self.rotation.size, "signs": signs}
         return self.value(copies * self.width)
 
     def _token_table(self) -> int:
@@ -81,6 +83,8 @@ class Graph:
         vocabulary = self.tensors.info("token_embd.weight").shape[0]
         logits = self.value(vocabulary)
         name = "output" if head.has("output") else "token_embd"
+        if head.name(name) in self.rotation.tables - self.rotation.matrices:
+            raise self.rotation.unsupported("an embedding that is also the output matrix")
         head.linear(head.norm(x, "output_norm") if norm else x, name, into=Output(logits, scale))
         if cap:
             head.map(logits, cap=cap, into=Output(logits))
@@ -88,6 +92,9 @@ class Graph:
 
     def program(self) -> Program:
         self._check_all_used()
+        used = {each.name for each in self.tensors.weights}
+        if missed := self.unrotated & used:
+            raise self.rotation.unsupported(min(missed))
         return Program(
             files=[str(path) for path in self.file.paths],
             weights=self.tensors.weights,

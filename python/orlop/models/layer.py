@@ -88,15 +88,42 @@ class Layer:
         x = operand(x)
         projections = [self.projection(name, None, x.view.width) for name in names]
         parts = [(each, self.output(None, self.rows(each.weight))) for each in projections]
-        self.emit("linear", input=x, parts=parts)
+        self._emit_linear(x, parts)
         return [out.view for _, out in parts]
 
     def linear(self, x: Input, name: str, into: Output | None = None) -> View:
         x = operand(x)
         projection = self.projection(name, into.view.width if into else None, x.view.width)
         out = self.output(into, self.rows(projection.weight))
-        self.emit("linear", input=x, parts=[(projection, out)])
+        self._emit_linear(x, [(projection, out)])
         return out.view
+
+    def _emit_linear(self, x: Operand, parts: list[tuple[Projection, Output]]) -> None:
+        """Matrices that are stored in a rotated basis get their input in that basis."""
+        graph, rotation = self.graph, self.graph.rotation
+        names = [graph.tensors.weights[projection.weight].name for projection, _ in parts]
+        rotated = [
+            part for part, name in zip(parts, names, strict=True) if name in rotation.matrices
+        ]
+        if plain := [part for part in parts if part not in rotated]:
+            self.emit("linear", input=x, parts=plain)
+        if not rotated:
+            return
+        graph.unrotated -= set(names)
+        width, heads, groups = x.view.width, 1, 1
+        if rotation.groups_heads and names == [self.name("ssm_out")]:
+            heads, groups = map(self.hyper.count, ("ssm.time_step_rank", "ssm.group_count"))
+        signs, out = rotation.signs(width), graph.value(width)
+        self.emit(
+            "rotate",
+            input=x,
+            size=rotation.size,
+            signs=signs and graph.tensors.computed("prism.hadamard.sign_values", signs),
+            head_dim=width // heads,
+            groups=groups,
+            out=out,
+        )
+        self.emit("linear", input=Operand(out), parts=rotated)
 
     def head_linear(self, x: View, weight: int, *, shared_input: bool = False) -> View:
         """Each head's matrix times the start of its share of `x`, then the rest of that share."""
@@ -184,6 +211,12 @@ class Layer:
     ) -> View:
         x = operand(x)
         out = self.output(into, x.view.width)
+        gate, up, down = (f"ffn_{name}{suffix}" for name in ("gate", "up", "down"))
+        if self.name(down) in self.graph.rotation.matrices and activation == "silu":
+            # The hidden values are rotated too, which the fused block has no step for.
+            gates, hidden = self.linears(x, gate, up)
+            self.map(hidden, gate=gates, activation=activation, into=Output(hidden))
+            return self.linear(hidden, down, out)
         block = self._block(suffix, x.view.width, out, 1, activation)
         self.emit("feed_forward", input=x, block=block, out=out)
         return out.view

@@ -113,7 +113,9 @@ mod linux {
         let pattern: Vec<u8> = (0..1 << 20).map(|i| byte(i).max(16)).collect();
         let weights = pattern.repeat(COLD_BYTES / pattern.len());
         println!("{}: GB/s for orlop and the peer, by the length of a row", instruction_set());
-        for &quant in Quant::ALL.iter().filter(|quant| !quant.is_float()) {
+        // The peer lacks PQ2_0 and PTQ1_0.
+        let shared = |quant: &&Quant| !quant.is_float() && !quant.name().starts_with('P');
+        for &quant in Quant::ALL.iter().filter(shared) {
             if args.len() > 1 && !args.iter().any(|arg| arg == quant.name()) {
                 continue;
             }

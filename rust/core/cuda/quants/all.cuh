@@ -5,6 +5,8 @@
 #include "quants/iq4_xs.cuh"
 #include "quants/mxfp4.cuh"
 #include "quants/nvfp4.cuh"
+#include "quants/pq2_0.cuh"
+#include "quants/ptq1_0.cuh"
 #include "quants/q1_0.cuh"
 #include "quants/q2_0.cuh"
 #include "quants/q2_k.cuh"

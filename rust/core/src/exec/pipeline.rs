@@ -166,6 +166,9 @@ impl Pipeline {
             if index == 0 {
                 let embedding = TableRows::embedding(&self.program);
                 self.weights.look_up(&embedding, &histories, (residual.addr, width), threads)?;
+                if let Some(rotation) = &self.program.embedding.rotation {
+                    threads.for_each(batch.rows(), |row| rotation.undo(residual.row_mut(row)));
+                }
                 let given = (batch.embeddings.len() / batch.rows()).max(1);
                 for (row, values) in batch.embeddings.chunks(given).enumerate() {
                     residual.row_mut(row)[width - given..].copy_from_slice(values);

@@ -12,6 +12,7 @@ mod launch;
 pub mod linear;
 pub mod map;
 mod operands;
+pub mod rotate;
 pub mod route;
 pub mod scan;
 pub mod streams;

@@ -20,6 +20,7 @@ pub enum Op {
     Indexer(Indexer),
     Lookup(Lookup),
     Map(Map),
+    Rotate(Rotate),
     GateStreams(GateStreams),
     ReadStreams(ReadStreams),
     WriteStreams(WriteStreams),
@@ -206,6 +207,17 @@ pub struct Map {
     pub activation: Activation,
     pub cap: f32,
     pub out: Output,
+}
+
+/// See the kernel `Rotate`.
+#[derive(Debug, Deserialize)]
+pub struct Rotate {
+    pub input: Operand,
+    pub size: usize,
+    pub signs: Option<WeightId>,
+    pub head_dim: usize,
+    pub groups: usize,
+    pub out: View,
 }
 
 /// Mamba-2. See the kernel `Rule::Mamba`.

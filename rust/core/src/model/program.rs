@@ -36,6 +36,24 @@ pub struct Program {
 pub struct Embedding {
     pub table: WeightId,
     pub scale: f32,
+    pub rotation: Option<Rotation>,
+}
+
+/// The basis that a table's rows are stored in.
+#[derive(Debug, Deserialize)]
+pub struct Rotation {
+    /// The length of the runs that a Hadamard matrix mixes.
+    size: usize,
+    /// One for each column.
+    signs: Vec<f32>,
+}
+
+impl Rotation {
+    /// Takes one or more rows back to the model's basis.
+    pub fn undo(&self, rows: &mut [f32]) {
+        rows.chunks_mut(self.size).for_each(orlop_cpu::hadamard);
+        rows.iter_mut().zip(self.signs.iter().cycle()).for_each(|(x, sign)| *x *= sign);
+    }
 }
 
 /// A tensor or a part of one: `experts` matrices, of which a vector is the one-row case.

@@ -5,21 +5,28 @@ use super::small::each_f16;
 use super::{Format, Span, block_format};
 use crate::simd::Simd;
 
-/// For each four weights of a TQ1_0 block, the power of 3 that brings their digit to the front,
-/// in both halves of a word.
-const POWERS: [u32; 64] = {
-    let (mut powers, mut word) = ([0; 64], 0);
-    while word < 64 {
-        let digit = match word {
-            0..40 => word / 8,
-            40..60 => word / 4 - 10,
-            _ => word - 60,
+/// For each two weights of a ternary block, the power of 3 that brings their digit to the front.
+/// The block's bytes are in three planes. The first has `plane` bytes and the second half as many,
+/// with five digits in each. The last has an eighth as many, with four.
+const fn powers(plane: usize) -> [u16; 128] {
+    let (mut powers, mut at) = ([0; 128], 0);
+    while at < 8 * plane {
+        let digit = match 2 * at / plane {
+            0..10 => at / plane,
+            halves @ 10..15 => halves - 10,
+            _ => 8 * at / plane - 60,
         };
-        powers[word] = 0x0001_0001 * 3_u32.pow(digit as u32);
-        word += 1;
+        powers[at / 2] = 3_u16.pow(digit as u32);
+        at += 2;
     }
     powers
-};
+}
+
+/// The digits of `bytes`, which are those of one quarter of a block with these `powers`.
+#[inline(always)]
+unsafe fn digits<S: Simd>(bytes: S::I, powers: &[u16; 128], quarter: usize) -> S::I {
+    S::ternary_digits(bytes, S::load_bytes(powers[32 * quarter..].as_ptr().cast()))
+}
 
 block_format! {
     /// An f16 scale, and a bit for each weight, which is set if the weight is positive.
@@ -51,7 +58,7 @@ block_format! {
             2 => S::load_halves(span.data, [middle; 2].as_ptr().cast()),
             _ => S::load_bytes([middle, middle, middle, last].as_ptr().cast()),
         };
-        S::ternary_digits(bytes, S::from_u32(POWERS.as_chunks().0[quarter]))
+        digits::<S>(bytes, &const { powers(32) }, quarter)
     }
 }
 
@@ -60,4 +67,29 @@ block_format! {
     Tq2_0 { len: 256, bytes: 66, group: 32, top: 3, zero: 1 }
     fn scales(span: Span) -> S::F { S::splat_f16(span.read(64)) }
     fn codes(span: Span, quarter: usize) -> S::I { two_bits::<S>(span, 0, quarter, 0) }
+}
+
+block_format! {
+    /// Q2_0 with blocks of 128.
+    Pq2_0 { len: 128, bytes: 34, group: 32, top: 3, zero: 1 }
+    fn scales(span: Span) -> S::F { each_f16::<S, Self>(span, 0) }
+    fn codes(span: Span, quarter: usize) -> S::I {
+        S::load_bit_pairs(span.block::<Self>(quarter / 2).at(2 + 16 * (quarter % 2)))
+    }
+}
+
+block_format! {
+    /// TQ1_0 with blocks of 128, and so with planes of 16, 8 and 2 bytes.
+    Ptq1_0 { len: 128, bytes: 28, group: 32, top: 2, zero: 1 }
+    fn scales(span: Span) -> S::F { each_f16::<S, Self>(span, 26) }
+    fn codes(span: Span, quarter: usize) -> S::I {
+        let block = span.block::<Self>(quarter / 2);
+        let [a, b, middle] = block.read::<[u64; 3]>(0);
+        let last = u64::from(block.read::<u16>(24)) * 0x0001_0001_0001_0001;
+        let bytes = match quarter % 2 {
+            0 => [a, b, a, b, a, b, a, b],
+            _ => [a, b, middle, middle, middle, middle, middle, last],
+        };
+        digits::<S>(S::from_u64(bytes), &const { powers(16) }, quarter % 2)
+    }
 }

@@ -168,6 +168,8 @@ types! {
     Q1_0: blocks low_bits::Q1_0,
     TQ2_0: blocks low_bits::Tq2_0,
     TQ1_0: blocks low_bits::Tq1_0,
+    PQ2_0: blocks low_bits::Pq2_0,
+    PTQ1_0: blocks low_bits::Ptq1_0,
 }
 
 /// The weights and the bytes in a block.

@@ -9,7 +9,10 @@ pub(super) unsafe fn each_f16<S: Simd, Q: Format>(span: Span, offset: usize) -> 
     let (mut words, mut shorts) = ([0; 8], [0; 8]);
     for index in 0..8 {
         let block = span.block::<Q>(32 * index / Q::LEN);
-        (words[index], shorts[index]) = (block.read(offset), block.read(offset));
+        match Q::LEN {
+            32 => words[index] = block.read(offset),
+            _ => shorts[index] = block.read(offset),
+        }
     }
     S::from_f16(if Q::LEN == 32 { S::low_shorts(words) } else { shorts })
 }

@@ -10,6 +10,7 @@ mod indexer;
 mod linear;
 mod lookup;
 mod map;
+mod rotate;
 mod scan;
 mod streams;
 
@@ -33,6 +34,7 @@ impl Op {
             Self::Indexer(op) => op.lower(step),
             Self::Lookup(op) => op.lower(step),
             Self::Map(op) => op.lower(step),
+            Self::Rotate(op) => op.lower(step),
             Self::GateStreams(op) => op.lower(step),
             Self::ReadStreams(op) => op.lower(step),
             Self::WriteStreams(op) => op.lower(step),
