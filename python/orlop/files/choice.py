@@ -19,7 +19,7 @@ _DOUBTFUL = re.compile(
     rf"(?i)(?<![a-z0-9])(?:{_DRAFTS}|draft|lora|adapter|projector|encoder|vocab)(?![a-z0-9])"
 )
 _QUANT = re.compile(
-    r"(?i)(?<![a-z0-9])(?:[it]?q(\d)(?:_[a-z0-9]+)*|(?:bf|fp?)(16|32)|(?:mx|nv)fp(4)(?:_moe)?)"
+    r"(?i)(?<![a-z0-9])(?:(?:i|p?t?)q(\d)(?:_[a-z0-9]+)*|(?:bf|fp?)(16|32)|(?:mx|nv)fp(4)(?:_moe)?)"
 )
 
 

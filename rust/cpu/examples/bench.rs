@@ -1,8 +1,8 @@
-//! Prints the best of several timings of each kernel.
+//! Prints nearly the best of several timings of each kernel.
 //!
 //! `cargo run --release -p orlop-cpu --example bench -- [THREADS] [TYPE...]`
 
-use std::time::Instant;
+mod clock;
 
 use orlop_cpu::*;
 
@@ -11,11 +11,11 @@ const COLD_BYTES: usize = 512 << 20;
 
 fn best_seconds(runs: usize, mut run: impl FnMut(usize)) -> f64 {
     let time = |round| {
-        let start = Instant::now();
+        let start = clock::seconds();
         run(round);
-        start.elapsed().as_secs_f64()
+        clock::seconds() - start
     };
-    (0..runs).map(time).fold(f64::MAX, f64::min)
+    clock::near_best((0..runs).map(time).collect())
 }
 
 fn rows(values: &mut [f32], width: usize) -> Rows {

@@ -2,8 +2,10 @@
 //!
 //! `cargo run --release -p orlop-cpu --example peer -- PATH/libggml-cpu.so [TYPE...]`
 //!
-//! The two take turns on matrices that start outside the caches. Each figure is the best of many
-//! runs by the thread's CPU time, so other work on the machine disturbs it little.
+//! The two take turns on matrices that start outside the caches.
+
+#[cfg(target_os = "linux")]
+mod clock;
 
 #[cfg(target_os = "linux")]
 fn main() {
@@ -24,6 +26,7 @@ mod linux {
     const COLD_BYTES: usize = 256 << 20;
     const WEIGHTS: usize = 2048 * 2560;
     const RUNS: usize = 200;
+    const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 
     type Quantise = unsafe extern "C" fn(*const f32, *mut u8, i64);
     type Dot =
@@ -32,15 +35,6 @@ mod linux {
     unsafe extern "C" {
         fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
         fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
-        fn clock_gettime(clock: c_int, time: *mut [i64; 2]) -> c_int;
-    }
-
-    fn thread_seconds() -> f64 {
-        const CLOCK_THREAD_CPUTIME_ID: c_int = 3;
-        let mut time = [0; 2];
-        // SAFETY: the array has the layout of a `timespec`.
-        unsafe { clock_gettime(CLOCK_THREAD_CPUTIME_ID, &mut time) };
-        time[0] as f64 + time[1] as f64 * 1e-9
     }
 
     /// # Safety
@@ -52,6 +46,22 @@ mod linux {
             assert!(!found.is_null(), "the library has no {name}");
             std::mem::transmute_copy(&found)
         }
+    }
+
+    /// Random blocks, which reach every entry of a grid. Their scales are all alike, as in a model:
+    /// the peer looks them up in a table, which random ones would drive out of its cache.
+    fn random_blocks(quant: Quant) -> Vec<u8> {
+        let (size, byte) = (quant.block_bytes(), |i: u64| (i * i).wrapping_mul(GOLDEN) >> 56);
+        let mut pattern: Vec<u8> = (0..4096 * size as u64).map(|i| byte(i) as u8).collect();
+        let scales = match quant {
+            Quant::Q2_K => size - 4..size,
+            Quant::Q3_K | Quant::Q6_K | Quant::TQ1_0 | Quant::TQ2_0 => size - 2..size,
+            Quant::IQ1_M => size - 8..size,
+            Quant::Q4_1 | Quant::Q5_1 | Quant::Q4_K | Quant::Q5_K | Quant::NVFP4 => 0..4,
+            _ => 0..2,
+        };
+        pattern.chunks_mut(size).for_each(|block| block[scales.clone()].fill(0x2C));
+        pattern.repeat(COLD_BYTES / pattern.len())
     }
 
     /// GB/s for orlop and for the peer. Both round the input inside the timed part.
@@ -74,11 +84,11 @@ mod linux {
         let out = Rows { data: out.as_mut_ptr(), stride: rows, width: rows };
         let (target, rounded) =
             (Target { rows: out, scale: 1.0, accumulate: false }, rounded.as_mut_ptr().cast());
-        let (mut pool, mut best) = (Pool::new(1), [f64::MAX; 2]);
+        let (mut pool, mut times) = (Pool::new(1), [vec![], vec![]]);
         for (turn, matrix) in
             weights.chunks_exact(rows * row_bytes).cycle().take(2 * RUNS).enumerate()
         {
-            let (data, start) = (matrix.as_ptr(), thread_seconds());
+            let (data, start) = (matrix.as_ptr(), crate::clock::seconds());
             // SAFETY: the chunk, the input and the output have the sizes that are given.
             unsafe {
                 if turn % 2 == 0 {
@@ -91,9 +101,9 @@ mod linux {
                     }
                 }
             }
-            best[turn % 2] = best[turn % 2].min(thread_seconds() - start);
+            times[turn % 2].push(crate::clock::seconds() - start);
         }
-        best.map(|seconds| (rows * row_bytes) as f64 / seconds / 1e9)
+        times.map(|times| (rows * row_bytes) as f64 / crate::clock::near_best(times) / 1e9)
     }
 
     pub fn main() {
@@ -107,11 +117,6 @@ mod linux {
             function::<unsafe extern "C" fn()>(library, "ggml_cpu_init")();
             library
         };
-        // Random bytes reach every entry of a grid. Those that would make MXFP4's scales subnormal,
-        // and so slow, are left out.
-        let byte = |i: u64| (i.wrapping_mul(i).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8;
-        let pattern: Vec<u8> = (0..1 << 20).map(|i| byte(i).max(16)).collect();
-        let weights = pattern.repeat(COLD_BYTES / pattern.len());
         println!("{}: GB/s for orlop and the peer, by the length of a row", instruction_set());
         // The peer lacks PQ2_0 and PTQ1_0.
         let shared = |quant: &&Quant| !quant.is_float() && !quant.name().starts_with('P');
@@ -122,6 +127,7 @@ mod linux {
             if let Some(len) = quant.table_len() {
                 set_table(quant.name(), &vec![1; len]).expect("a valid grid");
             }
+            let weights = random_blocks(quant);
             print!("{:8}", quant.name());
             for columns in [2560, 640].into_iter().filter(|n| n % quant.block_len() == 0) {
                 let [own, peer] = rates(library, &weights, quant, columns);

@@ -53,10 +53,8 @@ macro_rules! tiles {
 fn block_tiles<S: Simd, const GROUP: usize, const RUN: usize>() -> &'static [(usize, Tile)] {
     if const { S::ROOMY } {
         tiles!(tile_blocks, 2, [6, 4, 2, 1], [GROUP, RUN])
-    } else if const { S::NARROW } {
-        tiles!(tile_blocks, 1, [4, 2, 1], [GROUP, RUN])
     } else if const { S::PAIRED } {
-        tiles!(tile_blocks, 1, [6, 4, 2, 1], [GROUP, RUN])
+        tiles!(tile_blocks, 1, [4, 2, 1], [GROUP, RUN])
     } else {
         tiles!(tile_blocks, 1, [1], [GROUP, RUN])
     }

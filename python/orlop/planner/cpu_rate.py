@@ -1,0 +1,34 @@
+"""How fast the CPU gets through a model's weights, which for some types is below memory's rate."""
+
+from collections import Counter
+
+from ..files.tensor_types import TENSOR_TYPES
+from ..machine import Host
+from ..models.program import Program
+
+CORE_GBS = {
+    **dict.fromkeys(("TQ1_0", "PTQ1_0"), 3.0),
+    **dict.fromkeys(("IQ1_S", "IQ1_M", "Q1_0"), 3.7),
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ3_XXS"), 4.5),
+    **dict.fromkeys(("IQ2_S", "IQ3_S"), 5.3),
+    **dict.fromkeys(("Q2_0", "PQ2_0"), 8.0),
+}
+"""What one AVX2 core can unpack, from docs/cpu.md. Other types keep up with the probe's Q4_K."""
+
+_BYTES_EACH = {name: size / values for name, values, size in TENSOR_TYPES.values()}
+
+
+def cpu_gbs(program: Program, host: Host, threads: int) -> float:
+    """For the mix of types in the experts, or else in all the matrices that the layers multiply."""
+    cores = min(threads, host.cores)
+    usual_gbs = host.matvec_gbs * min(threads / host.cores, 1)
+    matrices = [each for each in program.weights if each.rows > 1 and each.name.startswith("blk.")]
+    sizes: Counter[str] = Counter()
+    for each in [each for each in matrices if each.experts > 1] or matrices:
+        sizes[each.type] += int(each.experts * each.rows * each.columns * _BYTES_EACH[each.type])
+    extra_ns = sum(
+        size * max(1 / (cores * CORE_GBS[name]) - 1 / usual_gbs, 0)
+        for name, size in sizes.items()
+        if name in CORE_GBS
+    )
+    return 1 / (1 / usual_gbs + extra_ns / sizes.total()) if extra_ns else usual_gbs
