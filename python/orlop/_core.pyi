@@ -1,6 +1,7 @@
 """The Rust runtime. `orlop.runtime` wraps the parts that speak JSON."""
 
 from collections.abc import Callable, Sequence
+from os import PathLike
 from typing import TypedDict
 
 import numpy as np
@@ -41,6 +42,10 @@ class Stats(TypedDict):
     expert_hits: int
     link_bytes: int  # host weights and KV that crossed a link
     cpu_bytes: int  # host weights and KV that the CPU computed on in place of a GPU
+    predicted_experts: int  # picks that were guessed a layer early, to read them ahead
+    predicted_hits: int
+    disk_bytes: int  # of experts, in steps of every kind and between them
+    disk_wait_s: float  # the same
     pinned_bytes: int
     arena_bytes: int
     pool_bytes: list[int]  # per stage
@@ -60,6 +65,9 @@ def gpu_count() -> int:
 def gpu(ordinal: int) -> GpuFacts: ...
 def measure_gpu(ordinal: int) -> GpuRates: ...
 def measure_cpu(threads: int) -> CpuRates: ...
+def measure_disk(path: str | PathLike[str]) -> float:
+    """GB/s with many direct reads in flight, or 0 for a file too small to tell."""
+
 def instruction_set() -> str: ...
 def kernel_sources() -> dict[str, str]: ...
 def weight_types() -> list[str]: ...
@@ -123,6 +131,7 @@ class Runtime:
         program: Program,
         settings: str,
         stages: Sequence[tuple[str, Sequence[bytes]]],
+        popularity: Sequence[Sequence[float]],
         progress: Callable[[str, int, int], None],
     ) -> None: ...
     def add_drafter(
@@ -130,6 +139,7 @@ class Runtime:
         program: Program,
         settings: str,
         stages: Sequence[tuple[str, Sequence[bytes]]],
+        popularity: Sequence[Sequence[float]],
         progress: Callable[[str, int, int], None],
     ) -> Runtime:
         """Load a second model, which shares this one's threads and is closed with it."""
@@ -226,6 +236,9 @@ class Runtime:
         """Replace a sequence. `pages` may be a longer one's, but `state` is that after `tokens`."""
 
     def stats(self) -> Stats: ...
+    def popularity(self) -> list[list[float]]:
+        """For each layer, its experts' slowly decayed use counts, or [] if they are not cached."""
+
     def reset_stats(self) -> None: ...
     def profile(self, entries: Sequence[tuple[int, Sequence[int], int]]) -> dict[str, float]:
         """Run a step with each kernel timed, and return seconds by kernel name."""

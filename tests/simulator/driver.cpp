@@ -13,6 +13,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -410,6 +411,15 @@ Result cuStreamQuery(Stream *stream) {
 Result cuStreamWaitEvent(Stream *stream, Event *, unsigned) {
     MAY_FAIL(UNKNOWN);
     return idle(stream);
+}
+
+Result cuStreamWaitValue32_v2(Stream *stream, std::atomic<uint32_t> *word, uint32_t value, unsigned) {
+    MAY_FAIL(UNKNOWN);
+    TRY(ready());
+    return submit(stream, [=] {
+        while (*word != value) std::this_thread::yield();
+        return SUCCESS;
+    });
 }
 
 Result cuEventCreate(Event **event, unsigned flags) {

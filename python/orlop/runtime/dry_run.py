@@ -65,6 +65,10 @@ class Sizes:
     """The dense matrices of `host_layers`, which `arena_bytes` includes."""
     ring_slabs: int
     """What a decode step with KV or dense weights on the host borrows. Zero if it has neither."""
+    experts_bytes: int
+    """What all the experts of `cached_layers` would take on the host."""
+    min_host_experts_bytes: int
+    """The smallest `host_experts_bytes` that works."""
 
 
 class DryRun:

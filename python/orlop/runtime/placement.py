@@ -52,6 +52,8 @@ class Settings:
     """Evicts the file from the page cache while reading it, for hosts that cannot hold both."""
     keeps_residuals: bool = False
     """Brings what the last layer leaves to the host, for a draft block to read."""
+    disk_paced_gbs: float | None = None
+    """Slows the reads of experts down, to emulate another drive."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,13 @@ class Stage:
     """The link's rate from memory that could not be pinned."""
     borrowed_weights: tuple[str, ...] = ()
     """Tensors that a drafter reads in its model's last stage, which is on the same device."""
+    host_experts_bytes: int | None = None
+    """The most host memory for the experts of `cached_layers`. None is enough for all.
+
+    With less, VRAM and host memory add up, and the other experts are read from the model's files.
+    """
+    read_ahead: bool = False
+    """Guesses each layer's experts a layer early in decode, and starts reading those."""
 
 
 def to_json(value: Settings | Stage) -> str:

@@ -28,7 +28,9 @@ def start(
     compiler: Compiler,
     progress: Progress = silent,
     drafts_for: _core.Runtime | None = None,
+    popularity: Sequence[Sequence[float]] = (),
 ) -> _core.Runtime:
+    """`popularity` is that of an earlier run. It picks the experts that start in memory."""
     share_tables({weight.type for weight in model.program.weights})
     compiled: list[tuple[str, list[bytes]]] = []
     for stage in stages:
@@ -39,4 +41,4 @@ def start(
             cubins = compiler(units, _core.gpu(stage.device.ordinal)["arch"], progress)
         compiled.append((text, cubins))
     load = _core.Runtime if drafts_for is None else drafts_for.add_drafter
-    return load(model.core, to_json(settings), compiled, progress)
+    return load(model.core, to_json(settings), compiled, popularity, progress)

@@ -6,7 +6,7 @@
 constexpr u64 TIMEOUT_NS = 900000000;
 
 // The header's flags are 128 bytes apart, and the host's answer follows them.
-enum Flag { POSTED, FAILED, ANSWERED, DONE, ANSWER };
+enum Flag { POSTED, FAILED, ANSWERED, DONE, READING, ANSWER };
 
 struct DeviceState {
     u32 sequence, failed, unused[2];

@@ -13,7 +13,8 @@ mod _core {
 
     #[pymodule_export]
     use super::machine::{
-        driver_version, gpu, gpu_count, instruction_set, kernel_sources, measure_cpu, measure_gpu,
+        driver_version, gpu, gpu_count, instruction_set, kernel_sources, measure_cpu, measure_disk,
+        measure_gpu,
     };
     #[pymodule_export]
     use super::program::{Program, dequantize, set_table, weight_types};

@@ -40,6 +40,11 @@ pub fn measure_cpu(py: Python<'_>, threads: usize) -> PyResult<Bound<'_, PyAny>>
 }
 
 #[pyfunction]
+pub fn measure_disk(py: Python<'_>, path: std::path::PathBuf) -> PyResult<f64> {
+    py.detach(|| orlop_core::offload::drive::measure(&path)).map_err(raise)
+}
+
+#[pyfunction]
 pub fn instruction_set() -> &'static str {
     orlop_cpu::instruction_set()
 }

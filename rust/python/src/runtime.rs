@@ -52,10 +52,11 @@ fn placement(
     program: &Program,
     settings: &str,
     stages: Vec<(String, Cubins)>,
+    popularity: Vec<Vec<f32>>,
 ) -> PyResult<Placement> {
     let stages = stages.into_iter().map(|(stage, cubins)| Ok((from_json(&stage)?, cubins)));
     let (settings, stages) = (from_json(settings)?, stages.collect::<PyResult<_>>()?);
-    Ok(Placement { program: program.0.clone(), settings, stages })
+    Ok(Placement { program: program.0.clone(), settings, stages, popularity })
 }
 
 fn matrix(py: Python<'_>, values: Vec<f32>, width: usize) -> PyResult<Bound<'_, PyArray2<f32>>> {
@@ -110,9 +111,10 @@ impl Runtime {
         program: &Program,
         settings: &str,
         stages: Vec<(String, Cubins)>,
+        popularity: Vec<Vec<f32>>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
-        let placement = placement(program, settings, stages)?;
+        let placement = placement(program, settings, stages, popularity)?;
         let model =
             loading(py, progress, |report| runtime::Runtime::load(placement, None, report))?;
         Ok(Self { model: Arc::new(Mutex::new(Some(model))), drafts: false })
@@ -124,12 +126,13 @@ impl Runtime {
         program: &Program,
         settings: &str,
         stages: Vec<(String, Cubins)>,
+        popularity: Vec<Vec<f32>>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
         if self.drafts {
             return Err(usage("a drafter cannot have a drafter"));
         }
-        let placement = placement(program, settings, stages)?;
+        let placement = placement(program, settings, stages, popularity)?;
         loading(py, progress, |report| {
             self.in_turn(|model| {
                 model.drafter = None;
@@ -305,6 +308,10 @@ impl Runtime {
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         to_python(py, &self.with(py, |runtime| Ok(runtime.stats()))?)
+    }
+
+    fn popularity(&self, py: Python<'_>) -> PyResult<Vec<Vec<f32>>> {
+        self.with(py, |runtime| Ok(runtime.popularity()))
     }
 
     fn reset_stats(&self, py: Python<'_>) -> PyResult<()> {

@@ -1,14 +1,15 @@
 //! Every system call that differs between platforms. `tests/test_layers.py` keeps them here.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::{Addr, Error, Memory, Result};
+use super::{Addr, Error, Memory, Result, slice_mut};
 
 pub const PAGE_BYTES: usize = 4096;
 
@@ -38,6 +39,46 @@ impl HostMemory {
 
 pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
     file.read_exact_at(out, offset)
+}
+
+/// Opens a file for reads that bypass the system's file cache. Not every file system has them.
+pub fn open_direct(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(path)
+}
+
+/// Direct reads take whole pages of the file into whole pages of memory, and experts are not aligned
+/// so. They therefore pass through this.
+pub struct DirectBuffer(HostMemory);
+
+impl DirectBuffer {
+    pub const BYTES: usize = 1 << 20;
+
+    pub fn new() -> Result<Self> {
+        HostMemory::new(Self::BYTES + 2 * PAGE_BYTES).map(Self)
+    }
+
+    pub fn read_at(&mut self, file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        for (part, offset) in out.chunks_mut(Self::BYTES).zip((offset..).step_by(Self::BYTES)) {
+            let skipped = offset as usize % PAGE_BYTES;
+            let (start, end, mut done) = (offset - skipped as u64, skipped + part.len(), 0);
+            // SAFETY: the memory is this buffer's own, and has room for a part and both its ends.
+            let pages = unsafe { slice_mut(self.0.addr(), end.next_multiple_of(PAGE_BYTES)) };
+            while done < end {
+                // After a short read, the next one starts at a whole page again.
+                let from = done / PAGE_BYTES * PAGE_BYTES;
+                match file.read_at(&mut pages[from..], start + from as u64) {
+                    Ok(count) if from + count <= done => {
+                        return Err(io::ErrorKind::UnexpectedEof.into());
+                    }
+                    Ok(count) => done = from + count,
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            part.copy_from_slice(&pages[skipped..end]);
+        }
+        Ok(())
+    }
 }
 
 /// When some bytes of a file will be read.

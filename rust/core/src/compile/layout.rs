@@ -1,6 +1,7 @@
 //! Where everything of one stage lies. The loader allocates by it, and the planner reads its sizes.
 
 mod elastic;
+mod host_tier;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -46,6 +47,8 @@ pub struct Sizes {
     pub host_kv_bytes: usize,
     pub host_weights_bytes: usize,
     pub ring_slabs: usize,
+    pub experts_bytes: usize,
+    pub min_host_experts_bytes: usize,
 }
 
 /// Offsets into the pinned memory that steps pass their inputs and outputs through.
@@ -157,6 +160,7 @@ impl Layout {
         };
         let mut pool = Counter::default();
         layout.place_layers(&mut pool)?;
+        layout.place_host_tier();
         layout.place_tables(&mut pool);
         let decode = layout.largest_batch(Kind::Decode, layout.settings.max_decode_rows());
         pool.take(layout.dry_run(&decode, false)?.frame_bytes);
@@ -310,10 +314,16 @@ impl Layout {
             survey(&self.program, &self.settings, &addresses, &self.program.layers[index])?;
         let ExpertUsage { experts, used, kernel, .. } =
             usage.experts.expect("the layer has experts");
-        let (block_bytes, arena_offset) = (block.0, self.sizes.arena_bytes);
-        let layer = ExpertLayer { index, experts, used, kernel, parts, block_bytes, arena_offset };
-        self.sizes.arena_bytes += layer.arena_bytes();
-        Ok(layer)
+        Ok(ExpertLayer {
+            index,
+            experts,
+            used,
+            kernel,
+            parts,
+            block_bytes: block.0,
+            host_slots: 0,
+            arena_offset: 0,
+        })
     }
 
     fn place_tables(&mut self, pool: &mut Counter) {
@@ -328,7 +338,8 @@ impl Layout {
         // it gains until the CPU has a good many tokens for each.
         let picks_per_expert = if self.settings.cpu_takes_misses() { 16 } else { 2 };
         let rows = (picks_per_expert * experts / used.max(1)).min(MAX_ROWS_ON_DEMAND);
-        self.rows_on_demand = rows.max(self.settings.max_decode_rows()).min(chunk);
+        self.rows_on_demand =
+            rows.max(self.settings.max_decode_rows()).min(chunk).min(self.max_rows_reading());
         self.channel = Channel::new(experts, used, self.rows_on_demand, width);
         self.channel.cpu_share = self.settings.cpu_takes_misses().into();
         self.channel.state = pool.take(self.channel.state_bytes());

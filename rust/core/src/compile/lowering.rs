@@ -56,12 +56,23 @@ pub enum Supply {
         layer: usize,
         block_bytes: usize,
         pace_ns_per_byte: f32,
+        /// Whether the host may have to read some from the file.
+        tiered: bool,
+        prediction: Option<Prediction>,
     },
     /// All of them are brought in ahead. The last tokens' `choices` are reported there.
     Streamed {
         table: Addr,
         choices: Addr,
     },
+}
+
+/// A guess at the choices of the program's next layer with experts, from this layer's input.
+#[derive(Clone, Copy, Debug)]
+pub struct Prediction {
+    pub layers: [usize; 2],
+    /// Where the choices go.
+    pub to: HostAddr,
 }
 
 /// What one layer turned out to need.
@@ -102,7 +113,7 @@ pub struct Addresses {
 }
 
 pub struct Lowering<'a> {
-    program: &'a Program,
+    pub program: &'a Program,
     pub settings: &'a Settings,
     addresses: &'a Addresses,
     pub batch: DeviceBatch,

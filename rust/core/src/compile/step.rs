@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use super::layout::Layout;
-use super::lowering::{Action, Addresses, Commit, Lowering, NOWHERE, Supply};
+use super::lowering::{Action, Addresses, Commit, Lowering, NOWHERE, Prediction, Supply};
 use crate::Result;
 use crate::base::{Addr, HostAddr};
 use crate::batch::{Batch, Kind};
@@ -99,6 +99,8 @@ impl StepCompiler<'_> {
                     layer,
                     block_bytes: blocks.experts[layer].block_bytes,
                     pace_ns_per_byte: spec.device.pace_ns_per_byte(),
+                    tiered: blocks.is_tiered(),
+                    prediction: self.prediction(layer).filter(|_| batch.kind != Kind::Prefill),
                 },
             };
             step.layer(&program.layers[index], supply)?;
@@ -121,6 +123,18 @@ impl StepCompiler<'_> {
             commits: step.commits,
             journal_bytes: step.journal_bytes,
         })
+    }
+
+    /// For one of the offloaded layers. The next one's router has to be in VRAM.
+    fn prediction(&self, layer: usize) -> Option<Prediction> {
+        let Layout { blocks, spec, staging, .. } = self.layout;
+        let next =
+            blocks.experts.get(layer + 1).filter(|next| !spec.host_layers.contains(&next.index))?;
+        let to = self
+            .staging
+            .skip((staging.choices + (layer as u64 + 1) * staging.choices_stride) as usize);
+        let layers = [blocks.experts[layer].index, next.index];
+        (spec.read_ahead && blocks.is_tiered()).then_some(Prediction { layers, to })
     }
 
     fn mapped_staging(&self) -> Addr {

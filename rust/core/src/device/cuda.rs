@@ -237,7 +237,14 @@ impl Device for Cuda {
     }
 
     fn run(&mut self, kernel: &Arc<dyn Kernel>, context: Context) -> Result<()> {
-        self.card.bind()?;
+        let stream = self.stream(Stream::Compute)?;
+        if let Some(word) = kernel.awaits_zero() {
+            let equal = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32;
+            self.timed("await_drive", Stream::Compute, |_| {
+                call!(cuStreamWaitValue32_v2(stream, word, 0, equal))
+            })?;
+            self.fenced[Stream::Compute as usize] = true;
+        }
         for launch in kernel.cuda(context, &self.gpu) {
             self.timed(launch.name, Stream::Compute, |this| this.launch(Stream::Compute, &launch))?;
         }
@@ -278,6 +285,11 @@ impl Device for Cuda {
         self.timed(AWAIT_LINK, stream, |this| {
             call!(cuStreamWaitEvent(handle, this.events[event.0], 0))
         })
+    }
+
+    fn await_event(&mut self, event: Event) -> Result<()> {
+        self.card.bind()?;
+        call!(cuEventSynchronize(self.events[event.0]))
     }
 
     fn is_idle(&mut self, stream: Stream) -> Result<bool> {

@@ -167,6 +167,12 @@ impl Device for Virtual {
         self.on_link(stream, move || progress.reach(jobs))
     }
 
+    fn await_event(&mut self, event: Event) -> Result<()> {
+        let (stream, jobs) = self.events[event.0];
+        self.streams[stream].progress.reach(jobs);
+        Ok(())
+    }
+
     fn is_idle(&mut self, stream: Stream) -> Result<bool> {
         let stream = &self.streams[stream as usize];
         Ok(lock(&stream.progress.state).0 == stream.queued)

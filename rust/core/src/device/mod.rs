@@ -81,6 +81,11 @@ pub trait Device: Send {
     /// Holds `stream` until the event's latest signal has been reached.
     fn wait(&mut self, stream: Stream, event: Event) -> Result<()>;
 
+    /// Blocks until the event's latest signal has been reached.
+    fn await_event(&mut self, _event: Event) -> Result<()> {
+        Ok(())
+    }
+
     fn is_idle(&mut self, stream: Stream) -> Result<bool>;
 
     /// Makes sure that queued work starts. The host must call it before it waits for that work in

@@ -73,6 +73,7 @@ impl<'a> BatchedCopy<'a> {
                 return host;
             }
             Location::Host(HostAddr { host, .. }) => host,
+            Location::File => unreachable!("a sequence is always in memory"),
         };
         let at = self.stage.layout.staging.residual + (self.list_bytes + self.passage_used) as u64;
         self.passage_used += bytes.next_multiple_of(LINE_BYTES);
@@ -117,6 +118,7 @@ impl Stage {
         store.finish_copies(device)?;
         let new_pages =
             store.pages.rebuild(sequence, length, sources, &mut store.slabs, &mut store.experts);
+        store.save_displaced(device)?;
         store.end_loan();
         store.table.pages_moved();
         store.weights.confine(store.slabs.kv_end()..store.slabs.top());

@@ -1,5 +1,7 @@
 //! Fills a stage's memory: resident weights into the pool, and the others into the arena.
 
+use std::sync::Arc;
+
 use orlop_cpu::Pool;
 
 use crate::Result;
@@ -9,7 +11,7 @@ use crate::compile::layout::{Layout, expert_stride};
 use crate::device::{Device, Stream};
 use crate::model::program::WeightId;
 use crate::model::weights::{Read, Weights};
-use crate::offload::blocks::PlacedWeight;
+use crate::offload::blocks::{ExpertLayer, PlacedWeight};
 use crate::offload::store::{Arena, PinBudget, Pinner};
 
 /// Resident weights pass through a pinned buffer of this size.
@@ -22,7 +24,9 @@ const READ_BYTES: usize = 2 << 20;
 pub type Progress<'a> = &'a mut dyn FnMut(usize, usize) -> bool;
 
 pub struct Loader<'a> {
-    pub weights: &'a Weights,
+    pub weights: &'a Arc<Weights>,
+    /// For each layer of the program, the counts of its experts from earlier runs, or nothing.
+    pub popularity: &'a [Vec<f32>],
     pub threads: Pool,
     pub progress: Progress<'a>,
     pub loaded_bytes: usize,
@@ -51,7 +55,13 @@ impl Loader<'_> {
     /// As for [`Weights::read`].
     unsafe fn read(&mut self, layout: &Layout, reads: &[Read]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.weights.read(reads, &mut self.threads, layout.settings.drop_file_cache)? };
+        unsafe {
+            self.weights.read(
+                reads,
+                &mut self.threads,
+                layout.settings.drop_file_cache || layout.blocks.is_tiered(),
+            )?
+        };
         self.loaded_bytes += reads.iter().map(|read| read.bytes.len()).sum::<usize>();
         self.report(self.loaded_bytes)
     }
@@ -59,6 +69,20 @@ impl Loader<'_> {
     pub fn report(&mut self, done_bytes: usize) -> Result<()> {
         ensure!((self.progress)(done_bytes, self.total_bytes), Cancelled, "loading was stopped");
         Ok(())
+    }
+
+    pub fn popularity_of(&self, layer: &ExpertLayer) -> Result<Vec<f32>> {
+        let given = self.popularity.get(layer.index).filter(|counts| !counts.is_empty());
+        let counts = given.cloned().unwrap_or_else(|| vec![0.0; layer.experts]);
+        let sound =
+            counts.len() == layer.experts && counts.iter().all(|count| (0.0..1e30).contains(count));
+        ensure!(
+            sound,
+            Usage,
+            "the popularity of layer {} is not a count for each expert",
+            layer.index
+        );
+        Ok(counts)
     }
 
     pub fn fill_pool(&mut self, layout: &Layout, device: &mut dyn Device) -> Result<()> {
@@ -119,19 +143,20 @@ impl Loader<'_> {
             arena.weights.push(pinner.pin(device, host, block.bytes.next_multiple_of(PAGE_BYTES)));
         }
         for layer in &layout.blocks.experts {
-            let (host, mut reads) = (arena.memory.addr() + layer.arena_offset as u64, Vec::new());
+            let counts = self.popularity_of(layer)?;
+            let mut experts: Vec<_> = (0..layer.experts).collect();
+            experts.sort_by(|&a, &b| counts[b].total_cmp(&counts[a]));
+            experts.truncate(layer.host_slots);
+            experts.sort_unstable();
+            let host = arena.memory.addr() + layer.arena_offset as u64;
+            let slots = experts.iter().zip((host..).step_by(layer.block_bytes));
+            let mut reads: Vec<_> =
+                slots.flat_map(|(&expert, to)| layer.reads(&layout.program, expert, to)).collect();
             // Neighbours in the list run at the same time, so they should not share a huge page.
-            for &(weight, offset) in &layer.parts {
-                reads.extend((0..layer.experts).map(|expert| Read {
-                    weight,
-                    expert,
-                    bytes: 0..layout.program.weights[weight].loaded_bytes(),
-                    to: host + (expert * layer.block_bytes + offset) as u64,
-                }));
-            }
+            reads.sort_by_key(|read| read.weight);
             // SAFETY: as above.
             unsafe { self.read(layout, &reads)? };
-            arena.experts.push(pinner.pin(device, host, layer.arena_bytes()));
+            arena.experts.push((pinner.pin(device, host, layer.arena_bytes()), experts));
         }
         Ok(())
     }

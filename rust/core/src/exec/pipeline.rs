@@ -31,6 +31,8 @@ pub struct Placement {
     pub program: Arc<Program>,
     pub settings: Settings,
     pub stages: Vec<(StageSpec, Vec<Vec<u8>>)>,
+    /// For each layer, the counts of its experts from earlier runs, or nothing.
+    pub popularity: Vec<Vec<f32>>,
 }
 
 pub struct Pipeline {
@@ -38,13 +40,13 @@ pub struct Pipeline {
     pub program: Arc<Program>,
     pub settings: Settings,
     pub threads: SharedPool,
-    weights: Weights,
+    weights: Arc<Weights>,
 }
 
 impl Pipeline {
     /// A drafter names the `model` that it drafts for, whose threads and weights it shares.
     pub fn load(placement: Placement, model: Option<&Self>, progress: Progress) -> Result<Self> {
-        let Placement { program, settings, stages } = placement;
+        let Placement { program, settings, stages, popularity } = placement;
         ensure!(settings.threads > 0, Usage, "at least one thread is needed");
         let (mut layouts, mut borrowed) = (Vec::new(), Vec::new());
         let (mut next_layer, count) = (0, stages.len());
@@ -65,10 +67,11 @@ impl Pipeline {
             "no stage has layer {next_layer}"
         );
 
-        let weights = Weights::open(program.clone())?;
+        let weights = Arc::new(Weights::open(program.clone())?);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let mut loader = Loader {
             weights: &weights,
+            popularity: &popularity,
             threads: Pool::new(cores.min(MAX_LOADING_THREADS)),
             progress,
             loaded_bytes: 0,

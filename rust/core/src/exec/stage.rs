@@ -19,10 +19,11 @@ use crate::memory::slabs::Slabs;
 use crate::memory::weight_cache::WeightCache;
 use crate::model::placement::{DeviceSpec, MAX_DECODE_ROWS};
 use crate::model::program::WeightId;
+use crate::offload::drive::Drive;
 use crate::offload::experts::{self, MissHandler};
 use crate::offload::prefetch::Accesses;
 use crate::offload::split::{Balance, cpu_passes};
-use crate::offload::store::{Arena, HostKvPool, PageTable, Pinner, Store};
+use crate::offload::store::{Arena, FileTier, HostKvPool, PageTable, Pinner, Store};
 use crate::offload::worker::Worker;
 use crate::{Error, Result};
 
@@ -94,6 +95,7 @@ fn open_store(
     (pool, count): (Addr, usize),
     staging: Addr,
     (arena, host_kv, pinner): (Arena, HostKvPool, Pinner),
+    (experts, file): (ExpertCache, FileTier),
 ) -> Store {
     let (blocks, slab_bytes) = (layout.blocks.clone(), layout.sizes.slab_bytes);
     let (base, limit) = (pool + layout.decode_top, layout.spec.cache_limit_slabs.unwrap_or(count));
@@ -107,7 +109,8 @@ fn open_store(
     let table = (pool + layout.page_table, staging + layout.staging.page_table);
     Store {
         slabs,
-        experts: ExpertCache::new(blocks.experts.iter().map(|l| (l.experts, l.block_bytes))),
+        experts,
+        file,
         weights: WeightCache::new(&weight_bytes, idle),
         pages: Pages::new(&kinds, layout.settings.sequences),
         table: PageTable::new(table.0, table.1, kinds.len(), &layout.settings),
@@ -116,6 +119,18 @@ fn open_store(
         host_kv,
         pinner,
     }
+}
+
+/// The expert cache with what the loader has put on the host, and the drive if that is not all.
+fn open_tiers(layout: &Layout, arena: &Arena, loader: &Loader) -> Result<(ExpertCache, FileTier)> {
+    let layers = &layout.blocks.experts;
+    let mut cache = ExpertCache::new(layers.iter().map(|layer| (layer.experts, layer.block_bytes)));
+    for (index, (start, experts)) in arena.experts.iter().enumerate() {
+        cache.add_host_slots(index, *start, experts);
+        cache.set_popularity(index, &loader.popularity_of(&layers[index])?);
+    }
+    let drive = || Drive::start(loader.weights.clone(), layout.settings.disk_paced_gbs);
+    Ok((cache, FileTier::new(layout.blocks.is_tiered().then(drive).transpose()?)))
 }
 
 fn pinning_refused(what: &str, pinned_bytes: usize) -> Error {
@@ -158,7 +173,7 @@ impl Stage {
         loader.fill_pool(&layout, device.as_mut())?;
         loader.fill_arena(&layout, &mut arena, &mut pinner, device.as_mut())?;
 
-        let rows_on_demand = match arena.experts.iter().all(|layer| layer.mapped.is_some()) {
+        let rows_on_demand = match arena.experts.iter().all(|(slots, _)| slots.mapped.is_some()) {
             true => layout.rows_on_demand,
             false if settings.cpu_takes_misses() => {
                 layout.rows_on_demand.min(UNPINNED_ROWS_ON_DEMAND)
@@ -172,10 +187,16 @@ impl Stage {
         let unstreamed = if arena.experts.is_empty() { usize::MAX } else { rows_on_demand };
         let verification = Verification::new(&layout, count, unstreamed)?;
 
+        let tiers = open_tiers(&layout, &arena, loader)?;
         let mut addresses = layout.addresses(device.pool());
         addresses.weights.extend(loader.borrowed.iter().copied());
-        let store =
-            open_store(&layout, (device.pool(), count), staging.host, (arena, host_kv, pinner));
+        let store = open_store(
+            &layout,
+            (device.pool(), count),
+            staging.host,
+            (arena, host_kv, pinner),
+            tiers,
+        );
         let store = Arc::new(Mutex::new(store));
         let misses = MissHandler::new(
             spec.link_gbs,
@@ -204,8 +225,8 @@ impl Stage {
             outputs: Outputs::default(),
         };
         stage.reset()?;
-        experts::admit(&mut lock(&stage.store), usize::MAX, stage.device.as_mut())?;
-        lock(&stage.store).finish_copies(stage.device.as_mut())?;
+        experts::fill_tiers(&mut lock(&stage.store), stage.device.as_mut())?;
+        stage.store().file.reset_counts();
         stage.record_graphs()?;
         stage.device.finish(Stream::Compute)?;
         Ok(stage)

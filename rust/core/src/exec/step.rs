@@ -37,6 +37,7 @@ impl Stage {
     /// Runs a batch whose input is in [`Self::residual`]. After an error, call [`Self::reset`].
     pub(super) fn run(&mut self, batch: &Batch) -> Result<Traffic> {
         let (start, rows) = (Instant::now(), batch.rows());
+        let (shared, waited_s) = (self.store.clone(), self.store().file.waited_s);
         self.outputs = Outputs::default();
         self.verification.count_step(batch.kind);
         // SAFETY: the device is idle between steps, and the layout has room for a chunk.
@@ -53,13 +54,21 @@ impl Stage {
         traffic.cpu_bytes += plan.cpu_bytes;
         // A reply is likely to go on with many steps like this one, so those are worth tuning for.
         let replies = batch.kind != Kind::Prefill && !self.profiling;
-        if replies && traffic.expert_uses > 0 && self.layout.settings.cpu_takes_misses() {
-            // Only the output layer is left to run by now, so this costs the step no time.
-            let capacity = start.elapsed().as_secs_f64() * self.layout.spec.link_gbs * 1e9;
-            let budget = ((capacity - traffic.link_bytes as f64) * BACKGROUND_SHARE) as usize;
-            traffic.link_bytes +=
-                experts::admit(&mut lock(&self.store), budget, self.device.as_mut())?;
+        let mut guard = lock(&shared);
+        let store = &mut *guard;
+        if let Some(transit) = plan.queue.transit.take() {
+            store.file.read_bytes += transit.bytes();
+            store.file.waited_s += transit.waited_s;
         }
+        if replies && traffic.expert_uses > 0 && self.layout.settings.cpu_takes_misses() {
+            // Only the output layer is left to run by now, so this costs the step little time.
+            let step_s = start.elapsed().as_secs_f64();
+            let capacity = step_s * self.layout.spec.link_gbs * 1e9;
+            let budget = ((capacity - traffic.link_bytes as f64) * BACKGROUND_SHARE) as usize;
+            traffic.link_bytes += experts::admit(store, budget, self.device.as_mut())?;
+            experts::refill(store, (store.file.waited_s - waited_s) / step_s);
+        }
+        drop(guard);
         self.device.finish(Stream::Compute).and_then(|()| self.worker.check())?;
 
         match replies && !plan.is_empty() {

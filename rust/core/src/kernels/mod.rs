@@ -53,4 +53,9 @@ pub trait Kernel: Send + Sync {
     /// rows only through the kernel that they pick: steps of 1, 2, 4, 8 ... rows and the largest
     /// one must between them name every unit, since all are compiled at load.
     fn cuda(&self, context: Context, gpu: &Gpu) -> Vec<Launch>;
+
+    /// A word of pinned memory that a GPU's stream waits to find zero, before any launch.
+    fn awaits_zero(&self) -> Option<Addr> {
+        None
+    }
 }

@@ -1,11 +1,16 @@
-//! The expert cache: which expert is in which slot, and which is worth least.
+//! The expert cache: which expert is in which slot of VRAM or of the [`host`], and which is worth least.
 //!
 //! An expert's worth is its decayed use count. LRU would fall to zero hits as soon as the cache is
 //! smaller than one token's experts.
 
+mod host;
+
 use std::ops::Range;
 
 use crate::base::Addr;
+use host::{HostCopy, HostSlot};
+
+pub use host::WriteBack;
 
 /// What is left of a use after one token. The quick count follows the topic; the slow one learns
 /// which experts are popular throughout, which the quick one is too noisy to tell.
@@ -23,15 +28,16 @@ const ADMISSION_MARGIN: f32 = 1.3;
 /// An expert, numbered across all cached layers.
 pub type Key = usize;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Entry {
     layer: u32,
     quick: f32,
     slow: f32,
     /// Its slot, once it can be read there.
     home: Addr,
-    /// A copy to its slot is in flight.
-    arriving: bool,
+    /// A copy between VRAM and the host is in flight, so both its slots are taken.
+    moving: bool,
+    host: HostCopy,
     /// The last request that chose it.
     request: u64,
 }
@@ -39,6 +45,11 @@ struct Entry {
 impl Entry {
     fn worth(&self) -> f32 {
         self.quick + SLOW_WEIGHT * self.slow
+    }
+
+    /// Whether it can leave VRAM, or enter it, with no more ado.
+    fn is_free_to_move(&self) -> bool {
+        !self.moving && matches!(self.host, HostCopy::Ready(_))
     }
 }
 
@@ -49,10 +60,15 @@ struct Slot {
 }
 
 /// The layers whose experts have one size share their slots.
+#[derive(Default)]
 struct Class {
     slot_bytes: usize,
     experts: usize,
     slots: Vec<Slot>,
+    host_slots: Vec<HostSlot>,
+    /// Host slots with their price, the cheapest last, as they were after the request `ranked_at`.
+    spare: Vec<(f32, usize)>,
+    ranked_at: u64,
 }
 
 struct Layer {
@@ -65,24 +81,40 @@ pub struct ExpertCache {
     layers: Vec<Layer>,
     classes: Vec<Class>,
     entries: Vec<Entry>,
+    /// The copies in flight: to VRAM, and from it.
     arriving: Vec<(Key, Addr)>,
+    leaving: Vec<Key>,
+    /// Experts with no host copy whose slab has just been taken, with where they still are.
+    displaced: Vec<(Key, Addr)>,
     request: u64,
 }
 
 impl ExpertCache {
-    /// An empty cache with no slots, for layers given as (experts, bytes of each).
+    /// An empty cache with no slots, for layers given as (experts, bytes of each). Until it is told
+    /// otherwise, it takes every expert to be on the host.
     pub fn new(layers: impl IntoIterator<Item = (usize, usize)>) -> Self {
         let mut cache = Self { request: 1, ..Self::default() };
         for (experts, slot_bytes) in layers {
             let class = cache.classes.iter().position(|class| class.slot_bytes == slot_bytes);
             let class = class.unwrap_or_else(|| {
-                cache.classes.push(Class { slot_bytes, experts: 0, slots: Vec::new() });
+                cache.classes.push(Class { slot_bytes, ..Class::default() });
                 cache.classes.len() - 1
             });
             cache.classes[class].experts += experts;
             let keys = cache.entries.len()..cache.entries.len() + experts;
             let layer = cache.layers.len() as u32;
-            cache.entries.resize(keys.end, Entry { layer, ..Entry::default() });
+            cache.entries.resize(
+                keys.end,
+                Entry {
+                    layer,
+                    quick: 0.0,
+                    slow: 0.0,
+                    home: 0,
+                    moving: false,
+                    host: HostCopy::Ready(0),
+                    request: 0,
+                },
+            );
             cache.layers.push(Layer { keys, class });
         }
         cache
@@ -103,19 +135,24 @@ impl ExpertCache {
         true
     }
 
-    /// Gives up the slots in `memory`. No step may be running, and no copy in flight.
+    /// Gives up the slots in `memory`. No step may be running, and no copy in flight. Call
+    /// [`Self::save_displaced`] next.
     pub fn shrink(&mut self, memory: Range<Addr>) {
-        assert!(self.arriving.is_empty(), "copies must land before slots are taken away");
+        assert!(!self.has_copies(), "copies must land before slots are taken away");
         for class in &mut self.classes {
             for slot in class.slots.extract_if(.., |slot| memory.contains(&slot.addr)) {
-                slot.holder.into_iter().for_each(|key| self.entries[key].home = 0);
+                let Some(key) = slot.holder else { continue };
+                self.entries[key].home = 0;
+                self.displaced
+                    .extend((self.entries[key].host == HostCopy::None).then_some((key, slot.addr)));
             }
         }
     }
 
     /// Forgets what the slots hold, after a failed step may have left them half written.
     pub fn empty(&mut self) {
-        self.land();
+        self.end_copies(false);
+        self.displaced.clear();
         self.entries.iter_mut().for_each(|entry| entry.home = 0);
         let slots = self.classes.iter_mut().flat_map(|class| &mut class.slots);
         slots.for_each(|slot| slot.holder = None);
@@ -128,6 +165,10 @@ impl ExpertCache {
         })
     }
 
+    fn class_of(&self, key: Key) -> usize {
+        self.layers[self.entries[key].layer as usize].class
+    }
+
     fn entry(&self, layer: usize, expert: usize) -> &Entry {
         &self.entries[self.layers[layer].keys.clone()][expert]
     }
@@ -137,11 +178,21 @@ impl ExpertCache {
     }
 
     pub fn is_arriving(&self, layer: usize, expert: usize) -> bool {
-        self.entry(layer, expert).arriving
+        self.entry(layer, expert).moving
     }
 
     pub fn worth(&self, layer: usize, expert: usize) -> f32 {
         self.entry(layer, expert).worth()
+    }
+
+    /// The slow counts of a layer's experts, which say what is popular throughout.
+    pub fn popularity(&self, layer: usize) -> Vec<f32> {
+        self.entries[self.layers[layer].keys.clone()].iter().map(|entry| entry.slow).collect()
+    }
+
+    pub fn set_popularity(&mut self, layer: usize, counts: &[f32]) {
+        let entries = &mut self.entries[self.layers[layer].keys.clone()];
+        entries.iter_mut().zip(counts).for_each(|(entry, &count)| entry.slow = count);
     }
 
     /// Lets `tokens` pass.
@@ -186,23 +237,18 @@ impl ExpertCache {
         let price = |(index, slot): (usize, &Slot)| match slot.holder.map(|key| &self.entries[key])
         {
             None => Some((-1.0, index)),
-            Some(entry) => (!entry.arriving).then(|| (worth(entry), index)),
+            Some(entry) => entry.is_free_to_move().then(|| (worth(entry), index)),
         };
-        let mut slots: Vec<_> =
-            self.classes[class].slots.iter().enumerate().filter_map(price).collect();
-        let cheaper = |a: &(f32, usize), b: &(f32, usize)| a.0.total_cmp(&b.0);
-        if count < slots.len() {
-            slots.select_nth_unstable_by(count, cheaper);
-            slots.truncate(count);
-        }
-        slots.sort_unstable_by(|a, b| cheaper(b, a));
-        Victims { class, slots }
+        let slots = self.classes[class].slots.iter().enumerate().filter_map(price).collect();
+        Victims { class, slots: cheapest(slots, count) }
     }
 
     /// Drops the victims that the current request needs, and returns how many are left.
     pub fn spare_chosen(&self, victims: &mut Victims) -> usize {
         let slots = &self.classes[victims.class].slots;
-        let idle = |key: Key| self.entries[key].request != self.request;
+        let idle = |key: Key| {
+            self.entries[key].request != self.request && self.entries[key].is_free_to_move()
+        };
         victims.slots.retain(|&(_, index)| slots[index].holder.is_none_or(idle));
         victims.slots.len()
     }
@@ -227,31 +273,20 @@ impl ExpertCache {
     pub fn admit(&mut self, budget_bytes: usize) -> Vec<(usize, usize, Addr)> {
         let mut admissions = Vec::new();
         for class in 0..self.classes.len() {
-            let Class { slot_bytes, experts, .. } = self.classes[class];
-            let share = budget_bytes as f64 * experts as f64 / self.entries.len() as f64;
-            let count = ((share / slot_bytes as f64).round() as usize).min(experts);
+            let count = self.moves_within(class, budget_bytes);
             let mut victims = self.coldest(class, count, Entry::worth);
             self.spare_chosen(&mut victims);
             let Some(&(floor, _)) = victims.slots.last() else { continue };
 
-            let mut wanted = Vec::new();
-            for (layer, spec) in self.layers.iter().enumerate().filter(|(_, l)| l.class == class) {
-                for (expert, entry) in self.entries[spec.keys.clone()].iter().enumerate() {
-                    let worth = entry.worth();
-                    if entry.home == 0 && !entry.arriving && worth > floor * ADMISSION_MARGIN {
-                        wanted.push((worth, expert, layer));
-                    }
-                }
-            }
-            // Ties go by expert before layer, so that a cold cache holds as much of every layer.
-            wanted.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then((a.1, a.2).cmp(&(b.1, b.2))));
-            for (worth, expert, layer) in wanted {
+            let wanted =
+                |entry: &Entry| entry.is_free_to_move() && entry.worth() > floor * ADMISSION_MARGIN;
+            for (worth, expert, layer) in self.best(class, count, wanted) {
                 if victims.slots.last().is_none_or(|victim| worth <= victim.0 * ADMISSION_MARGIN) {
                     break;
                 }
                 let key = self.layers[layer].keys.start + expert;
                 let addr = self.replace(&mut victims, key).expect("a victim is left");
-                self.entries[key].arriving = true;
+                self.entries[key].moving = true;
                 self.arriving.push((key, addr));
                 admissions.push((layer, expert, addr));
             }
@@ -259,16 +294,64 @@ impl ExpertCache {
         admissions
     }
 
-    pub fn has_arrivals(&self) -> bool {
-        !self.arriving.is_empty()
+    /// How many experts of a class may start to move, given its part of a budget for all. A step
+    /// must still find half of the host's slots free to be reused.
+    fn moves_within(&self, class: usize, budget_bytes: usize) -> usize {
+        let Class { slot_bytes, experts, ref host_slots, .. } = self.classes[class];
+        let share = budget_bytes as f64 * experts as f64 / self.entries.len() as f64;
+        let limit =
+            if (1..experts).contains(&host_slots.len()) { host_slots.len() / 4 } else { experts };
+        ((share / slot_bytes as f64).round() as usize).min(limit)
     }
 
-    /// The copies that [`Self::admit`] asked for are complete.
+    /// Up to `count` `wanted` experts of a class that are not in VRAM, as (worth, expert, layer), the
+    /// best first.
+    fn best(
+        &self,
+        class: usize,
+        count: usize,
+        wanted: impl Fn(&Entry) -> bool,
+    ) -> Vec<(f32, usize, usize)> {
+        let mut found = Vec::new();
+        for (layer, spec) in self.layers.iter().enumerate().filter(|(_, l)| l.class == class) {
+            let entries = self.entries[spec.keys.clone()].iter().enumerate();
+            let missing = entries.filter(|(_, entry)| entry.home == 0 && wanted(entry));
+            // Ties go by expert before layer, so that a cold cache holds as much of every layer.
+            found.extend(missing.map(|(expert, entry)| (-entry.worth(), (expert, layer))));
+        }
+        let best_first = cheapest(found, count).into_iter().rev();
+        best_first.map(|(price, (expert, layer))| (-price, expert, layer)).collect()
+    }
+
+    pub fn has_copies(&self) -> bool {
+        self.arriving.len() + self.leaving.len() > 0
+    }
+
+    /// All copies between VRAM and the host are complete.
     pub fn land(&mut self) {
+        self.end_copies(true);
+    }
+
+    fn end_copies(&mut self, complete: bool) {
         for (key, home) in self.arriving.drain(..) {
-            self.entries[key] = Entry { home, arriving: false, ..self.entries[key] };
+            self.entries[key] = Entry { home, moving: false, ..self.entries[key] };
+        }
+        for key in std::mem::take(&mut self.leaving) {
+            self.entries[key].moving = false;
+            self.end_filling(key, complete);
         }
     }
+}
+
+/// The `count` items of the lowest price, the very lowest last.
+fn cheapest<T: Ord>(mut items: Vec<(f32, T)>, count: usize) -> Vec<(f32, T)> {
+    let cheaper = |a: &(f32, T), b: &(f32, T)| a.0.total_cmp(&b.0).then_with(|| a.1.cmp(&b.1));
+    if count < items.len() {
+        items.select_nth_unstable_by(count, cheaper);
+        items.truncate(count);
+    }
+    items.sort_unstable_by(|a, b| cheaper(b, a));
+    items
 }
 
 /// Slots with their worth. It holds only until the cache grows or shrinks.

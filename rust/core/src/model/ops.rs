@@ -27,7 +27,7 @@ pub enum Op {
 }
 
 /// Some columns of a value.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 pub struct View {
     pub value: usize,
     pub start: usize,

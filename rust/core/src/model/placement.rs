@@ -46,6 +46,7 @@ pub struct Settings {
     pub pin_limit_bytes: Option<usize>,
     pub drop_file_cache: bool,
     pub keeps_residuals: bool,
+    pub disk_paced_gbs: Option<f64>,
 }
 
 impl Settings {
@@ -93,6 +94,8 @@ pub struct StageSpec {
     pub host_kv_layers: Vec<usize>,
     pub pageable_link_gbs: f64,
     pub borrowed_weights: Vec<String>,
+    pub host_experts_bytes: Option<usize>,
+    pub read_ahead: bool,
 }
 
 impl StageSpec {

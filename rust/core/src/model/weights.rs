@@ -13,7 +13,7 @@ use orlop_cpu::{Pool, dequantize};
 
 use super::lookup::TableRows;
 use super::program::{Program, Source, Weight, WeightId};
-use crate::base::sys::{self, Reading};
+use crate::base::sys::{self, DirectBuffer, Reading};
 use crate::base::{Addr, ensure, failure, lock, slice_mut};
 use crate::{Error, Result};
 
@@ -34,17 +34,21 @@ fn version(file: &File) -> io::Result<Version> {
 }
 
 pub struct Weights {
-    program: Arc<Program>,
+    pub program: Arc<Program>,
     /// Each with its version when it was opened.
     files: Vec<(File, Version)>,
+    /// The same files, where they can be read directly.
+    direct: Vec<Option<File>>,
 }
 
 impl Weights {
     pub fn open(program: Arc<Program>) -> Result<Self> {
-        let mut weights = Self { program: program.clone(), files: Vec::new() };
+        let mut weights = Self { program: program.clone(), files: Vec::new(), direct: Vec::new() };
         for (index, path) in program.files.iter().enumerate() {
             let opened = File::open(path).and_then(|file| version(&file).map(|v| (file, v)));
             weights.files.push(opened.map_err(|error| weights.unreadable(index, &error))?);
+            let same = |file: &File| version(file).is_ok_and(|now| now == weights.files[index].1);
+            weights.direct.push(sys::open_direct(path).ok().filter(same));
         }
         for weight in &program.weights {
             if let Source::File { file, offset, expert_stride } = weight.source {
@@ -105,11 +109,39 @@ impl Weights {
         })
     }
 
+    /// Reads past the system's file cache, which would take the memory that the tiers count on.
+    ///
+    /// # Safety
+    /// As for [`Self::read`].
+    pub unsafe fn read_directly(&self, read: &Read, buffer: &mut DirectBuffer) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let out = unsafe { slice_mut(read.to, read.bytes.len()) };
+        let direct = self
+            .stored_at(read)
+            .and_then(|(file, start)| Some((file, self.direct[file].as_ref()?, start)));
+        let outcome = match direct {
+            Some((index, file, start)) => {
+                buffer.read_at(file, start, out).map_err(|e| self.unreadable(index, &e))
+            }
+            None => self.read_one(read, out, true),
+        };
+        self.check_unchanged().and(outcome)
+    }
+
+    /// The file and the offset of bytes that are loaded just as they are stored.
+    fn stored_at(&self, read: &Read) -> Option<(usize, u64)> {
+        let weight = &self.program.weights[read.weight];
+        let Source::File { file, offset, expert_stride } = weight.source else { return None };
+        (!weight.as_floats).then_some((
+            file,
+            offset + read.expert as u64 * expert_stride + read.bytes.start as u64,
+        ))
+    }
+
     fn read_one(&self, read: &Read, out: &mut [u8], drop_cached: bool) -> Result<()> {
         let weight = &self.program.weights[read.weight];
-        match weight.source {
-            Source::File { file, offset, expert_stride } if !weight.as_floats => {
-                let start = offset + read.expert as u64 * expert_stride + read.bytes.start as u64;
+        match self.stored_at(read) {
+            Some((file, start)) => {
                 self.read_at(file, start, out)?;
                 if drop_cached {
                     sys::advise(
@@ -119,7 +151,7 @@ impl Weights {
                     );
                 }
             }
-            _ => {
+            None => {
                 let floats = self.floats(weight, read.expert, 0..weight.parameters())?;
                 out.copy_from_slice(&bytemuck::cast_slice(&floats)[read.bytes.clone()]);
             }

@@ -6,7 +6,8 @@ use crate::base::sys::PAGE_BYTES;
 use crate::base::{ALIGNMENT, Addr};
 use crate::kernels::feed_forward::FeedForward;
 use crate::memory::pages::PageKind;
-use crate::model::program::WeightId;
+use crate::model::program::{Program, WeightId};
+use crate::model::weights::Read;
 
 /// Kernels may read this far past a matrix.
 pub const OVERREAD_BYTES: usize = 16;
@@ -46,6 +47,8 @@ pub struct ExpertLayer {
     /// Each weight's offset in a block.
     pub parts: Vec<(WeightId, usize)>,
     pub block_bytes: usize,
+    /// Its part of the host's tier, which all layers with blocks of one size share.
+    pub host_slots: usize,
     pub arena_offset: usize,
 }
 
@@ -56,7 +59,15 @@ impl ExpertLayer {
 
     /// Layers are pinned one by one, so each has pages of its own.
     pub fn arena_bytes(&self) -> usize {
-        (self.bytes() + OVERREAD_BYTES).next_multiple_of(PAGE_BYTES)
+        (self.host_slots * self.block_bytes + OVERREAD_BYTES).next_multiple_of(PAGE_BYTES)
+    }
+
+    /// The reads that put an expert's block at `to`.
+    pub fn reads(&self, program: &Program, expert: usize, to: Addr) -> impl Iterator<Item = Read> {
+        self.parts.iter().map(move |&(weight, offset)| {
+            let bytes = 0..program.weights[weight].loaded_bytes();
+            Read { weight, expert, bytes, to: to + offset as u64 }
+        })
     }
 }
 
@@ -134,6 +145,16 @@ impl RingSizes {
 }
 
 impl Blocks {
+    /// Whether some experts are only in the file.
+    pub fn is_tiered(&self) -> bool {
+        self.experts.iter().any(|layer| layer.host_slots < layer.experts)
+    }
+
+    /// The layers whose blocks have the size of this one's.
+    pub fn alike(&self, layer: &ExpertLayer) -> impl Iterator<Item = &ExpertLayer> {
+        self.experts.iter().filter(|other| other.block_bytes == layer.block_bytes)
+    }
+
     pub fn max_experts(&self) -> usize {
         self.experts.iter().map(|layer| layer.experts).max().unwrap_or(0)
     }

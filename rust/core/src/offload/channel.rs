@@ -2,8 +2,8 @@
 //!
 //! Both sides number the requests. The device writes a request's inputs and sets `posted` to its
 //! sequence number. If it asked for experts, the host says where they are and sets `answered`. If
-//! the CPU has something to compute, the host writes the results and sets `done`. Each flag has one
-//! writer. `cuda/channel.cuh` mirrors these structs.
+//! the CPU has something to compute, the host writes the results and sets `done`.
+//! `cuda/channel.cuh` mirrors these structs.
 
 pub mod experts;
 pub mod tasks;
@@ -54,10 +54,12 @@ impl Flag {
 #[repr(C)]
 pub struct Header {
     pub posted: Flag,
-    /// Not zero once the device has given up waiting.
+    /// Not zero once the device has given up waiting, or the host has given up on the step.
     pub failed: Flag,
     pub answered: Flag,
     pub done: Flag,
+    /// Not zero while the host waits for the drive, which no timeout may count.
+    pub reading: Flag,
 }
 
 /// What the device keeps in its own memory. Its copy of the latest answer follows.
@@ -224,7 +226,8 @@ impl Endpoint {
     /// The first timeout fails the step, and cancels all later waits.
     fn wait(self, flag: &Flag) -> bool {
         let state = self.state();
-        if state.failed == 0 && !flag.wait(state.sequence, |waited| waited > VIRTUAL_TIMEOUT) {
+        let give_up = |waited| waited > VIRTUAL_TIMEOUT || self.header().failed.get() != 0;
+        if state.failed == 0 && !flag.wait(state.sequence, give_up) {
             state.failed = 1;
             self.header().failed.set(1);
         }

@@ -1,9 +1,12 @@
 //! The policy for experts. A short step asks for those that it picks, and its misses are split
 //! between the link and the CPU. A long one streams every missing expert a layer ahead. Between
-//! steps, idle link time brings in the experts that are most worth a slot.
+//! steps, idle link time brings in the experts that are most worth a slot, and idle drive time
+//! fills host slots that have come free.
 
 mod misses;
+mod read_ahead;
 
+use super::prefetch::transit::{MAX_GROUP_EXPERTS, SETS, Transit};
 use super::prefetch::{Access, Copies, PrefetchQueue};
 use super::store::{Block, Location, Store};
 use crate::Result;
@@ -11,11 +14,37 @@ use crate::base::Addr;
 use crate::device::{Device, Stream};
 use crate::memory::ring::Ring;
 
-pub use misses::{MissHandler, Traffic};
+pub use misses::{Miss, MissHandler, Traffic};
+pub use read_ahead::ReadAhead;
 
 /// The routing of this many of a streamed step's last tokens is counted, so that decode starts
 /// informed.
 pub const REMEMBERED_ROWS: usize = 512;
+
+/// Reads that nothing waits for would only hold up a drive that is this busy.
+const MAX_WAITING_SHARE: f64 = 0.25;
+
+/// Enough for a few steps, since choosing the experts is slow.
+const REFILL_BYTES: usize = 128 << 20;
+
+/// Sets host slots aside for the experts that a streamed step has to read, if there are any.
+pub fn transit(store: &mut Store) -> Option<Transit> {
+    let (drive, blocks) = (store.file.drive.clone()?, store.blocks.clone());
+    store.finish_reads(true);
+    let mut slots: Vec<(usize, Vec<_>)> = Vec::new();
+    for (layer, spec) in blocks.experts.iter().enumerate() {
+        let in_file = |&expert: &usize| {
+            matches!(store.locate(Block::Expert { layer, expert }), Location::File)
+        };
+        let count = (0..spec.experts).filter(in_file).count();
+        if count > 0 && slots.iter().all(|&(bytes, _)| bytes != spec.block_bytes) {
+            let all: usize = blocks.alike(spec).map(|other| other.host_slots).sum();
+            let each = (all / 16).clamp(1, MAX_GROUP_EXPERTS);
+            slots.push((spec.block_bytes, store.experts.transit_slots(layer, SETS * each)));
+        }
+    }
+    Some(Transit::new(drive, blocks, slots))
+}
 
 /// Queues a layer's missing experts, and writes the address of every expert to `table`.
 pub fn stream(
@@ -25,7 +54,8 @@ pub fn stream(
     ring: &mut Ring,
     queue: &mut PrefetchQueue,
 ) -> Access {
-    let (spec, mut copies) = (&store.blocks.experts[layer], Copies::default());
+    let (spec, mut copies, mut in_file) =
+        (&store.blocks.experts[layer], Copies::default(), Vec::new());
     // Places of one size never overlap the one before, so a whole layer is always on its way.
     let (buffer, after) = ring.place(queue.next_item(), store.blocks.max_layer_bytes());
     for (expert, entry) in table[..spec.experts].iter_mut().enumerate() {
@@ -33,24 +63,56 @@ pub fn stream(
         match store.locate(Block::Expert { layer, expert }) {
             Location::Vram(addr) => *entry = addr,
             Location::Host(host) => copies.push(*entry, host, spec.block_bytes),
+            Location::File => in_file.push((expert, *entry)),
         }
     }
+    let item = queue.next_item();
+    queue.transit.iter_mut().for_each(|transit| transit.push(item, layer, &in_file));
     queue.push(copies, after)
 }
 
 /// Starts copying up to `budget_bytes` of experts that are worth caching, unless the last such
 /// copies are still in flight. Returns their size.
 pub fn admit(store: &mut Store, budget_bytes: usize, device: &mut dyn Device) -> Result<usize> {
-    if store.experts.has_arrivals() && !device.is_idle(Stream::Copy)? {
+    if store.experts.has_copies() && !device.is_idle(Stream::Copy)? {
         return Ok(0);
     }
     store.experts.land();
+    if store.experts.is_tiered() {
+        let copies = store.experts.make_duplicates(budget_bytes);
+        store.write_back(&copies, device)?;
+    }
     let mut total_bytes = 0;
     for (layer, expert, slot) in store.experts.admit(budget_bytes) {
         let bytes = store.blocks.experts[layer].block_bytes;
-        let from = store.on_host(Block::Expert { layer, expert });
+        let from = store.experts.host_copy(layer, expert).expect("it has a host copy");
         device.upload(Stream::Copy, slot, from.host, bytes)?;
         total_bytes += bytes;
     }
     device.flush().map(|()| total_bytes)
+}
+
+/// Starts reading experts into host slots that have come free, unless the last step spent much of its
+/// time waiting for the drive, or earlier reads are still in flight.
+pub fn refill(store: &mut Store, waiting_share: f64) {
+    store.finish_reads(false);
+    if store.experts.is_tiered() && store.file.is_idle() && waiting_share < MAX_WAITING_SHARE {
+        store.refill(REFILL_BYTES);
+    }
+}
+
+/// Fills the tiers of a stage that has just been loaded. Each expert that enters VRAM frees a host
+/// slot for another.
+pub fn fill_tiers(store: &mut Store, device: &mut dyn Device) -> Result<()> {
+    loop {
+        let bytes = admit(store, usize::MAX, device)?;
+        store.finish_copies(device)?;
+        if store.experts.is_tiered() {
+            store.refill(usize::MAX);
+        }
+        if bytes == 0 && store.file.is_idle() {
+            return Ok(());
+        }
+        store.await_reads()?;
+    }
 }

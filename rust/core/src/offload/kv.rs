@@ -24,6 +24,7 @@ pub fn make_room(store: &mut Store, spans: &[Span], device: &mut dyn Device) -> 
     }
     let mut moves = Vec::new();
     let placed = store.pages.prepare(&growth, &mut store.slabs, &mut store.experts, &mut moves);
+    store.save_displaced(device)?;
     for alike in moves.chunk_by(|a, b| (a.cache, a.to_host) == (b.cache, b.to_host)) {
         store.table.pages_moved();
         let (Move { cache, to_host, .. }, mut copies) = (alike[0], Copies::default());

@@ -10,6 +10,8 @@ pub mod channel;
 
 pub mod split;
 
+pub mod drive;
+
 pub mod store;
 
 pub mod prefetch;

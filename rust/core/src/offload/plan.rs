@@ -33,6 +33,7 @@ impl TransferPlan {
         });
         let mut weights = weights::Policy { ring, balance, owed_bytes: 0.0, cpu_bytes: 0 };
         let queue = &mut plan.queue;
+        queue.transit = expert_tables.as_ref().and_then(|_| experts::transit(store));
         for &(op, source) in &blocks.sources {
             let access = match source {
                 Source::Weights(index) => Some(weights.access(store, index, queue)),

@@ -3,16 +3,19 @@
 //! The copy stream takes the items in the order of their use. An item's copies are queued only after
 //! the kernels that last read its memory, so neither stream ever waits for work not yet queued.
 
+pub mod transit;
+
 use std::collections::HashMap;
 
+use self::transit::Transit;
 use super::blocks::PlacedWeight;
 use crate::Result;
 use crate::base::{Addr, HostAddr};
 use crate::device::{Device, EVENTS, Event, Stream};
 use crate::kernels::attention::OldestPages;
 
-/// The other event marks the kernels that are done with their items.
-const MAX_AHEAD: usize = EVENTS - 1;
+/// The next event marks the kernels that are done with their items, and the rest are the transit's.
+const MAX_AHEAD: usize = EVENTS - 1 - transit::SETS;
 const RELEASED: Event = Event(MAX_AHEAD);
 
 /// How one operation gets at its offloaded blocks in one step.
@@ -59,6 +62,7 @@ struct Item {
 #[derive(Default)]
 pub struct PrefetchQueue {
     items: Vec<Item>,
+    pub transit: Option<Transit>,
     /// Counts of items, each of which only grows.
     queued: usize,
     awaited: usize,
@@ -79,7 +83,8 @@ impl PrefetchQueue {
     }
 
     pub fn bytes(&self) -> usize {
-        self.items.iter().flat_map(|item| &item.copies.0).map(|&(_, _, bytes)| bytes).sum()
+        let copies = self.items.iter().flat_map(|item| &item.copies.0);
+        copies.map(|&(_, _, bytes)| bytes).chain(self.transit.as_ref().map(Transit::bytes)).sum()
     }
 
     /// Queues every item that has its memory.
@@ -95,6 +100,9 @@ impl PrefetchQueue {
             }
             for &(to, from, bytes) in &item.copies.0 {
                 device.upload(Stream::Copy, to, from.host, bytes)?;
+            }
+            if let Some(transit) = &mut self.transit {
+                transit.send(self.queued, device)?;
             }
             device.signal(Stream::Copy, Event(self.queued % MAX_AHEAD))?;
             self.queued += 1;

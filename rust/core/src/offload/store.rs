@@ -1,5 +1,6 @@
 //! Where every offloaded block of one stage lives, and the memory that it can live in.
 
+mod file_tier;
 mod host_kv;
 mod page_table;
 mod pinning;
@@ -10,12 +11,13 @@ use super::blocks::Blocks;
 use crate::base::sys::HostMemory;
 use crate::base::{Addr, HostAddr, failure};
 use crate::device::{Device, Stream};
-use crate::memory::expert_cache::ExpertCache;
+use crate::memory::expert_cache::{ExpertCache, WriteBack};
 use crate::memory::pages::{Pages, Place};
 use crate::memory::slabs::Slabs;
 use crate::memory::weight_cache::WeightCache;
 use crate::{Error, Result};
 
+pub use file_tier::FileTier;
 pub use host_kv::HostKvPool;
 pub use page_table::PageTable;
 pub use pinning::{PinBudget, Pinner};
@@ -33,6 +35,8 @@ pub enum Location {
     Vram(Addr),
     /// Pinned or pageable.
     Host(HostAddr),
+    /// Only experts can be left there.
+    File,
 }
 
 impl Location {
@@ -40,6 +44,7 @@ impl Location {
         match self {
             Self::Vram(addr) => Self::Vram(addr + bytes as u64),
             Self::Host(addr) => Self::Host(addr.skip(bytes)),
+            Self::File => Self::File,
         }
     }
 }
@@ -47,8 +52,8 @@ impl Location {
 /// Host memory with the offloaded experts and dense weights, as the loader filled it.
 pub struct Arena {
     pub memory: HostMemory,
-    /// Of each layer's first expert.
-    pub experts: Vec<HostAddr>,
+    /// The start of each layer's slots, and the experts in them.
+    pub experts: Vec<(HostAddr, Vec<usize>)>,
     pub weights: Vec<HostAddr>,
 }
 
@@ -61,6 +66,8 @@ pub struct Store {
     pub pages: Pages,
     /// How kernels find a page, wherever it is.
     pub table: PageTable,
+    /// Before the arena, which its reads write to.
+    pub file: FileTier,
     pub arena: Arena,
     pub host_kv: HostKvPool,
     pub pinner: Pinner,
@@ -68,25 +75,19 @@ pub struct Store {
 
 impl Store {
     pub fn locate(&self, block: Block) -> Location {
-        let in_vram = match block {
-            Block::Expert { layer, expert } => self.experts.slot(layer, expert),
-            Block::Weights(index) => self.weights.filled_slot(index),
-            Block::Page { place: Place::Device(addr), .. } => Some(addr),
-            Block::Page { .. } => None,
-        };
-        in_vram.map_or_else(|| Location::Host(self.on_host(block)), Location::Vram)
-    }
-
-    /// The host's copy of a block that has one.
-    pub fn on_host(&self, block: Block) -> HostAddr {
-        match block {
+        let (in_vram, on_host) = match block {
             Block::Expert { layer, expert } => {
-                self.arena.experts[layer].skip(expert * self.blocks.experts[layer].block_bytes)
+                (self.experts.slot(layer, expert), self.experts.host_copy(layer, expert))
             }
-            Block::Weights(index) => self.arena.weights[index],
-            Block::Page { cache, place: Place::Host { slot } } => self.host_kv.page(cache, slot),
-            Block::Page { .. } => unreachable!("a page is in one place at a time"),
-        }
+            Block::Weights(index) => {
+                (self.weights.filled_slot(index), Some(self.arena.weights[index]))
+            }
+            Block::Page { place: Place::Device(addr), .. } => (Some(addr), None),
+            Block::Page { cache, place: Place::Host { slot } } => {
+                (None, Some(self.host_kv.page(cache, slot)))
+            }
+        };
+        in_vram.map(Location::Vram).or(on_host.map(Location::Host)).unwrap_or(Location::File)
     }
 
     /// A sequence's pages of one cache, with their indices.
@@ -102,6 +103,25 @@ impl Store {
         Ok(())
     }
 
+    pub fn write_back(&self, copies: &[WriteBack], device: &mut dyn Device) -> Result<()> {
+        copies
+            .iter()
+            .try_for_each(|&(from, to, bytes)| device.download(Stream::Copy, to.host, from, bytes))
+    }
+
+    /// Moves experts that have no other copy out of slabs that the cache has just lost.
+    pub fn save_displaced(&mut self, device: &mut dyn Device) -> Result<()> {
+        let copies = self.experts.save_displaced();
+        if copies.is_empty() {
+            return Ok(());
+        }
+        let outcome = self.write_back(&copies, device).and_then(|()| self.finish_copies(device));
+        outcome.inspect_err(|_| {
+            let _ = device.finish(Stream::Copy);
+            self.experts.empty();
+        })
+    }
+
     /// Lends the top of the pool to a step, and returns where the loan starts. Its top `kept_bytes`
     /// stay lent afterwards, since the next step will want them too.
     pub fn lend(
@@ -114,6 +134,7 @@ impl Store {
             self.finish_copies(device)?;
         }
         let lent = self.slabs.lend(bytes, &mut self.experts).ok_or_else(outgrown)?;
+        self.save_displaced(device)?;
         self.slabs.keep_lent(kept_bytes);
         self.weights.confine(self.slabs.kv_end()..lent.start);
         device.discard(lent.clone());
@@ -127,6 +148,7 @@ impl Store {
 
     /// Forgets all copies in VRAM, after a failed step may have left them half written.
     pub fn reset(&mut self) {
+        self.finish_reads(true);
         self.experts.empty();
         self.end_loan();
         self.weights.confine(0..0);

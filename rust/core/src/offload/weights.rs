@@ -22,6 +22,7 @@ impl Policy<'_> {
         let (host, bytes) = match store.locate(Block::Weights(index)) {
             Location::Vram(addr) => return Access { weights: block.at(addr), ..Access::default() },
             Location::Host(host) => (host, block.bytes),
+            Location::File => unreachable!("dense weights are always in memory"),
         };
         let slot = store.weights.claim(index);
         if let Some(balance) = self.balance.filter(|_| slot.is_none() && block.cpu_can_help) {

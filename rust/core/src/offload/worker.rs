@@ -11,9 +11,9 @@ use std::time::Duration;
 use orlop_cpu::Pool;
 
 use super::channel::{Channel, Endpoint};
-use super::experts::{MissHandler, Traffic};
+use super::experts::{Miss, MissHandler, ReadAhead, Traffic};
 use super::store::Store;
-use crate::base::{failure, lock};
+use crate::base::{Addr, failure, lock, slice};
 use crate::device::{Device, SharedPool, Stream};
 use crate::{Error, Result};
 
@@ -23,7 +23,11 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// What the device will ask for. A step's requests are known, in order, before it is launched.
 pub enum Request {
     /// Those that the router picks in this one of the offloaded layers.
-    Experts(usize),
+    Experts {
+        layer: usize,
+        /// Where the device has left its guess at the next layer's choices, if it makes one.
+        prediction: Option<Addr>,
+    },
     /// A computation on rows of the channel.
     CpuTask(Box<dyn Fn(&mut Pool) + Send + Sync>),
 }
@@ -46,46 +50,89 @@ struct Server {
     store: Arc<Mutex<Store>>,
     threads: SharedPool,
     misses: MissHandler,
+    read_ahead: ReadAhead,
     cancel: Arc<AtomicBool>,
 }
 
 impl Server {
-    fn serve(&mut self, (rows, requests): Job) -> Result<Traffic> {
-        let store = &mut *lock(&self.store);
+    fn end(&self, pairs: usize) -> Endpoint {
         // SAFETY: the promise of `Worker::start`; the header passes the channel back and forth.
-        let end_for = |pairs| unsafe { Endpoint::new(self.channel.for_pairs(pairs)) };
-        let header = end_for(0).header();
-        let await_post = |sequence| {
-            if self.channel.cpu_share != 0 {
-                lock(&self.threads).wake();
-            }
-            let give_up = |_| self.cancel.load(Ordering::Relaxed) || header.failed.get() != 0;
-            header.posted.wait(sequence, give_up).then_some(()).ok_or_else(stalled)
-        };
+        unsafe { Endpoint::new(self.channel.for_pairs(pairs)) }
+    }
+
+    fn serve(&mut self, (rows, requests): Job) -> Result<Traffic> {
+        let (shared, header) = (self.store.clone(), self.end(0).header());
+        let store = &mut *lock(&shared);
         store.experts.age(rows);
         for request in requests.iter() {
             let sequence = header.done.get().wrapping_add(1);
             match *request {
                 Request::CpuTask(ref task) => {
-                    await_post(sequence)?;
+                    self.await_post(sequence)?;
                     task(&mut lock(&self.threads));
                 }
-                Request::Experts(layer) => {
-                    let pairs = rows * store.blocks.experts[layer].used;
-                    let (end, victims) = (end_for(pairs), store.experts.victims(layer, pairs));
-                    await_post(sequence)?;
-                    let for_cpu = self.misses.answer(store, (layer, rows), end, victims);
-                    header.answered.set(sequence);
-                    if !for_cpu.is_empty() {
-                        let (layer, pool) =
-                            (&store.blocks.experts[layer], &mut lock(&self.threads));
-                        self.misses.compute(layer, rows, end, &for_cpu, pool);
-                    }
+                Request::Experts { layer, prediction } => {
+                    self.experts(store, sequence, (layer, rows), prediction)?;
                 }
             }
             header.done.set(sequence);
         }
         Ok(std::mem::take(&mut self.misses.traffic))
+    }
+
+    fn await_post(&self, sequence: u32) -> Result<()> {
+        if self.channel.cpu_share != 0 {
+            lock(&self.threads).wake();
+        }
+        let header = self.end(0).header();
+        let give_up = |_| self.cancel.load(Ordering::Relaxed) || header.failed.get() != 0;
+        header.posted.wait(sequence, give_up).then_some(()).ok_or_else(stalled)
+    }
+
+    fn experts(
+        &mut self,
+        store: &mut Store,
+        sequence: u32,
+        (layer, rows): (usize, usize),
+        prediction: Option<Addr>,
+    ) -> Result<()> {
+        let blocks = store.blocks.clone();
+        let (spec, pairs) = (&blocks.experts[layer], rows * blocks.experts[layer].used);
+        let (end, victims) = (self.end(pairs), store.experts.victims(layer, pairs));
+        self.await_post(sequence)?;
+        let [fetched, for_cpu] = self.misses.answer(store, (layer, rows), end, victims)?;
+        let unread: Vec<_> =
+            fetched.iter().chain(&for_cpu).filter(|miss| miss.unread).map(Miss::expert).collect();
+        if !unread.is_empty() {
+            end.header().reading.set(1);
+        }
+        // Once it has its answer, the device may go on to overwrite the choices.
+        self.read_ahead.check(end.choices(pairs), spec.used, &mut self.misses.traffic);
+        if let Some(addr) = prediction {
+            // SAFETY: the device wrote this many choices there before it posted the request.
+            let choices = unsafe { slice(addr, rows * blocks.experts[layer + 1].used) };
+            self.read_ahead.start(store, layer + 1, choices);
+        }
+        end.header().answered.set(sequence);
+
+        let (late, ready): (Vec<_>, Vec<_>) = for_cpu.into_iter().partition(|miss| miss.unread);
+        if !ready.is_empty() {
+            self.misses.compute(spec, rows, end, (&ready, false), &mut lock(&self.threads));
+        }
+        if !unread.is_empty() {
+            unread.into_iter().try_for_each(|expert| store.await_read(layer, expert))?;
+            end.header().reading.set(0);
+        }
+        if !late.is_empty() {
+            self.misses.compute(
+                spec,
+                rows,
+                end,
+                (&late, !ready.is_empty()),
+                &mut lock(&self.threads),
+            );
+        }
+        Ok(())
     }
 }
 
@@ -99,12 +146,26 @@ impl Worker {
         misses: MissHandler,
     ) -> Self {
         let cancel = Arc::new(AtomicBool::new(false));
-        let mut server = Server { channel, store, threads, misses, cancel: cancel.clone() };
+        let mut server = Server {
+            channel,
+            store,
+            threads,
+            misses,
+            read_ahead: ReadAhead::default(),
+            cancel: cancel.clone(),
+        };
         let ((jobs, inbox), (outbox, outcomes)) = (mpsc::channel(), mpsc::channel());
         let thread = std::thread::spawn(move || {
             for job in inbox {
                 let outcome = catch_unwind(AssertUnwindSafe(|| server.serve(job)));
-                let _ = outbox.send(outcome.unwrap_or_else(|_| Err(stalled())));
+                let (outcome, header) =
+                    (outcome.unwrap_or_else(|_| Err(stalled())), server.end(0).header());
+                if outcome.is_err() {
+                    // The wait for the drive has no timeout, so it must be ended here.
+                    header.reading.set(0);
+                    header.failed.set(1);
+                }
+                let _ = outbox.send(outcome);
             }
         });
         // SAFETY: the caller's promise; only the header is used here.

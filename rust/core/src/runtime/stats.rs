@@ -11,6 +11,8 @@ pub struct Stats {
     decode_tokens: usize,
     #[serde(flatten)]
     traffic: Traffic,
+    disk_bytes: usize,
+    disk_wait_s: f64,
     pinned_bytes: usize,
     arena_bytes: usize,
     pool_bytes: Vec<usize>,
@@ -38,6 +40,8 @@ impl Runtime {
             if !stage.layout.spec.on_cpu() {
                 stats.pinned_bytes += sizes.staging_bytes + store.pinner.pinned_bytes;
             }
+            stats.disk_bytes += store.file.read_bytes;
+            stats.disk_wait_s += store.file.waited_s;
             stats.arena_bytes += sizes.arena_bytes;
             stats.pool_bytes.push(stage.pool_bytes);
             stats.expert_cache_bytes.push(expert_cache_bytes);
@@ -57,5 +61,17 @@ impl Runtime {
 
     pub fn reset_stats(&mut self) {
         (self.decode_tokens, self.traffic) = (0, Traffic::default());
+        self.pipeline.stages.iter().for_each(|stage| stage.store().file.reset_counts());
+    }
+
+    /// For each layer, the slow counts of its experts, or nothing if they are not cached.
+    pub fn popularity(&self) -> Vec<Vec<f32>> {
+        let mut rows = vec![Vec::new(); self.pipeline.program.layers.len()];
+        for store in self.pipeline.stages.iter().map(|stage| stage.store()) {
+            for (index, layer) in store.blocks.experts.iter().enumerate() {
+                rows[layer.index] = store.experts.popularity(index);
+            }
+        }
+        rows
     }
 }

@@ -37,8 +37,8 @@ impl Layout {
         for layer in &self.blocks.experts {
             *slots.entry(layer.block_bytes).or_default() += layer.bytes();
         }
-        let Sizes { weights_bytes, arena_bytes, .. } = self.sizes;
-        let model_bytes = weights_bytes + arena_bytes;
+        let Sizes { weights_bytes, host_weights_bytes, experts_bytes, .. } = self.sizes;
+        let model_bytes = weights_bytes + host_weights_bytes + experts_bytes;
         let max_bytes = (model_bytes / MIN_SLABS_PER_MODEL).min(MAX_SLAB_BYTES);
         best_slab_bytes(&pages.into_iter().chain(slots).collect::<Vec<_>>(), max_bytes, ALIGNMENT)
     }

@@ -1,17 +1,70 @@
 use crate::Result;
-use crate::base::ensure;
-use crate::compile::lowering::{ExpertUsage, Lowering, Reads, Supply};
+use crate::base::{Addr, ensure};
+use crate::compile::lowering::{ExpertUsage, Lowering, Prediction, Reads, Supply};
 use crate::kernels::feed_forward::Routing;
 use crate::kernels::route::{MAX_EXPERTS, MAX_GROUPS, MAX_USED, Route};
 use crate::kernels::transfer::Transfer;
-use crate::kernels::{Rows, Target};
-use crate::model::ops::Experts;
+use crate::kernels::{Rows, Target, linear};
+use crate::model::ops::{Experts, Linear, Op, Operand, Projection};
 use crate::offload::channel::Channel;
-use crate::offload::channel::experts::{AskForExperts, Choices, Combine, FetchExperts};
+use crate::offload::channel::experts::{AskForExperts, AwaitDrive, Choices, Combine, FetchExperts};
 use crate::offload::experts::REMEMBERED_ROWS;
 use crate::offload::worker::Request;
 
+/// A layer's experts, and the input and the matrix of their router if that is a plain product.
+fn router(ops: &[Op]) -> Option<(&Experts, Operand, Projection)> {
+    let experts = ops
+        .iter()
+        .find_map(|op| if let Op::Experts(experts) = op { Some(experts) } else { None })?;
+    ops.iter().find_map(|op| {
+        let Op::Linear(Linear { input, parts }) = op else { return None };
+        let &(matrix, _) = parts.iter().find(|(_, out)| out.view == experts.logits)?;
+        Some((experts, *input, matrix))
+    })
+}
+
+/// Applies the next layer's router to the input of this one's. Returns where the host finds its picks.
+fn predict(step: &mut Lowering, Prediction { layers, to }: Prediction) -> Result<Option<Addr>> {
+    let [Some((_, here, _)), Some((next, input, matrix))] =
+        layers.map(|n| router(&step.program.layers[n]))
+    else {
+        return Ok(None);
+    };
+    if here.view.width != input.view.width {
+        return Ok(None);
+    }
+    let matrix = step.matrix(matrix, [1, next.logits.width, input.view.width])?;
+    let (input, route) = (step.input(Operand { view: here.view, ..input })?, next.route(step)?);
+    // The next layer may keep its logits in the very value that this one does.
+    let logits = Rows::packed(step.temporary(step.batch.rows * matrix.rows * 4), matrix.rows);
+    step.push(linear::Linear {
+        rows: step.batch.rows,
+        input,
+        parts: vec![(matrix, Target::plain(logits))],
+    });
+    step.push(Route { logits, choices: to.mapped.expect("the staging memory is pinned"), ..route });
+    Ok(Some(to.host))
+}
+
 impl Experts {
+    fn route(&self, step: &mut Lowering) -> Result<Route> {
+        let (rows, experts, used) = (step.batch.rows, self.logits.width, self.used);
+        let (pairs, (groups, groups_used)) = (rows * used, self.groups.unwrap_or((1, 1)));
+        Ok(Route {
+            logits: step.rows(self.logits)?,
+            bias: step.floats(self.choice_bias, experts)?,
+            scales: step.floats(self.expert_scales, experts)?,
+            choices: step.temporary(pairs * 4),
+            weights: step.temporary(pairs * 4),
+            rows: rows as u32,
+            used: used as u32,
+            sigmoid: self.sigmoid.into(),
+            normalise: self.normalise.into(),
+            groups: groups as u32,
+            groups_used: groups_used as u32,
+        })
+    }
+
     pub fn lower(&self, step: &mut Lowering) -> Result<()> {
         let (rows, experts, used) = (step.batch.rows, self.logits.width, self.used);
         ensure!(
@@ -31,19 +84,7 @@ impl Experts {
              supported"; "use another model"
         );
         let (pairs, width) = (rows * used, self.out.view.width);
-        let route = Route {
-            logits: step.rows(self.logits)?,
-            bias: step.floats(self.choice_bias, experts)?,
-            scales: step.floats(self.expert_scales, experts)?,
-            choices: step.temporary(pairs * 4),
-            weights: step.temporary(pairs * 4),
-            rows: rows as u32,
-            used: used as u32,
-            sigmoid: self.sigmoid.into(),
-            normalise: self.normalise.into(),
-            groups: groups as u32,
-            groups_used: groups_used as u32,
-        };
+        let route = self.route(step)?;
         step.push(route);
 
         let input = step.input(self.input)?;
@@ -56,14 +97,21 @@ impl Experts {
             rows: route.rows,
             used: route.used,
         };
-        let mut channel = Channel::default();
+        let (mut channel, mut cpu_awaits_drive) = (Channel::default(), false);
         match step.expert_supply() {
             Supply::Resident => {}
-            Supply::OnDemand { layer, block_bytes, pace_ns_per_byte } => {
+            Supply::OnDemand { layer, block_bytes, pace_ns_per_byte, tiered, prediction } => {
                 channel = step.channel.for_pairs(pairs);
                 routing.table = channel.table();
-                step.requests.push(Request::Experts(layer));
+                let prediction =
+                    prediction.map_or(Ok(None), |prediction| predict(step, prediction))?;
+                step.requests.push(Request::Experts { layer, prediction });
                 step.push(AskForExperts { channel, input, choices });
+                // Experts from the file go to the CPU if it takes any, and otherwise over the link.
+                cpu_awaits_drive = tiered && channel.cpu_share != 0;
+                if tiered && !cpu_awaits_drive {
+                    step.push(AwaitDrive(channel));
+                }
                 step.push(FetchExperts { channel, bytes: block_bytes as u32, pace_ns_per_byte });
             }
             Supply::Streamed { table, choices } => {
@@ -82,6 +130,9 @@ impl Experts {
         ensure!(step.usage().experts.is_none(), Usage, "a layer can have only one set of experts");
         step.usage().experts = Some(usage);
         step.push_reader(kernel, Reads::Experts);
+        if cpu_awaits_drive {
+            step.push(AwaitDrive(channel));
+        }
         self.meanwhile.iter().try_for_each(|op| op.lower(step))?;
 
         let out = step.target(self.out)?;

@@ -68,6 +68,25 @@ impl Kernel for AskForExperts {
     }
 }
 
+/// Holds the stream for as long as the host waits for the drive. No kernel runs meanwhile, so a slow
+/// drive neither trips the timeout nor keeps the card from drawing the screen.
+pub struct AwaitDrive(pub Channel);
+
+impl Kernel for AwaitDrive {
+    unsafe fn cpu(&self, _: Context, _: &mut Pool) {
+        // SAFETY: the caller's promise.
+        unsafe { Endpoint::new(self.0) }.header().reading.wait(0, |_| false);
+    }
+
+    fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
+        Vec::new()
+    }
+
+    fn awaits_zero(&self) -> Option<Addr> {
+        Some(self.0.buffer + std::mem::offset_of!(Header, reading) as u64)
+    }
+}
+
 /// Makes the copies that the answer lists, from pinned memory to slots of the cache.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use orlop_cpu::{Expert, Pool};
 
+use crate::Result;
 use crate::base::{Addr, HostAddr};
 use crate::kernels::{Rows, Target};
 use crate::memory::expert_cache::Victims;
@@ -22,6 +23,9 @@ pub struct Traffic {
     pub expert_hits: usize,
     pub link_bytes: usize,
     pub cpu_bytes: usize,
+    /// Of the picks that were foretold a layer early, those that came true.
+    pub predicted_experts: usize,
+    pub predicted_hits: usize,
 }
 
 impl std::ops::AddAssign for Traffic {
@@ -30,6 +34,8 @@ impl std::ops::AddAssign for Traffic {
         self.expert_hits += other.expert_hits;
         self.link_bytes += other.link_bytes;
         self.cpu_bytes += other.cpu_bytes;
+        self.predicted_experts += other.predicted_experts;
+        self.predicted_hits += other.predicted_hits;
     }
 }
 
@@ -37,6 +43,14 @@ pub struct Miss {
     expert: usize,
     rows: usize,
     addr: HostAddr,
+    /// Whether it is still on its way there from the file.
+    pub unread: bool,
+}
+
+impl Miss {
+    pub fn expert(&self) -> usize {
+        self.expert
+    }
 }
 
 /// The CPU's time for some misses, in passes over one expert for one token.
@@ -59,39 +73,45 @@ impl MissHandler {
         Self { link_gbs, cpu_gbs, results: Vec::new(), traffic: Traffic::default() }
     }
 
-    /// Writes the answer to the posted request, and returns the misses that are left to the CPU.
+    /// Writes the answer to the posted request, and starts the reads that it needs. Returns the
+    /// misses that the link takes, and those that are left to the CPU.
     pub fn answer(
         &mut self,
         store: &mut Store,
         (layer, rows): (usize, usize),
         end: Endpoint,
         mut victims: Victims,
-    ) -> Vec<Miss> {
+    ) -> Result<[Vec<Miss>; 2]> {
         let ExpertLayer { used, block_bytes, .. } = store.blocks.experts[layer];
         let (mut choices, answer) = (end.choices(rows * used).to_vec(), end.answer());
         store.experts.request(layer, &choices, used);
         choices.sort_unstable();
+        store.land_reads();
 
         let (mut misses, mut for_cpu) = (Vec::new(), Vec::new());
         for run in choices.chunk_by(|a, b| a == b) {
             let (expert, rows) = (run[0] as usize, run.len());
             self.traffic.expert_uses += rows;
             answer.table[expert] = 0;
-            match store.locate(Block::Expert { layer, expert }) {
+            let (addr, unread) = match store.locate(Block::Expert { layer, expert }) {
                 Location::Vram(slot) => {
                     answer.table[expert] = slot;
                     self.traffic.expert_hits += rows;
+                    continue;
                 }
-                Location::Host(addr) => {
-                    let fetchable =
-                        addr.mapped.is_some() && !store.experts.is_arriving(layer, expert);
-                    if fetchable { &mut misses } else { &mut for_cpu }.push(Miss {
-                        expert,
-                        rows,
-                        addr,
-                    });
-                }
-            }
+                Location::Host(addr) => (addr, false),
+                Location::File => (store.read_now(layer, expert)?, true),
+            };
+            // The device can get on with the other experts while the CPU waits for the drive.
+            let fetchable = addr.mapped.is_some()
+                && !store.experts.is_arriving(layer, expert)
+                && !(unread && self.cpu_gbs.is_some());
+            if fetchable { &mut misses } else { &mut for_cpu }.push(Miss {
+                expert,
+                rows,
+                addr,
+                unread,
+            });
         }
 
         // The link takes those that would cost the CPU most, then those most worth keeping.
@@ -121,16 +141,16 @@ impl MissHandler {
         answer.counts.on_cpu = for_cpu.len() as u32;
         self.traffic.link_bytes += misses.len() * block_bytes;
         self.traffic.cpu_bytes += for_cpu.len() * block_bytes;
-        for_cpu
+        Ok([misses, for_cpu])
     }
 
-    /// Leaves the weighted sum of each token's `misses` in the channel.
+    /// Leaves the weighted sum of each token's `misses` in the channel, or with `add` adds to it.
     pub fn compute(
         &mut self,
         layer: &ExpertLayer,
         rows: usize,
         end: Endpoint,
-        misses: &[Miss],
+        (misses, add): (&[Miss], bool),
         pool: &mut Pool,
     ) {
         let (start, ExpertLayer { kernel, used, .. }) = (Instant::now(), layer);
@@ -155,7 +175,9 @@ impl MissHandler {
             orlop_cpu::feed_forward(pool, inputs.on_cpu(), kernel.activation, &experts, out);
             pool.for_each(rows, |row| {
                 let sum = sums.row_mut(row);
-                sum.fill(0.0);
+                if !add {
+                    sum.fill(0.0);
+                }
                 for (index, &pair) in pairs.iter().enumerate().filter(|&(_, p)| p / used == row) {
                     let terms = sum.iter_mut().zip(results.row(index));
                     terms.for_each(|(sum, x)| *sum += weights[pair] * x);
