@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from orlop.machine import Machine, read_rig, rig_text
+from orlop.machine import GIB, Machine, read_rig, rig_text
 from peer import DEFAULT_FLAGS, last_words, peer_speeds
 
 HERE = Path(__file__).parent
@@ -38,6 +38,12 @@ class Row:
     """To emulate, in place of this machine."""
     layers: int | None = None
     """Fewer than the published model's, where the host cannot hold its file and its experts."""
+    model_flags: tuple[str, ...] = ()
+    """Those of synth_gguf."""
+    threads: int = THREADS
+    instruction_set: str | None = None
+    host_gib: float | None = None
+    disk_gbs: float | None = None
 
     def tiny(self) -> "Row":
         """Brief, and on an emulated card, so that it runs anywhere."""
@@ -55,17 +61,29 @@ class Row:
         return int(self.flags[self.flags.index(flag) + 1]) if flag in self.flags else None
 
     def paced(self, machine: Machine) -> Machine:
-        """The first card, behind this row's link."""
+        """The first card, behind this row's link, with its host memory and drive."""
         gpu = machine.gpus[0]
         link_gbs = min(gpu.link_gbs, self.link_gbs or gpu.link_gbs)
         pageable_gbs = min(gpu.pageable_link_gbs, link_gbs)
         gpu = replace(gpu, link_gbs=link_gbs, pageable_link_gbs=pageable_gbs)
-        return replace(machine, gpus=(gpu,))
+        free_bytes = round(self.host_gib * GIB) if self.host_gib else machine.host.free_bytes
+        host = replace(machine.host, free_bytes=free_bytes, disk_gbs=self.disk_gbs)
+        return replace(machine, host=host, gpus=(gpu,))
 
 
 E1 = Row("qwen3-30b-a3b", 4096, free_gib=8)
 R1 = Row("qwen3-8b", 4096)
 R2 = Row("qwen3-30b-a3b", 4096)
+N0 = Row(
+    "qwen3.8-flash-next",
+    4096,
+    free_gib=11,
+    link_gbs=24,
+    model_flags=("--mix=IQ2_XS", "--ngram-rows=2000000"),
+    threads=6,
+    instruction_set="avx2",
+    disk_gbs=3.5,
+)
 ROWS = {
     "E1": E1,
     "E2": Row("qwen3.5-35b-a3b", 4096, free_gib=8),
@@ -79,6 +97,9 @@ ROWS = {
     "gemma4": Row("gemma4-26b-a4b", 4096, free_gib=8),
     "nemotron": Row("nemotron3-30b-a3b", 4096, free_gib=8),
     "flash-next": Row("qwen3.8-flash-next", 4096, free_gib=11, layers=24),
+    "N0": N0,
+    "N1": replace(N0, host_gib=27),
+    "N2": replace(N0, host_gib=12),
     "E1-sm75": replace(E1, sm75=True),
     "R1-sm75": replace(R1, sm75=True),
     "R2-sm75": replace(R2, sm75=True),
@@ -91,8 +112,8 @@ ROWS = {
 
 def model_for(row: Row, folder: Path, *flags: str) -> Path:
     """`flags` are those of synth_gguf that make another file, such as --tiny."""
-    if row.layers and "--tiny" not in flags:
-        flags = (f"--layers={row.layers}", *flags)
+    if "--tiny" not in flags:
+        flags = (*[f"--layers={row.layers}"] * bool(row.layers), *row.model_flags, *flags)
     path = folder / f"{''.join((row.preset, *flags))}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -107,13 +128,14 @@ def measure(row: Row, model: Path, extra: list[str]) -> dict[str, Any]:
     def python(*arguments: object) -> bytes:
         command = row.shrunk(sys.executable, *arguments)
         forced = {"ORLOP_FORCE_SM75": "1"} if row.sm75 else {}
+        forced |= {"ORLOP_CPU": row.instruction_set} if row.instruction_set else {}
         return subprocess.check_output(command, env=os.environ | forced)
 
     with tempfile.TemporaryDirectory() as name:
-        folder, flags = Path(name), ["-t", THREADS, *row.flags]
+        folder, flags = Path(name), ["-t", row.threads, *row.flags]
         if row.link_gbs:
             rig = folder / "rig.toml"
-            python("-m", "orlop", "probe", "-t", THREADS, "--out", rig)
+            python("-m", "orlop", "probe", "-t", row.threads, "--out", rig)
             rig.write_text(rig_text(row.paced(read_rig(row.rig or rig))), encoding="utf-8")
             flags += ["--emulate", rig]
         elif row.rig:
@@ -150,11 +172,17 @@ def summary(name: str, result: dict[str, Any]) -> str:
         points = (f"{point['decode_tps']:.1f} at {point['depth']}" for point in result["points"])
         return f"{name}: decode {', '.join(points)}"
     predicted, hits = result["predicted"], result["expert_hit_rate"]
+    from_drive = (
+        f"{result['disk_bytes_per_token'] / 1e6:.1f} MB a token and "
+        f"{result['prefill_disk_bytes'] / 1e9:.2f} GB for the prompt from the drive, "
+        if result["plan"]["disk"]
+        else ""
+    )
     return (
         f"{name}: prefill {result['prefill_tps']:.0f} (predicted {predicted['prefill_tps']:.0f}), "
         f"decode {result['decode_tps']:.1f} (predicted {predicted['decode_tps']:.1f}) tokens/s, "
         f"hits {hits:.1%}, {result['host_bytes_per_token'] / 1e6:.0f} MB a token from the host, "
-        f"first token {result['first_token_s']:.1f} s, "
+        f"{from_drive}first token {result['first_token_s']:.1f} s, "
         f"process {result['peak_rss_bytes'] / 2**30:.2f} GiB, "
         f"{(result['min_free_vram_bytes'] or 0) / 2**20:.0f} MiB of VRAM free"
     )

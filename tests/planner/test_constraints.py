@@ -77,18 +77,18 @@ def test_each_constraint_has_its_own_price():
     ("name", "flag", "value", "step"),
     [
         ("gpu_layers", "-ngl", 1, -1),
-        ("host_expert_layers", "--n-cpu-moe", 12, 1),
-        ("spare_vram_mib", "--fit-target", 7000, 1),
+        ("host_dense_layers", "--n-cpu-ffn", 12, 1),
+        ("spare_vram_mib", "--fit-target", 7400, 1),
     ],
 )
 def test_a_constraint_that_cannot_be_met_is_named_with_a_value_that_fits(name, flag, value, step):
-    machine = desktop(FAST, host_gib=2)
+    machine = desktop(FAST, host_gib=1)
     with pytest.raises(PlanError, match=rf"with {flag} {value} needs \d+ MiB more") as caught:
-        plan(EXPERTS, machine, **{name: value})
+        plan(DENSE, machine, **{name: value})
     fits = int(re.search(rf"{flag} (\d+) fits", str(caught.value))[1])
-    assert plan(EXPERTS, machine, **{name: fits}).layout.host_shortfall_bytes == 0
+    assert plan(DENSE, machine, **{name: fits}).layout.host_shortfall_bytes == 0
     with pytest.raises(PlanError):
-        plan(EXPERTS, machine, **{name: fits + step})
+        plan(DENSE, machine, **{name: fits + step})
 
 
 def test_homes_that_no_order_of_cards_can_give_are_refused():

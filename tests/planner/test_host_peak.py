@@ -13,10 +13,9 @@ from orlop.loading import Job, Model
 from orlop.loading.host_budget import plan_around_cache, with_cache
 from orlop.machine import GIB, MIB
 from orlop.options import Serving
-from orlop.planner import Constraints, Workload, make_plan
-from orlop.planner.process import Process
+from orlop.planner import Constraints, Workload
 from orlop.planner.uses import memory_bars
-from planner.samples import DENSE, EXPERTS, WINDOWED, card, desktop, hollow, rig_file, tiny
+from planner.samples import DENSE, EXPERTS, card, desktop, hollow, rig_file, tiny
 
 __all__ = ["own_machine"]
 
@@ -29,26 +28,6 @@ def test_a_first_start_peaks_inside_its_plan(tmp_path):
     output = subprocess.check_output(command, env=os.environ | {"ORLOP_CACHE": str(tmp_path)})
     report = json.loads(output)
     assert report["peak_rss_bytes"] <= report["plan"]["host"]["peak_bytes"]
-
-
-@pytest.mark.parametrize("preset", [DENSE, WINDOWED, "qwen3.8-flash-next"])
-def test_tables_are_the_tensors_that_tokens_look_up(preset):
-    model = Model.open(tiny(preset))
-    tensors, process = model.file.tensors, Process.running(model.dry_run.program)
-    assert process.tables_bytes == sum(t.nbytes for n, t in tensors.items() if "token_embd" in n)
-    tied = "output.weight" not in tensors
-    assert process.tied_bytes == tied * tensors["token_embd.weight"].nbytes
-
-
-def test_tables_raise_the_peak_and_never_cause_a_refusal():
-    def layout(host_gib):
-        machine = desktop(card(8), host_gib=host_gib)
-        return make_plan(hollow(DENSE).dry_run, machine, Workload(4096), Constraints()).layout
-
-    roomy = layout(64)
-    assert roomy.host_peak_bytes == roomy.host_needed_bytes + roomy.tables_bytes
-    tight = layout(0.25)
-    assert tight.tables_bytes > tight.host_peak_bytes == GIB // 4
 
 
 @pytest.mark.parametrize("cache_mib", [0, 4096, 14000, -1, None])

@@ -81,7 +81,7 @@ def test_a_refused_context_names_the_shortfall_and_one_that_fits():
 
 def test_a_model_that_cannot_fit_is_refused():
     with pytest.raises(PlanError, match=r"does not fit.* [\d.]+ GiB more"):
-        plan(EXPERTS, desktop(card(4), host_gib=4))
+        plan(HYBRID, desktop(card(4), host_gib=4))
 
 
 def test_the_default_context_is_cut_to_fit_with_a_notice():
@@ -187,9 +187,10 @@ def test_a_pin_limit_runs_and_says_what_it_costs():
     assert not free.notices
 
 
-def test_a_small_host_keeps_some_experts_in_vram_only():
+def test_a_small_host_adds_to_vram_and_keeps_the_cache():
     layout = plan(EXPERTS, desktop(card(12), host_gib=12), 4096).layout
-    assert 0 < len(layout.parts[0].stage.cached_layers) < 48
+    assert len(layout.parts[0].stage.cached_layers) == 48
+    assert layout.parts[0].expert_cache_bytes > 9 * GIB
     assert layout.host_peak_bytes <= 12 * GIB
 
 

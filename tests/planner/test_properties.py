@@ -117,6 +117,9 @@ def test_plans_fit_and_obey_and_give_everything_one_home(case, data):
     assert sorted(part.gpu for part in layout.parts if part.gpu is not None) == used
     weights_bytes = sum(c.dense_bytes + c.experts * c.expert_bytes for c in layout.costs)
     held_bytes = sum(part.sizes.weights_bytes for part in layout.parts)
+    held_bytes += sum(
+        p.sizes.experts_bytes - p.host_experts_bytes for p in layout.parts if p.tiered
+    )
     assert held_bytes + layout.arena_bytes == pytest.approx(weights_bytes, rel=1e-3)
     for part in layout.parts:
         assert part.slabs >= part.sizes.min_slabs

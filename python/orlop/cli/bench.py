@@ -18,7 +18,7 @@ def bench(
     generated: Annotated[int, option("-n", "--gen", min=1, help="Decode steps.")] = 256,
     runs: Annotated[int, option("-r", "--runs", min=1, help="Runs to take the median of.")] = 3,
     profile: Annotated[
-        bool, Option("--profile", help="Split a step into GPU, link, CPU and waiting.")
+        bool, Option("--profile", help="Split a step into GPU, link, CPU, drive and waiting.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -53,6 +53,12 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"Experts: {report['expert_hit_rate']:.1%} hits, {host_bytes} from the host per token"
     elif report["host_bytes_per_token"]:
         yield f"Weights and KV: {size(report['host_bytes_per_token'])} from the host per token"
+    if disk := report["plan"]["disk"]:
+        yield (
+            f"Drive: {size(report['disk_bytes_per_token'])} per token in decode, and "
+            f"{size(report['prefill_disk_bytes'])} for the prefill, at "
+            f"{'an assumed ' * disk['assumed']}{disk['read_gbs']:.2g} GB/s"
+        )
     peak, planned = size(report["peak_rss_bytes"]), size(report["plan"]["host"]["peak_bytes"])
     yield f"Loaded in {report['load_s']:.1f} s; peak memory {peak}, of {planned} planned"
     yield (
@@ -68,7 +74,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         kernels = sorted(report["profile"][phase].items(), key=lambda item: -item[1])
         yield ""
         yield f"One {phase} step: {sum(split.values()) * 1e3:.3f} ms"
-        yield from _shares({PARTS[part]: seconds for part, seconds in split.items()})
+        parts = (part for part in split if part != "disk_s" or disk)
+        yield from _shares({PARTS[part]: split[part] for part in parts})
         yield "Its kernels, each timed by itself:"
         yield from _shares(dict(kernels))
 

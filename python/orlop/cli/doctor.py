@@ -5,15 +5,16 @@ from dataclasses import asdict
 
 from ..errors import printable
 from .options import Json
+from .probe import DriveFile
 
 
-def doctor(as_json: Json = False) -> None:
-    """Show the driver, cards, links and CPU, and what about them costs speed."""
+def doctor(model: DriveFile = None, as_json: Json = False) -> None:
+    """Show the driver, cards, links, CPU and drive, and what about them costs speed."""
     from .. import __version__
     from ..files.cache import cache_dir
     from ..machine.checkup import check
 
-    found = check()
+    found = check(model=model)
     found.facts = {"orlop": __version__, **found.facts, "Cache": str(cache_dir())}
     if as_json:
         print(json.dumps(asdict(found), indent=2))

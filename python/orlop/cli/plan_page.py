@@ -13,7 +13,7 @@ from .charts import line_chart, safe
 
 PALETTE = (
     *("#2a78d6", "#6fb1f0", "#1b9e77", "#9467bd", "#c2417f"),
-    *("#d9662b", "#8c6d31", "#e0b020", "#8a8f98"),
+    *("#d9662b", "#b03030", "#8c6d31", "#e0b020", "#8a8f98"),
 )
 COLOURS = {
     **dict(zip(CAUSES, PALETTE, strict=True)),
@@ -142,7 +142,7 @@ def _layers(layout: Layout) -> str:
 
 
 def _graph(layout: Layout) -> str:
-    """The machine's tree from host memory outwards, with a row for each processor."""
+    """The machine's tree from where experts are kept, with a row for each processor."""
     machine, graph = layout.machine, layout.machine.graph
     labels = {
         "ram": ("Host memory", f"{explain.size(layout.host_capacity_bytes)} free"),
@@ -150,14 +150,18 @@ def _graph(layout: Layout) -> str:
         "cpu": ("CPU", f"{machine.host.cores} cores"),
         **{f"switch {switch.name}": ("Switch", switch.name) for switch in machine.switches},
     }
+    root = "drive" if layout.tiered else "ram"
+    graph = graph.subgraph({root, *nx.descendants(graph, root)})
+    if layout.tiered:
+        labels["drive"] = ("Drive", "assumed rate" * (machine.host.disk_gbs is None))
     for index, gpu in enumerate(machine.gpus):
         use = f"{gpu.tflops:.0f} TFLOPS" if layout.part_on(index) else "unused"
         labels[f"vram{index}"] = (f"VRAM {index}", f"{explain.size(gpu.free_bytes)} free")
         labels[f"gpu{index}"] = (gpu.name, use)
 
-    columns, leaves = nx.shortest_path_length(graph, "ram"), 0
+    columns, leaves = nx.shortest_path_length(graph, root), 0
     rows: dict[str, int] = {}
-    for node in nx.dfs_postorder_nodes(graph, "ram"):
+    for node in nx.dfs_postorder_nodes(graph, root):
         below = [rows[child] for child in graph[node]]
         rows[node], leaves = (min(below), leaves) if below else (leaves, leaves + 1)
     box, pitch, row_pitch = 170, 260, 64

@@ -1,5 +1,6 @@
 """`orlop probe`: measure this machine."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,16 @@ from .options import option
 from .outputs import output_path
 from .terminal import notice
 
+DriveFile = Annotated[
+    Path | None,
+    option(
+        "-m",
+        "--model",
+        metavar="FILE",
+        help="Measure this file's drive, and not that of the largest cached model.",
+    ),
+]
+
 
 def probe(
     invocation: typer.Context,
@@ -17,13 +28,18 @@ def probe(
         Path | None, option("--out", "-o", metavar="RIG", help="Also write the rig file here.")
     ] = None,
     threads: Annotated[int | None, option("-t", "--threads", min=1, help="CPU threads.")] = None,
+    model: DriveFile = None,
 ) -> None:
     """Measure this machine and print its rig file."""
     from ..files.atomic import write_text
-    from ..machine import probe, rig_text
+    from ..machine import drive, probe, rig_text
 
     out = output_path(invocation, "out")
-    text = rig_text(probe.probe(threads, fresh=True))
+    read = drive.measure_anew(model)
+    machine = probe.probe(threads, fresh=True)
+    text = rig_text(
+        replace(machine, host=replace(machine.host, disk_gbs=read[1] if read else None))
+    )
     if out is not None:
         try:
             write_text(out, text)

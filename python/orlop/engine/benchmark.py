@@ -33,7 +33,10 @@ from .time_split import time_split
 
 log = logging.getLogger("orlop")
 
-MEDIANS = ("prefill_tps", "decode_tps", "expert_hit_rate", "host_bytes_per_token")
+MEDIANS = (
+    *("prefill_tps", "decode_tps", "expert_hit_rate", "host_bytes_per_token"),
+    *("disk_bytes_per_token", "prefill_disk_bytes"),
+)
 PROFILE_EVERY = 16
 """The steps between keep the expert cache and the CPU's share as they are in a plain run."""
 
@@ -139,21 +142,26 @@ class Bench:
         prompts = [self.tokens(self.size.prompt) for _ in self.sequences]
         steps = list(self.decode_steps(self.size.generated))
 
+        self.runtime.reset_stats()
         began = time.perf_counter()
         for sequence, prompt in enumerate(prompts):
             self.prefill(sequence, prompt)
             self.runtime.sample(0, self.samplers[sequence])
             self.first_token_s = self.first_token_s or _process_age_s()
         prefill_s = time.perf_counter() - began
+        prefill_disk_bytes = self.runtime.stats()["disk_bytes"]
         self._note_vram()
 
         decode_s = self.decode_s(steps)
         self._note_vram()
 
+        stats, generated = self.runtime.stats(), len(prompts) * self.size.generated
         return {
             "prefill_tps": len(prompts) * self.size.prompt / prefill_s,
-            "decode_tps": len(prompts) * self.size.generated / decode_s,
-            **with_ratios(self.runtime.stats()),
+            "decode_tps": generated / decode_s,
+            "prefill_disk_bytes": prefill_disk_bytes,
+            "disk_bytes_per_token": stats["disk_bytes"] / generated,
+            **with_ratios(stats),
         }
 
     def decode_s(self, steps: list[list[tuple[int, list[int], int]]]) -> float:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from .. import _core
 from ..errors import DeviceError, DeviceLostError, Error, UsageError
+from ..loading.popularity import Popularity
 from ..scheduler import Command, Limits, Metrics, Scheduler
 from ..scheduler.history import History, Snapshot
 from .generation import Generation
@@ -40,6 +41,7 @@ class EngineLoop:
         queue: int | None,
         speculator: Speculator | None = None,
         kept: Kept | None = None,
+        popularity: Popularity | None = None,
     ) -> None:
         runtime.open_store(limits.cache_bytes)
         self.scheduler: Scheduler[Generation] = Scheduler(
@@ -53,6 +55,7 @@ class EngineLoop:
         self._runner = Runner(runtime, self.scheduler, speculator)
         self.stats: Stats = runtime.stats()
         self._runtime = runtime
+        self._popularity = popularity
         self._max_tasks = None if queue is None else limits.slots + queue
         self._ids = itertools.count(self.scheduler.metrics.requests)
         self._tasks: set[Generation] = set()
@@ -165,6 +168,8 @@ class EngineLoop:
                 self._report_ends()
                 if not (stepped or scheduler.changed):
                     self._rest()
+            if self._popularity is not None:
+                self._popularity.save(self._runtime)
             if self.is_sleeping:
                 self._parked = park_all(scheduler)
         except BaseException as error:
@@ -208,6 +213,8 @@ class EngineLoop:
             and self._runtime.prepare_store(wanted_bytes)
         ):
             pass
+        if self._popularity is not None and self.scheduler.idle and self._inbox.empty():
+            self._popularity.save_if_due(self._runtime)
         self._take(self._inbox.get())
 
     def _read_stats(self) -> None:

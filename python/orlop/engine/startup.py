@@ -6,6 +6,7 @@ from dataclasses import replace
 from .. import _core
 from ..loading import Drafting, Job, Model
 from ..loading.host_budget import UNCAPPED_BYTES, plan_around_cache, with_cache
+from ..loading.popularity import Popularity
 from ..loading.start import start
 from ..options import Serving
 from ..planner import Plan
@@ -25,7 +26,9 @@ def start_loop(
     model: Model, job: Job, serving: Serving, progress: Progress, kept: Kept | None = None
 ) -> tuple[EngineLoop, Plan]:
     plan, charged_bytes = plan_around_cache(model, job, serving.cache_ram_mib)
-    runtime, plan = start(model, job, plan, progress)
+    caches_experts = any(part.stage.cached_layers for part in plan.layout.parts)
+    popularity = Popularity(model, plan.layout) if caches_experts else None
+    runtime, plan = start(model, job, plan, progress, popularity)
     try:
         plan = with_cache(plan, serving.cache_ram_mib, charged_bytes)
         if kept is not None:
@@ -44,7 +47,7 @@ def start_loop(
             longest_span=runtime.longest_span(),
         )
         speculator = _speculator(model, job.drafting, plan, runtime)
-        return EngineLoop(runtime, limits, serving.queue, speculator, kept), plan
+        return EngineLoop(runtime, limits, serving.queue, speculator, kept, popularity), plan
     except BaseException:
         runtime.close()
         raise

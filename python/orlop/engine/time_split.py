@@ -1,4 +1,4 @@
-"""Splits a step's time into GPU kernels, link, CPU and waiting, from the runtime's timers.
+"""Splits a step's time into GPU kernels, link, CPU, drive and waiting, from the runtime's timers.
 
 Each timer covers a stretch of a card's compute stream, so the parts do not overlap: the link and
 the CPU are charged only for the time that they hold the card up.
@@ -8,7 +8,13 @@ from collections.abc import Mapping
 
 from ..planner.layout import Layout
 
-PARTS = {"gpu_s": "GPU kernels", "link_s": "link", "cpu_s": "CPU", "waiting_s": "waiting"}
+PARTS = {
+    "gpu_s": "GPU kernels",
+    "link_s": "link",
+    "cpu_s": "CPU",
+    "disk_s": "drive",
+    "waiting_s": "waiting",
+}
 
 # A GPU's kernels, and then a virtual device's.
 _ON_LINK = {
@@ -20,6 +26,7 @@ _ON_LINK = {
     "Transfer",
     "Transfers",
 }
+_AWAIT_DRIVE = {"await_drive", "AwaitDrive"}
 _AWAIT_CPU = {"await_cpu", "collect_task", "join_attention", "CollectTask", "JoinAttention"}
 _ASKS = {"ask_for_experts", "AskForExperts"}
 _ROUND_TRIPS = {*_ASKS, "post_task", "PostTask"}
@@ -38,7 +45,9 @@ def time_split(
     parts = dict.fromkeys(PARTS, 0.0) | {"cpu_s": sampling_s}
     for name, seconds in kernels_s.items():
         on_cpu = not layout.on_gpu or name.startswith("cpu/")
-        if on_cpu or name in _AWAIT_CPU or (cpu_took_experts and name in _SUMS):
+        if name in _AWAIT_DRIVE:
+            parts["disk_s"] += seconds
+        elif on_cpu or name in _AWAIT_CPU or (cpu_took_experts and name in _SUMS):
             parts["cpu_s"] += seconds
         elif name in _ON_LINK:
             parts["link_s"] += seconds

@@ -32,7 +32,7 @@ def with_cache(plan: Plan, cache_mib: int | None, charged_bytes: int | None) -> 
     layout = plan.layout
     if charged_bytes is not None:
         return replace(plan, layout=replace(layout, cache_bytes=charged_bytes))
-    spare_bytes = max(layout.machine.host.free_bytes - layout.host_needed_bytes, 0)
+    spare_bytes = layout.host_spare_bytes
     if cache_mib != -1:
         wanted_bytes = DEFAULT_CACHE_BYTES if cache_mib is None else cache_mib * MIB
         spare_bytes = min(int(spare_bytes * SPARE_SHARE), wanted_bytes)

@@ -2,13 +2,13 @@
 
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Self
 
 from ..errors import PlanError, UsageError
-from ..machine import Machine, probe, read_rig
+from ..machine import Machine, drive, probe, read_rig
 from ..options import Drafting
 from ..paths import user_path
 from ..planner import Constraints, Plan, Workload, make_plan, restore_plan
@@ -56,11 +56,26 @@ class Job:
 
 def make_job_plan(model: Model, job: Job, machine: Machine | None = None) -> Plan:
     """Plan for `machine`, or else for the job's, and log the plan's notices."""
-    plan = plan_quietly(model, job, machine or job.machine())
+    plan = _plan_with_drive(model, job, machine or job.machine())
     if plan.layout.settings.k_type == "q4_0":
         log.warning("Keys in q4_0 can make answers much worse; -ctk q8_0 costs almost nothing.")
     for notice in plan.notices:
         log.warning(notice)
+    return plan
+
+
+def _plan_with_drive(model: Model, job: Job, machine: Machine) -> Plan:
+    """This machine's drive is measured when a plan first reads from it."""
+    if job.rig is not None or machine.host.disk_gbs is not None:
+        return plan_quietly(model, job, machine)
+
+    def plan_at(disk_gbs: float | None) -> Plan:
+        host = replace(machine.host, disk_gbs=disk_gbs)
+        return plan_quietly(model, job, replace(machine, host=host))
+
+    plan = plan_at(known_gbs := drive.known_gbs(model.file.paths))
+    if known_gbs is None and plan.layout.tiered and (gbs := drive.measure_gbs(model.file.paths)):
+        return plan_at(gbs)
     return plan
 
 

@@ -14,6 +14,7 @@ from ..planner.layout import Layout, with_pool_room
 from ..progress import Progress
 from .job import Job, make_job_plan, plan_quietly
 from .model import Model
+from .popularity import Popularity
 
 log = logging.getLogger("orlop")
 
@@ -23,7 +24,9 @@ MIN_RELOAD_GAIN = 1.1
 """How much faster a plan for the real pin limit must be, to be worth loading again."""
 
 
-def start(model: Model, job: Job, plan: Plan, progress: Progress) -> tuple[_core.Runtime, Plan]:
+def start(
+    model: Model, job: Job, plan: Plan, progress: Progress, popularity: Popularity | None = None
+) -> tuple[_core.Runtime, Plan]:
     """The runtime, with any drafter in it, and the plan that it follows."""
     if plan.layout.machine.emulated:
         log.warning(_emulation_notice(plan.layout.machine))
@@ -32,7 +35,7 @@ def start(model: Model, job: Job, plan: Plan, progress: Progress) -> tuple[_core
     retreats = iter(RETREATS)
     while True:
         try:
-            loaded = _start(model, job, plan.layout, progress)
+            loaded = _start(model, job, plan.layout, progress, popularity)
         except OutOfMemoryError as error:
             if (share := next(retreats, None)) is None:
                 raise
@@ -73,14 +76,19 @@ def _plan_for_pin_limit(model: Model, job: Job, loaded: Plan, limit_bytes: int) 
     return None
 
 
-def _start(model: Model, job: Job, layout: Layout, progress: Progress) -> _core.Runtime:
+def _start(
+    model: Model, job: Job, layout: Layout, progress: Progress, popularity: Popularity | None
+) -> _core.Runtime:
     settings = layout.settings
     if job.rig is not None and job.constraints.threads is None:
         # An emulated rig may have more cores than the machine that plays it.
         settings = replace(settings, threads=min(settings.threads, host.cores()))
     stages = [part.stage for part in layout.parts]
     model.check_unchanged()
-    loaded = runtime.start(model.dry_run, settings, stages, compiler.compile_units, progress)
+    rows = popularity.rows(layout) if popularity else []
+    loaded = runtime.start(
+        model.dry_run, settings, stages, compiler.compile_units, progress, popularity=rows
+    )
     try:
         if model.drafter is not None and (drafter := layout.drafter) is not None:
             settings, stages = (

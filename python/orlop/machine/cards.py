@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from .. import _core
 from ..errors import DeviceError
 from ..runtime import Cuda
-from .graph import GIB
+from .graph import GIB, peak_tflops
 from .rig import OVERHEAD_GIB
 
 if TYPE_CHECKING:
@@ -20,9 +20,6 @@ log = logging.getLogger("orlop")
 
 OLDEST_DRIVER = 13000
 OLDEST_ARCH = 75
-# Dense f16 operations per multiprocessor and clock, summed in f32, which GeForce cards halve.
-FLOPS_PER_CLOCK = {75: 512, 80: 2048, 86: 512, 87: 1024, 89: 512, 90: 4096, 100: 8192, 103: 8192}
-OTHER_FLOPS_PER_CLOCK = 512
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
 NONE_USABLE = "Running on the CPU, because no GPU is usable."
@@ -40,8 +37,8 @@ class Card:
 
     @property
     def tflops(self) -> float:
-        per_clock = FLOPS_PER_CLOCK.get(self.facts["arch"], OTHER_FLOPS_PER_CLOCK)
-        return self.facts["multiprocessors"] * self.facts["clock_khz"] * per_clock / 1e9
+        facts = self.facts
+        return peak_tflops(facts["arch"], facts["multiprocessors"], facts["clock_khz"] / 1e6)
 
 
 def find_cards() -> list[Card]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .. import _core
 from ..errors import DeviceError
-from . import cards, host, probe
+from . import cards, drive, host, probe
 from .compile import compiler_version
 from .graph import GIB, Gpu, Host
 
@@ -21,6 +21,7 @@ GENERATIONS = {"2.5": 1, "5": 2, "8": 3, "16": 4, "32": 5, "64": 6}
 SOUND_SHARE = 0.6
 """A sound link copies at over 0.7 of its raw rate. Half of its lanes give under 0.5."""
 SLOW_LINK_GBS = 5
+SLOW_DRIVE_GBS = 1
 ONE_CHANNEL_GBS, CORES_THAT_FILL_IT = 22, 6
 BUSY_VRAM_BYTES = 1.5 * GIB
 
@@ -43,9 +44,10 @@ class PcieLink(NamedTuple):
         return f"PCIe {self.generation} x{self.lanes}"
 
 
-def check(root: Path = host.ROOT) -> Checkup:
+def check(root: Path = host.ROOT, model: Path | None = None) -> Checkup:
     """Rates are measured anew, since the user may just have moved a card."""
     found = Checkup()
+    read = drive.measure_anew(model)
     with _notices(found.problems):
         machine = probe.probe(fresh=True)
         usable = cards.find_cards()
@@ -54,6 +56,7 @@ def check(root: Path = host.ROOT) -> Checkup:
     )
     _processor(found, machine.host, root)
     _memory(found, machine.host, root)
+    _drive(found, read)
     _software(found)
     for index, gpu in enumerate(machine.gpus):
         if card := next((card for card in usable if card.device == gpu.device), None):
@@ -108,6 +111,18 @@ def _memory(found: Checkup, measured: Host, root: Path) -> None:
     if "[never]" in host.text(root / setting):
         found.problems.append(
             f"Huge pages are off, so loading and pinning are slower; write madvise to /{setting}."
+        )
+
+
+def _drive(found: Checkup, read: tuple[Path, float] | None) -> None:
+    if read is None:
+        found.facts["Drive"] = "not measured; -m names a large file on it"
+        return
+    found.facts["Drive"] = f"reads {read[0].name} at {read[1]:.2g} GB/s"
+    if read[1] < SLOW_DRIVE_GBS:
+        found.problems.append(
+            f"The drive gives only {read[1]:.2g} GB/s, and experts that fit in no memory are read "
+            "from it; keep a model that large on an NVMe drive."
         )
 
 

@@ -11,6 +11,15 @@ if TYPE_CHECKING:
 
 MIB = 1 << 20
 GIB = 1 << 30
+ASSUMED_DISK_GBS = 3.0
+"""A PCIe 3 NVMe drive."""
+# Dense f16 operations per multiprocessor and clock, summed in f32, which GeForce cards halve.
+FLOPS_PER_CLOCK = {75: 512, 80: 2048, 86: 512, 87: 1024, 89: 512, 90: 4096, 100: 8192, 103: 8192}
+OTHER_FLOPS_PER_CLOCK = 512
+
+
+def peak_tflops(arch: int | None, multiprocessors: int, clock_ghz: float) -> float:
+    return multiprocessors * clock_ghz * FLOPS_PER_CLOCK.get(arch or 0, OTHER_FLOPS_PER_CLOCK) / 1e3
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,8 @@ class Host:
     """Quantised weights that all cores get through in decode."""
     matmul_gflops: float
     pin_limit_bytes: int | None = None
+    disk_gbs: float | None = None
+    """What the model's drive gives with many reads in flight, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,8 @@ class Gpu:
     """The compute capability whose kernels it runs, such as 89."""
     display: bool = False
     """Whether it draws a screen."""
+    multiprocessors: int | None = None
+    clock_ghz: float | None = None
 
 
 @dataclass(frozen=True)
@@ -67,9 +80,11 @@ class Machine:
         import networkx as nx  # It takes longer to import than most plans take to make.
 
         graph: nx.DiGraph[str] = nx.DiGraph()
+        graph.add_node("drive", kind="memory")
         graph.add_node("ram", kind="memory", free_bytes=self.host.free_bytes)
         graph.add_node("bus", kind="switch")
         graph.add_node("cpu", kind="processor")
+        graph.add_edge("drive", "ram", gbs=self.drive_gbs)
         graph.add_edge("ram", "bus", gbs=self.host.shared_gbs)
         graph.add_edge("bus", "cpu", gbs=self.host.bandwidth_gbs)
         for index, gpu in enumerate(self.gpus):
@@ -87,6 +102,10 @@ class Machine:
     @cached_property
     def switches(self) -> list[Switch]:
         return list(dict.fromkeys(gpu.switch for gpu in self.gpus if gpu.switch))
+
+    @property
+    def drive_gbs(self) -> float:
+        return self.host.disk_gbs or ASSUMED_DISK_GBS
 
     def host_flow_gbs(self, gpu: int, cpu_gbs: float = 0.0) -> float:
         """The rate at which host memory feeds a GPU and a CPU that takes up to `cpu_gbs`."""

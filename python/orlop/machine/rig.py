@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..errors import RigError
 from ..paths import user_path
 from ..text_files import UnreadableError, read_text
-from .graph import GIB, Gpu, Host, Machine, Switch
+from .graph import GIB, Gpu, Host, Machine, Switch, peak_tflops
 
 OVERHEAD_GIB = 0.5
 # What an AVX2 desktop core does, for rigs written from data sheets.
@@ -37,11 +37,14 @@ HOST_KEYS = {
     "shared_gbs": Key(0.01, 20000),
     "matvec_gbs": Key(0.001, 10000),
     "matmul_gflops": Key(0.001, 1e6),
+    "disk_gbs": Key(0.001, 500),
 }
 GPU_KEYS = {
     "free_gib": Key(0, 2048, required=True),
     "bandwidth_gbs": Key(0.01, 50000, required=True),
-    "tflops": Key(0.001, 20000, required=True),
+    "tflops": Key(0.001, 20000),
+    "multiprocessors": Key(1, 2048, whole=True),
+    "clock_ghz": Key(0.1, 10),
     "link_gbs": Key(0.001, 2000, required=True),
     "pageable_link_gbs": Key(0.001, 2000),
     "overhead_gib": Key(0, 16),
@@ -117,6 +120,7 @@ def _host(table: dict[str, Any]) -> Host:
         matvec_gbs=values.get("matvec_gbs", min(bandwidth_gbs, cores * CORE_MATVEC_GBS)),
         matmul_gflops=values.get("matmul_gflops", cores * CORE_MATMUL_GFLOPS),
         pin_limit_bytes=None if pin_limit_gib is None else round(pin_limit_gib * GIB),
+        disk_gbs=values.get("disk_gbs"),
     )
 
 
@@ -130,6 +134,13 @@ def _gpu(where: str, table: dict[str, Any], switches: dict[str, Switch]) -> Gpu:
     if not isinstance(display := table.get("display", False), bool):
         raise RigError(f"display in {where} is {display!r}; write true or false, without quotes")
     values = _numbers(where, table, GPU_KEYS)
+    arch, multiprocessors = (
+        int(values[key]) if key in values else None for key in ("arch", "multiprocessors")
+    )
+    if "tflops" not in values:
+        if not (multiprocessors and "clock_ghz" in values):
+            raise RigError(f"{where} lacks tflops; add it")
+        values["tflops"] = peak_tflops(arch, multiprocessors, values["clock_ghz"])
     return Gpu(
         name=name,
         free_bytes=round(values["free_gib"] * GIB),
@@ -139,8 +150,10 @@ def _gpu(where: str, table: dict[str, Any], switches: dict[str, Switch]) -> Gpu:
         link_gbs=values["link_gbs"],
         pageable_link_gbs=values.get("pageable_link_gbs", min(values["link_gbs"], PAGEABLE_GBS)),
         switch=None if switch is None else switches[switch],
-        arch=int(values["arch"]) if "arch" in values else None,
+        arch=arch,
         display=display,
+        multiprocessors=multiprocessors,
+        clock_ghz=values.get("clock_ghz"),
     )
 
 
@@ -194,6 +207,7 @@ def rig_tables(machine: Machine) -> dict[str, Any]:
             "matvec_gbs": host.matvec_gbs,
             "matmul_gflops": host.matmul_gflops,
             **limit,
+            **({"disk_gbs": host.disk_gbs} if host.disk_gbs else {}),
         },
         "gpu": [
             {
@@ -205,6 +219,8 @@ def rig_tables(machine: Machine) -> dict[str, Any]:
                 "link_gbs": gpu.link_gbs,
                 "pageable_link_gbs": gpu.pageable_link_gbs,
                 **({"arch": gpu.arch} if gpu.arch else {}),
+                **({"multiprocessors": gpu.multiprocessors} if gpu.multiprocessors else {}),
+                **({"clock_ghz": gpu.clock_ghz} if gpu.clock_ghz else {}),
                 **({"display": True} if gpu.display else {}),
                 **({"switch": gpu.switch.name} if gpu.switch else {}),
             }

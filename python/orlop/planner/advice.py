@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ..machine import GIB, Machine
 from ..options import Constraints, Workload
 from ..runtime import DryRun
-from .choose import USEFUL_CONTEXT
+from .choose import USEFUL_CONTEXT, with_read_ahead
 from .cost import CostModel, Prediction
 from .plan import Plan
 from .search import Search
@@ -15,6 +15,8 @@ MIN_GAIN = 1.03
 MAX_CHANGES = 3
 FASTEST_SLOT_GBS = 50
 """PCIe 5 x16, beyond which there is no slot to move to."""
+FAST_DRIVE_GBS = 7.0
+"""A PCIe 4 NVMe drive."""
 MORE_VRAM_GIB = 4
 MORE_HOST_GIB = 16
 
@@ -39,6 +41,7 @@ def best_changes(model: DryRun, plan: Plan, constraints: Constraints) -> list[Ch
         assert workload.context is not None
         search = Search(model, machine, workload, constraints, workload.context)
         if layout := search.like(plan.layout):
+            layout = with_read_ahead(layout, workload)
             predicted = CostModel(layout, workload.skew).predict(workload)
             changes.append(Change(what, predicted, plan.predicted.request_s / predicted.request_s))
     changes.sort(key=lambda change: -change.gain)
@@ -75,6 +78,9 @@ def _trials(plan: Plan) -> Iterator[tuple[str, Machine, Workload]]:
         yield f"{MORE_VRAM_GIB} GiB more VRAM on {name}", larger, workload
     if layout.pinned_share < 1:
         yield "No pin limit", replace(machine, host=replace(host, pin_limit_bytes=None)), workload
-    if layout.host_needed_bytes > 0.9 * host.free_bytes:
+    if layout.tiered and 1.5 * machine.drive_gbs < FAST_DRIVE_GBS:
+        faster = replace(machine, host=replace(host, disk_gbs=FAST_DRIVE_GBS))
+        yield f"A drive of {FAST_DRIVE_GBS:g} GB/s", faster, workload
+    if layout.tiered or layout.host_needed_bytes > 0.9 * host.free_bytes:
         roomier = replace(host, free_bytes=host.free_bytes + MORE_HOST_GIB * GIB)
         yield f"{MORE_HOST_GIB} GiB more host memory", replace(machine, host=roomier), workload

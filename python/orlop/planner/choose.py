@@ -11,7 +11,7 @@ from ..machine import GIB, MIB, Machine
 from ..options.planning import DEFAULT_CONTEXT, FLAGS, Constraints, Workload
 from ..runtime import DryRun
 from . import explain
-from .cost import CostModel
+from .cost import DRIVE, CostModel
 from .layout import Layout
 from .plan import Plan, fingerprint
 from .search import Search
@@ -22,6 +22,8 @@ CONTEXT_TOLL = 0.03
 CONTEXT_STEP, LONG_CONTEXT_STEP = 256, 8192
 MAX_KEPT_BYTES = 4 * GIB
 ROOMY_CHUNK = 128
+READ_AHEAD_SHARE = 0.1
+"""Decode reads ahead where the drive would otherwise take this much of a step."""
 
 
 def make_plan(
@@ -71,8 +73,22 @@ def finish(
     """Add what follows from a layout, whether it was found or restored."""
     if layout.host_needed_bytes + file_bytes > layout.machine.host.free_bytes:
         layout = replace(layout, settings=replace(layout.settings, drop_file_cache=True))
-    notices = notices + explain.pinning_cost(layout, workload)
+    layout = with_read_ahead(layout, workload)
+    notices = (
+        notices + explain.pinning_cost(layout, workload) + explain.drive_cost(layout, workload)
+    )
     return Plan(layout, workload, fingerprint(model), tuple(notices))
+
+
+def with_read_ahead(layout: Layout, workload: Workload) -> Layout:
+    """Predicting experts costs every layer a little, so it is only for a drive that matters."""
+    if not layout.tiered:
+        return layout
+    seconds = CostModel(layout, workload.skew).decode(layout.settings.context)
+    if seconds[DRIVE] < READ_AHEAD_SHARE * sum(seconds.values()):
+        return layout
+    parts = (replace(p, stage=replace(p.stage, read_ahead=p.tiered)) for p in layout.parts)
+    return replace(layout, parts=tuple(parts))
 
 
 def _choose_context(search: Callable[[int], Search], wanted: int) -> int:
@@ -88,7 +104,8 @@ def _choose_context(search: Callable[[int], Search], wanted: int) -> int:
     # Several cards want small chunks anyway, and one card needs large ones only to stream weights.
     streams = len(layout.parts) == 1 and layout.arena_bytes
     enough = search(wanted).chunks[-1] if streams else ROOMY_CHUNK
-    if not layout.cpu_layers and layout.settings.chunk >= enough:
+    displaces_experts = layout.tiered and layout.pinnable_bytes > layout.arena_bytes
+    if not layout.cpu_layers and layout.settings.chunk >= enough and not displaces_experts:
         return wanted
 
     allowed_s = _short_request_s(search(floor)) * (1 + CONTEXT_TOLL)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..options import Workload
+from .drive import drive_miss_rate
 from .efficiency import EXPECTED, Efficiency
 from .layout import Layout
 from .memory import Figure, Memory, ratio, running
@@ -21,12 +22,13 @@ MISSES = "experts that miss the cache"
 HOST_KV = "KV on the host"
 HOST_WEIGHTS = "dense weights on the host"
 STREAMING = "streaming over the link"
+DRIVE = "reading the drive"
 RAM = "the CPU reading memory"
 CPU_ARITHMETIC = "CPU arithmetic"
 LAUNCHES = "launches and hand-offs"
 CAUSES = (
     *(VRAM, GPU_ARITHMETIC, MISSES, HOST_KV, HOST_WEIGHTS),
-    *(STREAMING, RAM, CPU_ARITHMETIC, LAUNCHES),
+    *(STREAMING, DRIVE, RAM, CPU_ARITHMETIC, LAUNCHES),
 )
 
 PROMPT_SAMPLES = 8
@@ -58,6 +60,8 @@ class Times(NamedTuple):
     chunk_s: Figure
     chunk_bytes: Figure
     """What crosses its link for each chunk."""
+    chunk_drive_bytes: Figure
+    """The part of that which comes from the drive."""
 
 
 class CostModel:
@@ -78,6 +82,7 @@ class CostModel:
         routed = ((cost.experts, cost.experts_used) for cost in layout.costs if cost.experts)
         self._routed = max(routed, default=None)
         self._sums = cache(self._layer_sums)
+        self._drive_s_per_byte = 1e-9 / (layout.machine.drive_gbs * efficiency.drive)
 
     def predict(self, workload: Workload) -> Prediction:
         """For one sequence that fills the context, with the request at its end."""
@@ -120,11 +125,11 @@ class CostModel:
                 for p in layout.parts
             ]
             times = [
-                Times(part.gpu, 0, sum(spent.values()), link_bytes)
-                for part, (spent, link_bytes) in zip(layout.parts, stages, strict=True)
+                Times(part.gpu, 0, sum(spent.values()), link_bytes, drive_bytes)
+                for part, (spent, link_bytes, drive_bytes) in zip(layout.parts, stages, strict=True)
             ]
             scale = self.pipeline_s(times, chunks) / sum(t.chunk_s for t in times) / samples
-            for spent, _ in stages:
+            for spent, _, _ in stages:
                 for cause, time_s in spent.items():
                     seconds[cause] += float(scale * time_s)
         return seconds
@@ -137,6 +142,7 @@ class CostModel:
         machine = self.layout.machine
         busy_s = [stage.chunk_s for stage in stages]
         busy_s.append(sum(stage.chunk_bytes for stage in stages) / machine.host.shared_gbs / 1e9)
+        busy_s.append(sum(stage.chunk_drive_bytes for stage in stages) * self._drive_s_per_byte)
         for switch in machine.switches:
             behind = (
                 s for s in stages if s.gpu is not None and machine.gpus[s.gpu].switch == switch
@@ -195,7 +201,35 @@ class CostModel:
             + (host_bytes > 0) * efficiency.unrecorded_s
             + memory.host_layers * efficiency.launch_s
         )
+        if np.any(memory.off_host_bytes):
+            missed = self._drive_misses(use.drive_share, hits)
+            drive_s = missed * memory.cached_share * expert_bytes * self._drive_s_per_byte
+            waits = memory.cached_layers * (1 - (1 - missed) ** self._picks(sequences))
+            drive_s = drive_s + waits * efficiency.drive_latency_s
+            # Reading ahead runs each router twice, and keeps the drive busy while layers compute.
+            ahead = memory.reads_ahead
+            seconds[LAUNCHES] += ahead * 2 * memory.cached_layers * efficiency.launch_s
+            hidden_s = ahead * efficiency.read_ahead * np.minimum(drive_s, sum(seconds.values()))
+            seconds[DRIVE] = drive_s - hidden_s
         return seconds
+
+    def drive_bytes_per_token(self, depth: float) -> float:
+        """What one sequence's decode step reads from the drive."""
+        total_bytes = 0.0
+        for part in (part for part in self.layout.parts if part.tiered):
+            use = part.memory.use(depth / self.layout.settings.context)
+            missed = self._drive_misses(use.drive_share, hit_rate(use.cache_share, self.skew))
+            costs = (part.costs[n] for n in part.stage.cached_layers)
+            total_bytes += missed * sum(cost.experts_used * cost.expert_bytes for cost in costs)
+        return float(total_bytes)
+
+    def _drive_misses(self, drive_share: Figure, cache_hits: Figure) -> Figure:
+        return np.minimum(drive_miss_rate(drive_share, self.skew), 1 - cache_hits)
+
+    def _picks(self, sequences: int) -> int:
+        """The distinct experts that a layer uses in one step."""
+        experts, used = self._routed or (1, 0)
+        return round(experts * (1 - (1 - used / experts) ** sequences))
 
     def stage_chunk(
         self,
@@ -208,20 +242,28 @@ class CostModel:
         rows: float,
         head_share: float,
         lent: float,
-    ) -> tuple[dict[str, Figure], Figure]:
-        """A stage's part in one chunk around `depth`, and the bytes that it streams for it."""
+        displaces: bool = True,
+    ) -> tuple[dict[str, Figure], Figure, Figure]:
+        """A stage's part in one chunk around `depth`, and its bytes from the link and the drive."""
         shape = (rows, 0, depth, head_share)
         seconds, expert_bytes, kv_bytes, _ = self._compute(gpu, start, end, *shape)
         if gpu is None:
-            return seconds, 0.0
-        use = memory.use((depth + rows / 2) / self.layout.settings.context, lent)
+            return seconds, 0.0, 0.0
+        filled = (depth + rows / 2) / self.layout.settings.context
+        use = memory.use(filled, lent * displaces)
         link_bytes = (1 - use.cache_share) * memory.cached_share * expert_bytes
         link_bytes = link_bytes + use.streamed_bytes + use.host_kv_share * kv_bytes
         stream_s = link_bytes * self._link_s_per_byte(gpu, pinned)
         # The link works on the next layer while this one computes.
         hidden_s = np.minimum(stream_s, seconds[VRAM] + seconds[GPU_ARITHMETIC])
         seconds[STREAMING] = stream_s - self.efficiency.prefill_overlap * hidden_s
-        return seconds, link_bytes
+        drive_bytes = 0.0
+        if np.any(memory.off_host_bytes):
+            drive_bytes = memory.use(filled, lent).drive_share * memory.cached_share * expert_bytes
+            drive_s = drive_bytes * self._drive_s_per_byte
+            hidden_s = np.minimum(drive_s, sum(seconds.values()))
+            seconds[DRIVE] = drive_s - self.efficiency.prefill_overlap * hidden_s
+        return seconds, link_bytes, drive_bytes
 
     def _compute(
         self,
@@ -305,8 +347,7 @@ class CostModel:
         if not self.layout.settings.cpu_share:
             unpinned_s = (1 - pinned) * self._link_s_per_byte(gpu, 0.0)
             return miss_share * (pinned * 1e-9 / fetch_gbs + unpinned_s), 0.0
-        experts, used = self._routed
-        picks = round(experts * (1 - (1 - used / experts) ** sequences))
+        picks = self._picks(sequences)
         rates = (fetch_gbs, self.cpu_gbs, machine.host.shared_gbs)
         unpinned_s = miss_share * (1 - pinned) * 1e-9 / self.cpu_gbs
         return (
@@ -342,16 +383,18 @@ class RequestCost:
         self.prompt = min(workload.prompt_tokens, depth)
         self.generated = workload.generated_tokens
         self.chunks = math.ceil(self.prompt / chunk)
+        self.lent = self.prompt / self.chunks / chunk
 
     def times(
         self, gpu: int | None, start: Figure, end: Figure, memory: Memory, pinned: Figure
     ) -> Times:
-        # What prompt buffers displace is left out, so that all chunks that hold the prompt tie.
+        # What prompt buffers displace costs the link nothing here, so that all chunks that hold the
+        # prompt tie. The drive is too slow for that.
         where = (gpu, start, end, memory, pinned)
-        shape = (self.depth - self.prompt / 2, self.prompt / self.chunks, 1 / self.chunks, 0.0)
-        chunk, link_bytes = self.costs.stage_chunk(*where, *shape)
+        shape = (self.depth - self.prompt / 2, self.prompt / self.chunks, 1 / self.chunks)
+        chunk, *moved_bytes = self.costs.stage_chunk(*where, *shape, self.lent, displaces=False)
         decode = self.costs.stage_decode(*where, self.depth)
-        return Times(gpu, sum(decode.values()), sum(chunk.values()), link_bytes)
+        return Times(gpu, sum(decode.values()), sum(chunk.values()), *moved_bytes)
 
     def alone_s(self, times: Times) -> Figure:
         """What a stage adds if no other works beside it."""

@@ -17,8 +17,13 @@ def spare_vram_bytes(gpu: Gpu, limits: Constraints) -> int:
 
 
 def pin_limit_bytes(machine: Machine) -> int | None:
-    limit, free_bytes = machine.host.pin_limit_bytes, machine.host.free_bytes
+    limit = machine.host.pin_limit_bytes
     if not any(gpu.display for gpu in machine.gpus):
         return limit
-    polite_bytes = free_bytes - min(free_bytes // 6, MAX_UNPINNED_BYTES)
-    return polite_bytes if limit is None else min(limit, polite_bytes)
+    return polite_bytes(machine) if limit is None else min(limit, polite_bytes(machine))
+
+
+def polite_bytes(machine: Machine) -> int:
+    """The most host memory that is pinned, or that a host tier grows into."""
+    free_bytes, has_screen = machine.host.free_bytes, any(gpu.display for gpu in machine.gpus)
+    return free_bytes - has_screen * min(free_bytes // 6, MAX_UNPINNED_BYTES)

@@ -10,7 +10,6 @@ from .cost import CostModel
 from .explain import card_name, size
 from .layout import DrafterPart, Layout, Part
 from .plan import Plan
-from .process import Process
 
 DEFAULT_CONTEXT = 8192
 SPARE_TOKENS = 128
@@ -115,11 +114,7 @@ def _place(options: DrafterOptions, alone: Layout, lent: set[str]) -> DrafterPar
     )
     gpu = None if options.on_cpu else last.gpu
     part = _part(model, settings, gpu, last, tuple(sorted(_head(model) & lent)))
-    # A block looks its tokens up in the model's table, and a draft model in its own.
-    hidden_bytes = 4 * HIDDEN_TOKENS * options.hidden_width * slots
-    drafter = DrafterPart(
-        settings, part, hidden_bytes or Process.running(model.program).tables_bytes
-    )
+    drafter = DrafterPart(settings, part, 4 * HIDDEN_TOKENS * options.hidden_width * slots)
     room_bytes = machine.host.free_bytes if gpu is None else alone.room_bytes(gpu)
     if part.pool_bytes > room_bytes or drafter.host_bytes >= machine.host.free_bytes:
         other = "" if gpu is None else ", or run it on the CPU with -ngld 0"

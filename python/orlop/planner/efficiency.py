@@ -66,6 +66,12 @@ class Efficiency:
     cpu_expert_matmul: float = 0.60
     late_launch_s: float = 1.1e-6
     """What a launch adds on a card that cannot start it before the last one ends. Measured."""
+    drive: float = 0.90
+    """Of the drive's rate with many reads in flight."""
+    drive_latency_s: float = 150e-6
+    """Before the first bytes come, per layer that waits for the drive."""
+    read_ahead: float = 0.50
+    """Of the drive's time in decode, the most that reading predicted experts early hides."""
 
 
 EXPECTED = Efficiency()
@@ -99,5 +105,8 @@ IDEAL = Efficiency(
     cpu_matmul=1,
     cpu_expert_matmul=1,
     late_launch_s=0,
+    drive=1,
+    drive_latency_s=0,
+    read_ahead=1,
 )
 """The hardware's limit."""

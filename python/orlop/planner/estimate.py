@@ -35,12 +35,16 @@ class Guess(NamedTuple):
     host_bytes: Figure
     lacking_bytes: Figure
     """Of VRAM."""
+    least_host_bytes: Figure
+    """With the smallest host tier."""
 
 
 class Estimator:
     """For one chunk size."""
 
-    def __init__(self, base: Layout, rules: Rules, measure: Callable[[Stage], Sizes]) -> None:
+    def __init__(
+        self, base: Layout, rules: Rules, measure: Callable[[Stage], Sizes], tiered: bool = False
+    ) -> None:
         cost, count = base.columns, len(base.costs) - 1
         experts, dense = cost["experts"] * cost["expert_bytes"], cost["dense_bytes"]
 
@@ -64,7 +68,9 @@ class Estimator:
         )
         stage, routed = Stage(Cuda(), (0, count)), tuple(np.flatnonzero(experts).tolist())
         plain = measure(stage)
-        cached = measure(replace(stage, cached_layers=routed))
+        self._tiered = tiered
+        limit_bytes = 0 if tiered else None
+        cached = measure(replace(stage, cached_layers=routed, host_experts_bytes=limit_bytes))
         spilled = measure(replace(stage, kv_slabs=0))
         streamed = measure(replace(stage, host_layers=tuple(range(count))))
         self._prompt_bytes = plain.prompt_slabs * plain.slab_bytes
@@ -99,9 +105,13 @@ class Estimator:
         experts_out: Figure,
         dense_out: Figure,
         banned: Figure,
+        max_host_bytes: Figure,
         keep_kv: Figure = 1.0,
     ) -> Guess:
-        """With these bytes of weights on the host, and this share of the KV that has room."""
+        """With these bytes of weights out of VRAM, and this share of the KV that has room.
+
+        A tiered stage leaves to the drive the experts that `max_host_bytes` has no room for.
+        """
         elastic_bytes = (
             room_bytes - self._scratch_bytes - sums.fixed_bytes + experts_out + dense_out
         )
@@ -116,6 +126,10 @@ class Estimator:
             kv_bytes = np.maximum(kv_bytes, least_bytes)
         prompt_bytes = frame_bytes + ring_bytes
         cached_share = ratio(experts_out, sums.expert_bytes)
+        other_bytes = dense_out + sums.kv_bytes - kv_bytes + self._staging_bytes
+        tier_bytes = experts_out
+        if self._tiered:
+            tier_bytes = np.clip(max_host_bytes - other_bytes, 0, experts_out)
         memory = Memory(
             elastic_bytes=elastic_bytes,
             prompt_bytes=prompt_bytes,
@@ -130,10 +144,12 @@ class Estimator:
             cache_limit_bytes=self.cache_limit_bytes(sums),
             host_layers=sums.dense_layers * ratio(dense_out, sums.dense_may),
             host_weights_bytes=dense_out,
+            off_host_bytes=experts_out - tier_bytes,
         )
-        host_bytes = experts_out + dense_out + sums.kv_bytes - kv_bytes + self._staging_bytes
+        host_bytes = tier_bytes + other_bytes
         lacking_bytes = kv_bytes + prompt_bytes - elastic_bytes - self._doubt_bytes
-        return Guess(memory, host_bytes, np.maximum(lacking_bytes, 0))
+        least_host_bytes = other_bytes if self._tiered else host_bytes
+        return Guess(memory, host_bytes, np.maximum(lacking_bytes, 0), least_host_bytes)
 
     def _expert_ring_bytes(self, experts_out: Figure) -> Figure:
         """Experts past the pin limit need room for streaming even with a small chunk."""
@@ -158,6 +174,7 @@ class Estimator:
         over_bytes = sums.fixed_bytes + self._scratch_bytes + self._prompt_bytes - room_bytes
         fits = over_bytes + kv_bytes <= 0
         over_bytes = over_bytes + (sums.experts_may > 0) * self._expert_ring_bytes(over_bytes) + 1
+        own_bytes = host_bytes * ratio(sums.expert_bytes, self._all_experts_bytes)
 
         def evicting(out_bytes: Figure, keep_kv: float = 1.0) -> Guess:
             out_bytes = np.where(fits, 0, out_bytes)
@@ -166,15 +183,18 @@ class Estimator:
             dense = np.clip(
                 dense + (dense > 0) * self._dense_ring_bytes, sums.dense_must, sums.dense_may
             )
-            return self.guess(sums, room_bytes, experts, dense, banned, keep_kv)
+            return self.guess(sums, room_bytes, experts, dense, banned, own_bytes, keep_kv)
 
+        all_bytes = over_bytes + kv_bytes
         least_bytes = over_bytes + sums.kv_bytes * self._least_kv + self._kv_ring_bytes
-        guesses = [evicting(over_bytes + kv_bytes), evicting(least_bytes)]
+        if self._tiered:
+            with_kv, without = (np.maximum(n, sums.experts_may) for n in (all_bytes, least_bytes))
+            return [evicting(with_kv), evicting(without), evicting(without, 0.0)]
+        guesses = [evicting(all_bytes), evicting(least_bytes)]
         if self._all_experts_bytes:
             all_cached = np.maximum(least_bytes, sums.experts_may)
-            half_cached = (np.maximum(over_bytes + kv_bytes, 0) + all_cached) / 2
+            half_cached = (np.maximum(all_bytes, 0) + all_cached) / 2
             if host_bytes < 1.1 * self._all_experts_bytes:
-                share = ratio(sums.expert_bytes, self._all_experts_bytes)
-                guesses.append(evicting(share * host_bytes - self._staging_bytes - 1))
+                guesses.append(evicting(own_bytes - self._staging_bytes - 1))
             guesses += [evicting(all_cached), evicting(half_cached), evicting(all_cached, 0.0)]
         return guesses

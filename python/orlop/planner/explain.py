@@ -6,10 +6,14 @@ from dataclasses import replace
 from ..machine import GIB, MIB, Machine
 from ..options import Constraints, Workload
 from ..runtime import DryRun
-from .cost import CostModel
+from .cost import DRIVE, CostModel
 from .desktop import spare_vram_bytes
 from .layout import Layout, Part
 from .search import Search
+
+CRAWL_DECODE_TPS, CRAWL_PREFILL_TPS = 4, 40
+"""Below either, a plan that mostly waits for the drive gets a warning."""
+DRIVE_MATTERS_SHARE = 0.05
 
 
 def size(count_bytes: float) -> str:
@@ -78,7 +82,18 @@ def _home(layout: Layout, part: Part) -> str:
 
 def _on_host(part: Part) -> Iterator[str]:
     stage, memory = part.stage, part.memory
-    if stage.cached_layers:
+    if part.tiered:
+        all_bytes, drive_bytes = part.sizes.experts_bytes, part.drive_experts_bytes()
+        yield (
+            f"The experts of {len(stage.cached_layers)} layers take {size(all_bytes)}. At full "
+            f"context, VRAM caches {part.cache_share():.0%} of them and host memory "
+            f"{part.host_experts_bytes / all_bytes:.0%}."
+        )
+        if drive_bytes:
+            yield f"The least used {size(drive_bytes)} are read from the drive when needed."
+        if stage.read_ahead:
+            yield "Decode predicts each layer's experts, to read them a layer early."
+    elif stage.cached_layers:
         yield (
             f"The experts of {len(stage.cached_layers)} stay in host memory, and VRAM caches "
             f"{part.cache_share(filled=0):.0%} of them, "
@@ -155,6 +170,34 @@ def constraint_costs(
         for flags, time_s in layouts.items()
         if time_s is not None
     ]
+
+
+def drive_cost(layout: Layout, workload: Workload) -> list[str]:
+    """Says if the drive makes the plan crawl, or if its rate matters and is only assumed."""
+    if not layout.tiered:
+        return []
+    machine, context = layout.machine, layout.settings.context
+    costs, prompt = CostModel(layout, workload.skew), min(workload.prompt_tokens, context)
+    decode, prefill = costs.decode(context), costs.prefill(prompt)
+    decode_s, prefill_s = sum(decode.values()), sum(prefill.values())
+    decode_share, prefill_share = decode[DRIVE] / decode_s, prefill[DRIVE] / prefill_s
+    notices = []
+    if (decode_share > 0.5 and 1 / decode_s < CRAWL_DECODE_TPS) or (
+        prefill_share > 0.5 and prompt / prefill_s < CRAWL_PREFILL_TPS
+    ):
+        drive_bytes = sum(part.drive_experts_bytes() for part in layout.parts)
+        notices.append(
+            f"This will be slow: {size(drive_bytes)} of experts do not fit in memory, and the "
+            f"drive reads {machine.drive_gbs:.2g} GB/s. Expect {1 / decode_s:.2g} tokens/s, and "
+            f"{prefill_s:.0f} s for a prompt of {prompt} tokens. Move the model to a faster drive, "
+            "free some memory, or use a smaller quantisation."
+        )
+    if machine.host.disk_gbs is None and max(decode_share, prefill_share) > DRIVE_MATTERS_SHARE:
+        notices.append(
+            f"Some experts are read from the drive, which is assumed to give {machine.drive_gbs:g} "
+            "GB/s, as a PCIe 3 NVMe drive does; disk_gbs in a rig file's [host] sets that."
+        )
+    return notices
 
 
 def pinning_cost(layout: Layout, workload: Workload) -> list[str]:

@@ -28,6 +28,8 @@ def possible_splits(
         if gpu is None:
             allowed &= with_cpu & (end < count)
         room_bytes = 0 if gpu is None else fitter.room_bytes(gpu)
+        if gpu is not None and fitter.tiered:
+            room_bytes += sums.experts_may
         over_bytes = np.maximum(sums.fixed_bytes + sums.kv_bytes - room_bytes, 0)
         bounds[gpu] = np.where(allowed, over_bytes, np.inf)
 

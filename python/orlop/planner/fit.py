@@ -13,10 +13,11 @@ from ..machine import Machine
 from ..options import Constraints, Workload
 from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
 from .cost import CostModel, RequestCost, Times
-from .desktop import pin_limit_bytes, spare_vram_bytes
+from .cpu_rate import cpu_gbs
+from .desktop import pin_limit_bytes, polite_bytes, spare_vram_bytes
 from .estimate import Estimator
 from .layout import Layout, Part, driver_reserve_bytes
-from .memory import Figure, Memory, ratio
+from .memory import COPIED_SHARE, Figure, Memory, ratio
 from .process import Process
 from .rules import LayerRange, Rules
 
@@ -43,6 +44,8 @@ class Weights(NamedTuple):
 
     cached_layers: tuple[int, ...] = ()
     host_layers: tuple[int, ...] = ()
+    max_host_bytes: int | None = None
+    """If the stage would take more than this, it leaves some experts to the drive."""
 
 
 class Fit(NamedTuple):
@@ -54,10 +57,16 @@ class Fit(NamedTuple):
 
 
 class Fitter:
-    """For one context."""
+    """For one context. Only a `tiered` one leaves experts to the drive."""
 
     def __init__(
-        self, model: DryRun, machine: Machine, workload: Workload, limits: Constraints, context: int
+        self,
+        model: DryRun,
+        machine: Machine,
+        workload: Workload,
+        limits: Constraints,
+        context: int,
+        tiered: bool = False,
     ) -> None:
         host = machine.host
         threads = limits.threads or host.cores
@@ -69,10 +78,12 @@ class Fitter:
             exact=workload.exact,
             threads=threads,
             cpu_share=limits.cpu_share and not workload.exact,
-            cpu_gbs=host.matvec_gbs * min(threads / host.cores, 1),
+            cpu_gbs=cpu_gbs(model.program, host, threads),
             pin_limit_bytes=pin_limit_bytes(machine),
+            disk_paced_gbs=host.disk_gbs if machine.emulated else None,
         )
         self.model = model
+        self.tiered = tiered
         self.costs = tuple(model.layer_costs(settings))
         process = Process.running(model.program)
         self.base = Layout(
@@ -82,13 +93,20 @@ class Fitter:
         self.rules = Rules(model.program, self.costs, machine, limits)
         self.host_room_bytes = host.free_bytes - process.reserve_bytes(machine, on_gpu=True)
         """For the stages of a layout that uses a GPU."""
+        self.tier_room_bytes = self.host_room_bytes
+        """The part of that which stages may fill."""
+        if tiered:
+            free_bytes = max(host.free_bytes - process.full_reserve_bytes(machine), 0)
+            self.tier_room_bytes = min(free_bytes, polite_bytes(machine))
         self.effort = 0
         """The work done so far, in layers put through a dry run."""
 
         prices = CostModel(self.base, workload.skew)
         self.request = cache(lambda chunk: RequestCost(prices, workload, chunk, context))
         self._at = cache(self._empty_layout)
-        self.estimator = cache(lambda n: Estimator(self._at(n), self.rules, partial(self.sizes, n)))
+        self.estimator = cache(
+            lambda n: Estimator(self._at(n), self.rules, partial(self.sizes, n), tiered)
+        )
         self.sizes = cache(self._sizes)
         self.best = cache(self._best)
         self._fit = cache(self._priced)
@@ -133,6 +151,7 @@ class Fitter:
         weights: Weights = Weights(),  # noqa: B008
         banned: tuple[int, ...] = (),
         kv_slabs: int | None = None,
+        host_experts_bytes: int | None = None,
     ) -> Part:
         """With all the slabs that are useful and fit, or else the fewest that work."""
         (gpu, start, end), costs = span, self._at(chunk).costs
@@ -151,13 +170,47 @@ class Fitter:
             host_kv_layers=banned,
             kv_slabs=kv_slabs,
         )
-        sizes, limit = self.sizes(chunk, stage), None
+        if host_experts_bytes is not None:
+            return self._with_host_tier(gpu, stage, chunk, host_experts_bytes)
+        if weights.max_host_bytes is None or not weights.cached_layers:
+            return self._with_slabs(gpu, stage, chunk)
+        return self._within_host(gpu, stage, chunk, weights.max_host_bytes)
+
+    def _within_host(self, gpu: int, stage: Stage, chunk: int, max_bytes: int) -> Part:
+        """With the largest useful host tier for which the stage takes at most `max_bytes`."""
+        least = self._with_host_tier(gpu, stage, chunk, 0)
+        if least.sizes.experts_bytes <= max_bytes:
+            whole = self._with_slabs(gpu, stage, chunk)
+            if whole.host_bytes <= max_bytes:
+                return whole
+        # Beyond this, the tier would only hold copies of what VRAM has even in the longest prompt.
+        cache_share = (1 - COPIED_SHARE) * least.memory.use(lent=1.0).cache_share
+        useful_bytes = round((1 - cache_share) * least.sizes.experts_bytes)
+        min_bytes, cut_bytes = least.sizes.min_host_experts_bytes, 0
+        limit_bytes = min_bytes + min(max_bytes - least.host_bytes, useful_bytes)
+        # The runtime rounds each layer's part of the tier, at times upwards.
+        while limit_bytes - cut_bytes > min_bytes:
+            part = self._with_host_tier(gpu, stage, chunk, limit_bytes - cut_bytes)
+            if part.host_bytes <= max_bytes:
+                return part
+            cut_bytes = 2 * cut_bytes + part.host_bytes - max_bytes
+        return least
+
+    def _with_host_tier(self, gpu: int, stage: Stage, chunk: int, limit_bytes: int) -> Part:
+        """With this much host memory for experts, or else the least that works."""
+        sizes = self.sizes(chunk, replace(stage, host_experts_bytes=0))
+        if max(limit_bytes, sizes.min_host_experts_bytes) < sizes.experts_bytes:
+            stage = replace(stage, host_experts_bytes=limit_bytes)
+        return self._with_slabs(gpu, stage, chunk)
+
+    def _with_slabs(self, gpu: int, stage: Stage, chunk: int) -> Part:
+        sizes, limit, costs = self.sizes(chunk, stage), None, self._at(chunk).costs
         idle_slabs = math.ceil(sizes.host_weights_bytes / sizes.slab_bytes)
-        if weights.cached_layers:
+        if stage.cached_layers:
             idle_slabs = sizes.all_experts_slabs
             if self.rules.limits.expert_cache_mib is not None:
                 estimator = self.estimator(chunk)
-                limit_bytes = estimator.cache_limit_bytes(estimator.sums(start, end))
+                limit_bytes = estimator.cache_limit_bytes(estimator.sums(*stage.layers))
                 idle_slabs = limit = min(idle_slabs, int(limit_bytes // sizes.slab_bytes))
         useful = sizes.kv_slabs + max(sizes.prompt_slabs, sizes.ring_slabs) + idle_slabs
         slabs = max(sizes.min_slabs, min(useful, self._room_slabs(gpu, sizes)))
@@ -179,6 +232,9 @@ class Fitter:
             if self.costs[n].experts and n not in rules.host_experts | rules.kept_experts:
                 cached.append(n)
                 levels.append(Weights(tuple(sorted(cached)), levels[-1].host_layers))
+        # With the drive, VRAM and host memory add up, and a cache beats whole layers.
+        if self.tiered:
+            del levels[1:-1]
         for n in sorted(
             set(layers) - rules.host_dense - rules.kept_dense, key=lambda n: n * GOLDEN % 1
         ):
@@ -220,8 +276,11 @@ class Fitter:
             return float(fit.alone_s + misfit_s(over_bytes, fit.lacking_bytes))
 
         levels = self.offload_levels(start, end)
+        is_resident = levels[0] == Weights()
+        if self.tiered:
+            levels = [level._replace(max_host_bytes=host_bytes) for level in levels]
         best = self._fit(span, chunk, levels[0], banned, None)
-        if not best.lacking_bytes and levels[0] == Weights():
+        if not best.lacking_bytes and is_resident:
             return best
 
         guessed_s = self._guessed_s(span, chunk, levels, best.part.memory, host_bytes)
@@ -231,7 +290,8 @@ class Fitter:
             whole = self._fit(span, chunk, levels[level], banned, None)
             if score(whole) < MISFIT_S and guessed_s[:, level].argmin() == 0:
                 return whole
-            return min([whole, *self._spilled(whole, span, chunk, host_bytes)], key=score)
+            spilled = self._spilled(whole, span, chunk, levels[level], host_bytes)
+            return min([whole, *spilled], key=score)
 
         first = int(guessed_s.min(0).argmin())
         for direction in (1, -1):
@@ -259,16 +319,18 @@ class Fitter:
             np.array([sum(experts[n] for n in level.cached_layers) for level in levels]),
             np.array([sum(dense[n] for n in level.host_layers) for level in levels]),
             first.banned_kv_share,
+            host_bytes,
             keep_kv=np.array(KV_SHARES)[:, None],
         )
         times = self.times(span, chunk, guess.memory, guess.host_bytes)
         scores = self.request(chunk).alone_s(times)
-        return scores + misfit_s(guess.host_bytes - host_bytes, guess.lacking_bytes)
+        return scores + misfit_s(guess.least_host_bytes - host_bytes, guess.lacking_bytes)
 
-    def _spilled(self, whole: Fit, span: LayerRange, chunk: int, host_bytes: int) -> Iterator[Fit]:
+    def _spilled(
+        self, whole: Fit, span: LayerRange, chunk: int, weights: Weights, host_bytes: int
+    ) -> Iterator[Fit]:
         """The same weights, with the best limit on KV."""
-        gpu, stage = span[0], whole.part.stage
-        weights, banned = Weights(stage.cached_layers, stage.host_layers), stage.host_kv_layers
+        gpu, banned = span[0], whole.part.stage.host_kv_layers
         assert gpu is not None
         smallest = most = self.part(span, chunk, weights, banned, kv_slabs=0)
         if smallest.sizes.kv_slabs >= smallest.sizes.all_kv_slabs:

@@ -84,12 +84,26 @@ class Part:
         pool_bytes = self.pool_bytes if self.gpu is None else 0
         return pool_bytes + self.pinnable_bytes + self.sizes.staging_bytes
 
+    @property
+    def tiered(self) -> bool:
+        """Whether host memory holds only some of the cached experts, and the drive the rest."""
+        return self.stage.host_experts_bytes is not None
+
+    @property
+    def host_experts_bytes(self) -> int:
+        return self.sizes.arena_bytes - self.sizes.host_weights_bytes
+
+    def drive_experts_bytes(self, filled: float = 1.0) -> int:
+        """The experts that are in neither memory, between prompts."""
+        return round(float(self.memory.use(filled).drive_share) * self.sizes.experts_bytes)
+
     @cached_property
     def memory(self) -> Memory:
         stage, sizes, slab_bytes = self.stage, self.sizes, self.sizes.slab_bytes
         kv = {n: self.costs[n].kv_bytes for n in self.layers}
         experts = {n: self.costs[n].experts * self.costs[n].expert_bytes for n in self.layers}
         limit = self.slabs if stage.cache_limit_slabs is None else stage.cache_limit_slabs
+        off_host = self.tiered * max(1 - ratio(self.host_experts_bytes, sizes.experts_bytes), 0)
         return Memory(
             elastic_bytes=self.slabs * slab_bytes,
             prompt_bytes=sizes.prompt_slabs * slab_bytes,
@@ -104,6 +118,8 @@ class Part:
             cache_limit_bytes=limit * slab_bytes,
             host_layers=len(stage.host_layers),
             host_weights_bytes=sizes.host_weights_bytes,
+            off_host_bytes=off_host * sizes.all_experts_slabs * slab_bytes,
+            reads_ahead=stage.read_ahead,
         )
 
     def cache_share(self, filled: float = 1.0) -> float:
@@ -250,18 +266,27 @@ class Layout:
         return sum(part.host_bytes for part in self.parts)
 
     @property
-    def tables_bytes(self) -> int:
-        """What lookups map of the file, beyond the weights of a CPU stage."""
-        return self.process.tables_bytes - self.process.tied_bytes * (self.parts[-1].gpu is None)
+    def tiered(self) -> bool:
+        return any(part.tiered for part in self.parts)
 
     @property
     def host_needed_bytes(self) -> int:
-        """What has to fit. Tables need not: the system drops their pages when it is short."""
         return self.stages_host_bytes + self.process.reserve_bytes(self.machine, self.on_gpu)
 
     @property
     def host_shortfall_bytes(self) -> int:
         return max(self.host_needed_bytes - self.machine.host.free_bytes, 0)
+
+    @property
+    def host_wanted_bytes(self) -> int:
+        """A host tier can shrink, so it leaves the process all of its reserve."""
+        if not self.tiered:
+            return self.host_needed_bytes
+        return self.stages_host_bytes + self.process.full_reserve_bytes(self.machine)
+
+    @property
+    def host_spare_bytes(self) -> int:
+        return max(self.machine.host.free_bytes - self.host_wanted_bytes, 0)
 
     @property
     def host_capacity_bytes(self) -> int:
@@ -274,7 +299,6 @@ class Layout:
 
     @property
     def host_peak_bytes(self) -> int:
-        """The largest resident set, with every row of the tables read and the cache full."""
-        loaded_bytes = self.stages_host_bytes + self.tables_bytes
-        peak_bytes = self.process.peak_bytes(self.machine, self.on_gpu, loaded_bytes)
+        """The largest resident set, with the cache full."""
+        peak_bytes = self.process.peak_bytes(self.machine, self.on_gpu, self.stages_host_bytes)
         return min(peak_bytes + self.aside_bytes, self.host_capacity_bytes)

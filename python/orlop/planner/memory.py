@@ -6,6 +6,8 @@ import numpy as np
 
 Figure = Any
 """A number, or an array of them."""
+COPIED_SHARE = 1 / 16
+"""Of a tiered stage's VRAM cache, about this much has host copies, to be evicted at once."""
 
 
 def ratio(part: Figure, whole: Figure) -> Figure:
@@ -26,6 +28,8 @@ class Use(NamedTuple):
     """Dense weights that a step has to get from the host."""
     host_kv_share: Figure
     host_kv_layers: Figure
+    drive_share: Figure
+    """Of the experts behind the cache, those that neither VRAM nor host memory holds."""
 
 
 class Memory(NamedTuple):
@@ -45,6 +49,9 @@ class Memory(NamedTuple):
     cache_limit_bytes: Figure
     host_layers: Figure
     host_weights_bytes: Figure
+    off_host_bytes: Figure = 0
+    """The part of `cached_bytes` that host memory has no room for."""
+    reads_ahead: Figure = False
 
     def use(self, filled: float = 1.0, lent: float = 0.0) -> Use:
         """With these shares of the context and of the prompt buffers taken."""
@@ -55,10 +62,12 @@ class Memory(NamedTuple):
         idle_bytes = np.maximum(self.elastic_bytes - kv_bytes - borrowed_bytes, 0)
         held_bytes = idle_bytes * (self.cached_layers == 0)
         cache_bytes = np.minimum(np.minimum(idle_bytes, self.cache_limit_bytes), self.cached_bytes)
+        drive_bytes = np.maximum(self.off_host_bytes - (1 - COPIED_SHARE) * cache_bytes, 0)
         banned = self.banned_kv_share
         return Use(
             cache_share=ratio(cache_bytes, self.cached_bytes),
             streamed_bytes=np.maximum(self.host_weights_bytes - held_bytes, 0),
             host_kv_share=banned + (1 - banned) * spilled,
             host_kv_layers=self.kv_layers * (banned + (1 - banned) * (spilled > 0)),
+            drive_share=ratio(drive_bytes, self.cached_bytes),
         )

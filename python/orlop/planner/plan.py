@@ -51,6 +51,7 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON values, which `--plan` reads back."""
         layout, settings, drafter = self.layout, self.layout.settings, self.layout.drafter
+        tiers = {part.gpu: part.stage.host_experts_bytes for part in layout.parts}
         return {
             "format": FORMAT,
             "context": settings.context,
@@ -63,6 +64,7 @@ class Plan:
                     "expert_cache_bytes": sum(
                         part.expert_cache_bytes for part in layout.parts if part.gpu == index
                     ),
+                    "host_experts_bytes": tiers.get(index),
                     "kv_limit_bytes": sum(
                         part.memory.kv_limit_bytes for part in layout.parts if part.gpu == index
                     ),
@@ -75,6 +77,7 @@ class Plan:
                 "pinned_bytes": layout.pinned_bytes + (drafter.pinned_bytes if drafter else 0),
                 "cache_bytes": layout.cache_bytes,
             },
+            "disk": self._disk_dict() if layout.tiered else None,
             "layers": [
                 {
                     "index": index,
@@ -98,6 +101,18 @@ class Plan:
             "emulated": layout.machine.emulated,
             "model_fingerprint": self.fingerprint,
             "notes": [*self.notices, *self.reasons],
+        }
+
+    def _disk_dict(self) -> dict[str, Any]:
+        """At full context, like the prediction."""
+        layout = self.layout
+        costs = CostModel(layout, self.workload.skew)
+        return {
+            "read_gbs": layout.machine.drive_gbs,
+            "assumed": layout.machine.host.disk_gbs is None,
+            "experts_bytes": sum(part.drive_experts_bytes() for part in layout.parts),
+            "bytes_per_token": round(costs.drive_bytes_per_token(layout.settings.context)),
+            "read_ahead": any(part.stage.read_ahead for part in layout.parts),
         }
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from ..files.tensor_types import TENSOR_TYPES
 from ..machine import MIB, Machine
 from ..models import Program
+from ..runtime import Cuda
 
 INTERPRETER_BYTES = 128 * MIB
 """Python, the libraries, the server and the cache of tokenised text."""
@@ -18,31 +18,14 @@ COMPILER_BYTES = 448 * MIB
 PROBE_BYTES = 72 * MIB
 """For each of 2 to 8 threads. It is freed before anything loads."""
 
-_TYPES = {kind.name: kind for kind in TENSOR_TYPES.values()}
-
 
 @dataclass(frozen=True)
 class Process:
     text_bytes: int
-    tables_bytes: int
-    """Embeddings and other tables, whose pages of the file stay mapped once a token reads them."""
-    tied_bytes: int
-    """The part of those that is the output layer too."""
 
     @classmethod
     def running(cls, program: Program) -> Self:
-        def table_bytes(index: int) -> int:
-            weight = program.weights[index]
-            kind = _TYPES[weight.type]
-            return weight.rows * weight.columns // kind.block_values * kind.block_bytes
-
-        lookups = (op for ops in program.layers for op in ops if op["op"] == "lookup")
-        tables = {program.embedding["table"], *(op["rows"]["table"] for op in lookups)}
-        return cls(
-            text_bytes=program.vocabulary * TOKEN_BYTES,
-            tables_bytes=sum(map(table_bytes, tables)),
-            tied_bytes=sum(map(table_bytes, tables & program.head_matrices)),
-        )
+        return cls(program.vocabulary * TOKEN_BYTES)
 
     def reserve_bytes(self, machine: Machine, on_gpu: bool) -> int:
         """What stages have to leave free. The cap keeps the few megabytes of a toy rig usable.
@@ -50,6 +33,11 @@ class Process:
         One context stands for all: the probe has made them by the time that it reads free memory.
         """
         return min(self._own_bytes(on_gpu, int(on_gpu)), machine.host.free_bytes // 4)
+
+    def full_reserve_bytes(self, machine: Machine) -> int:
+        """With no cap, for a host tier, which takes all that it is left. Virtual cards are free."""
+        is_real = any(isinstance(gpu.device, Cuda) for gpu in machine.gpus)
+        return max(self._own_bytes(is_real, int(is_real)), self.reserve_bytes(machine, True))
 
     def peak_bytes(self, machine: Machine, on_gpu: bool, loaded_bytes: int) -> int:
         """Of the whole process, where the model takes `loaded_bytes`."""

@@ -15,7 +15,7 @@ from ..runtime import DryRun
 from .choose import finish
 from .explain import size
 from .fit import Fitter, Weights
-from .layout import Part, graphs_bytes
+from .layout import Layout, Part, graphs_bytes
 from .plan import FORMAT, Plan, fingerprint
 from .splits import Split, to_split
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 AGAIN = "make a new one with `orlop plan --json`"
 SLACK = 0.03
 """Free VRAM drifts, so a cache may give up this share of the card before a plan is refused."""
+TIER_SLACK = 0.25
 
 
 def restore_plan(
@@ -66,14 +67,35 @@ def restore_plan(
         build = partial(fitter.part, span, chunk, Weights(cached, dense), banned)
         if gpu is None:
             parts.append(build(None))
-        else:
-            device = _field(saved, "devices", list)[gpu]
-            parts.append(_as_saved(build, fitter, gpu, device))
-    layout = fitter.layout(tuple(parts), chunk)
+            continue
+        device = _field(saved, "devices", list)[gpu]
+        if device.get("host_experts_bytes") is not None:
+            if not cached:
+                raise contradiction
+            build = partial(build, host_experts_bytes=_field(device, "host_experts_bytes", int))
+        parts.append(_as_saved(build, fitter, gpu, device))
+    layout = _with_tiers_that_fit(fitter.layout(tuple(parts), chunk), model)
     if layout.host_shortfall_bytes:
         short = size(layout.host_shortfall_bytes)
         raise PlanError(f"the saved plan needs {short} more host memory than is free; {AGAIN}")
     return finish(model, layout, workload, file_bytes, [])
+
+
+def _with_tiers_that_fit(layout: Layout, model: DryRun) -> Layout:
+    """Host tiers fill what was free, which drifts, so they give way as far as `TIER_SLACK`."""
+    tiers_bytes = sum(part.host_experts_bytes for part in layout.parts if part.tiered)
+    over_bytes = layout.host_wanted_bytes - layout.machine.host.free_bytes
+    if not tiers_bytes or over_bytes <= 0:
+        return layout
+    # A little more goes, since the runtime rounds each layer's part up to whole pages.
+    kept = 1 - min(over_bytes / tiers_bytes + 1 / 256, TIER_SLACK)
+
+    def shrunk(part: Part) -> Part:
+        limit_bytes = int(kept * (part.stage.host_experts_bytes or 0))
+        stage = replace(part.stage, host_experts_bytes=limit_bytes)
+        return replace(part, stage=stage, sizes=model.sizes(layout.settings, stage))
+
+    return replace(layout, parts=tuple(shrunk(p) if p.tiered else p for p in layout.parts))
 
 
 def _field(table: Any, name: str, kind: type[T]) -> T:

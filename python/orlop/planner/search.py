@@ -27,6 +27,10 @@ PROMISING = 1.06
 POLISHED = 3
 EFFORT = 32_000
 """After so much work, only what is needed for an answer is tried. A clock would not repeat."""
+TIGHT_HOST = 0.9
+"""The drive is considered where a layout, with all its experts cached, needs more of the host."""
+WIDE_CHUNK_TOLL = 0.03
+"""What a larger chunk may cost the request where each chunk of a long prompt reads the drive."""
 
 
 class Found(NamedTuple):
@@ -38,6 +42,8 @@ class Found(NamedTuple):
 
 
 class Search:
+    """Where host memory is short, a second, `tiered` search may leave experts to the drive."""
+
     def __init__(
         self,
         model: DryRun,
@@ -45,13 +51,14 @@ class Search:
         workload: Workload,
         constraints: Constraints,
         context: int,
+        tiered: bool = False,
     ) -> None:
         self.model = model
         self.machine = machine
         self.workload = workload
         self.constraints = constraints
         self.context = context
-        self.fitter = Fitter(model, machine, workload, constraints, context)
+        self.fitter = Fitter(model, machine, workload, constraints, context, tiered)
         self.rules = self.fitter.rules
         self.cuts = self.fitter.cuts()
         # An order of their own, so that the order in the rig file decides nothing.
@@ -69,7 +76,46 @@ class Search:
         return sorted({max(min(size, top), self.workload.sequences) for size in CHUNKS})
 
     def best(self) -> Layout | None:
-        return self._layout
+        if self._tiered is not None and self._exceeds_memory:
+            return self._tiered.best()
+        if not self._is_tight(self._layout) or self._tiered is None:
+            return self._layout
+        return self._faster(self._layout, self._tiered.best())
+
+    @cached_property
+    def _tiered(self) -> "Search | None":
+        if self.fitter.tiered or not self.gpus or not any(c.experts for c in self.fitter.costs):
+            return None
+        inputs = (self.model, self.machine, self.workload, self.constraints, self.context)
+        return Search(*inputs, tiered=True)
+
+    @cached_property
+    def _exceeds_memory(self) -> bool:
+        """Then nothing fits without the drive, which a search would be slow to find out."""
+        fitter = self.fitter
+        all_bytes = sum(c.dense_bytes + c.experts * c.expert_bytes for c in fitter.costs)
+        vram_bytes = sum(max(fitter.room_bytes(gpu), 0) for gpu in self.gpus)
+        return all_bytes > vram_bytes + self.machine.host.free_bytes
+
+    def _is_tight(self, layout: Layout | None) -> bool:
+        """Whether a lack of host memory may have shaped it."""
+        if layout is None:
+            return True
+        resident_bytes = sum(
+            layout.costs[n].experts * layout.costs[n].expert_bytes
+            for part in layout.parts
+            for n in set(part.layers).difference(part.stage.cached_layers)
+            if part.gpu is not None
+        )
+        wanted_bytes = layout.host_needed_bytes + resident_bytes
+        offloads = bool(layout.cpu_layers or layout.pinnable_bytes)
+        return offloads and wanted_bytes > TIGHT_HOST * self.machine.host.free_bytes
+
+    def _faster(self, *layouts: Layout | None) -> Layout | None:
+        def key(layout: Layout) -> tuple[bool, float]:
+            return self.workload.exact and not layout.on_gpu, self.request_s(layout)
+
+        return min(filter(None, layouts), key=key, default=None)
 
     @cached_property
     def _layout(self) -> Layout | None:
@@ -85,6 +131,12 @@ class Search:
         """A quick answer where `layout` is the best for inputs that differ a little."""
         if len(self.gpus) < 2 or self.rules.shares or self.workload.exact:
             return self.best()
+        own = self._near(layout)
+        if self._tiered is None or not self._is_tight(own):
+            return own
+        return self._faster(own, self._tiered._near(layout))
+
+    def _near(self, layout: Layout) -> Layout | None:
         split = tuple((part.gpu, *part.span) for part in layout.parts)
         chunk = max(size for size in self.chunks if size <= layout.settings.chunk)
         tables = self._tables(chunk, False)
@@ -93,11 +145,18 @@ class Search:
         return self._widened(found) if found.score < MISFIT_S else None
 
     def fits(self) -> bool:
+        if self._tiered is None:
+            return self._fits()
+        return (not self._exceeds_memory and self._fits()) or self._tiered.fits()
+
+    def _fits(self) -> bool:
         return self._leanest.score < MISFIT_S
 
     def shortfall(self) -> tuple[int, int] | None:
         """The least host memory and VRAM to add. None if the constraints allow no layout at all."""
         found = self._leanest
+        if self._tiered is not None and self._tiered._leanest.score < found.score:
+            return self._tiered.shortfall()
         if found.score == math.inf:
             return None
         layout = self._to_layout(found)
@@ -108,7 +167,9 @@ class Search:
 
     def best_with(self, gpu: int) -> float | None:
         """The request's time on the likeliest layouts that use this card, if any of them fits."""
-        self.best()
+        layout = self.best()
+        if layout is not None and layout.tiered and self._tiered is not None:
+            return self._tiered.best_with(gpu)
         ranked = dict.fromkeys(entry[1:] for entry in self._ranked)
         using = [(r, n) for r, n in ranked if any(span[0] == gpu for span in r)]
         score = min((self.size(*candidate).score for candidate in using[:2]), default=math.inf)
@@ -127,14 +188,14 @@ class Search:
 
         self._rank()
         self.fitter.effort = 0
-        if not self._ranked or (self._ranked[0][0] >= MISFIT_S and not self.fits()):
+        if not self._ranked or (self._ranked[0][0] >= MISFIT_S and not self._fits()):
             return on_cpu
         sized = self._size_the_promising() + [on_cpu] * (not self.workload.exact)
         if self._unranked and sized and min(map(_score, sized)) > PROMISING * self._ranked[0][0]:
             self._rank(min(map(_score, sized)))
             sized += self._size_the_promising()
         starts = sorted({found[1:3]: found for found in sized}.values(), key=_score)[:POLISHED]
-        if not starts or (starts[0].score >= MISFIT_S and not self.fits()):
+        if not starts or (starts[0].score >= MISFIT_S and not self._fits()):
             return on_cpu
         found = min(
             (self._polish(start) for start in starts if start.score <= 2 * starts[0].score),
@@ -154,7 +215,7 @@ class Search:
             tables = self._tables(chunk, False)
             splits = self._add_splits(tables, chunk, POLISHED)
             wanted_bytes = max(map(tables.host_bytes, splits[:POLISHED]), default=0)
-            if wanted_bytes > 0.95 * self.fitter.host_room_bytes:
+            if wanted_bytes > 0.95 * self.fitter.host_room_bytes and not self.fitter.tiered:
                 self._add_splits(self._tables(chunk, True), chunk, POLISHED)
 
     def _add_splits(self, tables: Tables, chunk: int, polished: int) -> list[Split]:
@@ -278,7 +339,7 @@ class Search:
         return to_split(list(zip((None, *shares), counts, strict=True)))
 
     def _size(self, split: Split, chunk: int) -> Found:
-        fitter, room_bytes = self.fitter, self.fitter.host_room_bytes
+        fitter, room_bytes = self.fitter, self.fitter.tier_room_bytes
         mixed = self.workload.exact and split[0][0] is None and len(split) > 1
         wasteful = split == self.cpu_split and chunk > CPU_CHUNK
         if (
@@ -301,6 +362,16 @@ class Search:
         # Each takes the least that it can, and then what is left is shared out in a few ways.
         smallest = [fit(index, 0) for index in range(len(split))]
         found = self._found(split, chunk, smallest)
+        if fitter.tiered:
+            # An equal share of what each card lacks stays in host memory.
+            lacks = [f.part.sizes.experts_bytes - f.part.expert_cache_bytes for f in fits]
+            lacks = [max(lack_bytes, 0) for lack_bytes in lacks]
+            spare_bytes = max(room_bytes - used_bytes(smallest), 0)
+            fits = [
+                fit(index, least.part.host_bytes + spare_bytes * lacks[index] // (sum(lacks) or 1))
+                for index, least in enumerate(smallest)
+            ]
+            return min(found, self._found(split, chunk, fits), key=_score)
         indices = range(len(split))
         for order in (indices, indices[::-1]) if used_bytes(smallest) < room_bytes else ():
             for evenly in (True, False):
@@ -332,6 +403,11 @@ class Search:
             return layout
         top = min(self.top_chunk, STREAMED_CHUNK if layout.pinnable_bytes else RESIDENT_CHUNK)
         for chunk in reversed([size for size in self._chunks(top) if size > found.chunk]):
+            if layout.tiered:
+                sized = self.size(found.split, chunk)
+                if sized.score <= found.score * (1 + WIDE_CHUNK_TOLL):
+                    return self._to_layout(sized)
+                continue
             parts = []
             for span, stage in zip(found.split, (part.stage for part in layout.parts), strict=True):
                 weights = Weights(stage.cached_layers, stage.host_layers)

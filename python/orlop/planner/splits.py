@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .cost import Times
+from .estimate import Guess
 from .fit import CALL_EFFORT, MISFIT_S, Fit, Fitter, misfit_s
 from .memory import Figure
 from .rules import LayerRange
@@ -23,6 +24,7 @@ class Entry(NamedTuple):
     decode_s: Figure
     chunk_s: Figure
     chunk_bytes: Figure
+    chunk_drive_bytes: Figure
     lacking_bytes: Figure
     host_bytes: Figure
     least_host_bytes: Figure
@@ -132,13 +134,13 @@ class Tables:
             start, end = starts[wanted], ends[wanted]
             sums, options, least = estimator.sums(start, end), [], np.inf
             room_bytes = 0 if gpu is None else fitter.room_bytes(gpu)
-            for guess in estimator.typical(sums, room_bytes, fitter.host_room_bytes, banned):
+            for guess in estimator.typical(sums, room_bytes, fitter.tier_room_bytes, banned):
                 if gpu is None:
-                    guess = guess._replace(host_bytes=estimator.on_cpu(sums), lacking_bytes=0 * end)
+                    guess = Guess(guess.memory, *(estimator.on_cpu(sums) * n for n in (1, 0, 1)))
                 times = fitter.times((gpu, start, end), chunk, guess.memory, guess.host_bytes)
-                score = self.request.alone_s(times) + frugal * HOST_PRICE_S * guess.host_bytes
+                score = self.request.alone_s(times) + frugal * HOST_PRICE_S * guess.least_host_bytes
                 score += misfit_s(guess.host_bytes - fitter.host_room_bytes, guess.lacking_bytes)
-                least = np.minimum(least, guess.host_bytes + guess.lacking_bytes)
+                least = np.minimum(least, guess.least_host_bytes + guess.lacking_bytes)
                 figures = Entry(score, *times[1:], guess.lacking_bytes, guess.host_bytes, 0)
                 options.append(np.stack(np.broadcast_arrays(*figures), -1))
                 if gpu is None:
@@ -176,7 +178,7 @@ class Tables:
             entries, score = self._entries(split), np.inf
             total = Entry(*map(sum, zip(*entries, strict=True)))
             if total.score < np.inf:
-                stages = [Times(span[0], *e[1:4]) for span, e in zip(split, entries, strict=True)]
+                stages = [Times(span[0], *e[1:5]) for span, e in zip(split, entries, strict=True)]
                 over_bytes = total.least_host_bytes - self.fitter.host_room_bytes
                 score = self.request.total_s(stages) + misfit_s(over_bytes, total.lacking_bytes)
             self._scores[split] = score

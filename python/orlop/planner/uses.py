@@ -52,7 +52,4 @@ def _host_uses(layout: Layout) -> dict[str, int]:
     uses["buffers"] = layout.stages_host_bytes - sum(uses.values())
     uses["idle sequences"] = layout.cache_bytes
     uses |= _drafter_use(layout, None)
-    # Tables get what the rest leaves, and the process has the remainder.
-    spare_bytes = layout.host_peak_bytes - layout.host_needed_bytes - layout.aside_bytes
-    uses["weights"] += min(layout.tables_bytes, max(spare_bytes, 0))
     return {**uses, "overhead": layout.host_peak_bytes - sum(uses.values())}

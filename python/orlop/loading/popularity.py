@@ -1,0 +1,68 @@
+"""Keeps how often each expert was used between runs, so that the first request starts warm."""
+
+import hashlib
+import time
+from contextlib import suppress
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core
+from ..errors import Error
+from ..files.cache import cache_dir, keep
+from ..files.identity import weight_samples
+from ..planner.layout import Layout
+from .model import Model
+
+SAVE_PERIOD_S = 300.0
+COUNT = np.dtype("<f4")
+DIGEST_BYTES = 32
+
+
+class Popularity:
+    """One model's file: every layer's counts in a row, and then their SHA-256.
+
+    Layers whose experts this run does not cache keep the counts of an earlier one.
+    """
+
+    def __init__(self, model: Model, layout: Layout) -> None:
+        ends = accumulate((cost.experts for cost in layout.costs[:-1]), initial=0)
+        self._spans = [slice(*span) for span in pairwise(ends)]
+        name = hashlib.sha256(weight_samples(model.file)).hexdigest()[:32]
+        self._path = cache_dir() / "popularity" / name
+        self._counts = self._read(sum(cost.experts for cost in layout.costs[:-1]))
+        self._saved_at = time.monotonic()
+
+    def _read(self, count: int) -> NDArray[np.float32]:
+        """All zero if the file is missing or damaged."""
+        size_bytes = count * COUNT.itemsize
+        with suppress(OSError), self._path.open("rb") as file:
+            content, digest = file.read(size_bytes), file.read(DIGEST_BYTES + 1)
+            if len(content) == size_bytes and hashlib.sha256(content).digest() == digest:
+                counts = np.frombuffer(content, COUNT)
+                if np.all(np.isfinite(counts) & (counts >= 0)):
+                    return counts.copy()
+        return np.zeros(count, COUNT)
+
+    def rows(self, layout: Layout) -> list[list[float]]:
+        """For the runtime to fill its memories by. Empty if nothing is known."""
+        if not self._counts.any():
+            return []
+        cached = {n for part in layout.parts for n in part.stage.cached_layers}
+        return [self._counts[s].tolist() if n in cached else [] for n, s in enumerate(self._spans)]
+
+    def save(self, runtime: _core.Runtime) -> None:
+        """Call it between steps. A runtime that has failed leaves the file as it is."""
+        self._saved_at, counts = time.monotonic(), self._counts.copy()
+        with suppress(Error):
+            for span, row in zip(self._spans, runtime.popularity(), strict=True):
+                if row:
+                    counts[span] = row
+        if not np.array_equal(counts, self._counts):
+            self._counts, content = counts, counts.tobytes()
+            keep(self._path, content + hashlib.sha256(content).digest())
+
+    def save_if_due(self, runtime: _core.Runtime) -> None:
+        if time.monotonic() >= self._saved_at + SAVE_PERIOD_S:
+            self.save(runtime)
