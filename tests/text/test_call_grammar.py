@@ -183,10 +183,62 @@ def test_a_strict_tool_is_refused_where_another_is_relaxed(caplog):
     ]
     with pytest.raises(UsageError, match="tool 'odd' is strict, but its 'pattern'"):
         prepare_turn(template(), HELLO, tools=[tool("odd", {"properties": listed}, strict=True)])
-    with pytest.raises(UsageError, match="tool 'odd' is invalid: 'minimum'"):
-        prepare_turn(
-            template(), HELLO, tools=[tool("odd", {"properties": {"n": {"minimum": "3"}}})]
-        )
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        {"minimum": "3"},
+        {"type": "int"},
+        {"type": "any"},
+        {"type": "object", "properties": []},
+        {"type": "array", "items": "string"},
+        {"enum": "a"},
+        {"required": "true"},
+        {"not": "this"},
+        {"anyOf": []},
+        {"$ref": "#/components/schemas/Lost"},
+        "string",
+    ],
+    ids=str,
+)
+def test_a_slip_in_a_tool_that_is_only_offered_costs_that_keyword_alone(slip, caplog):
+    schema = {"properties": {"odd": slip, "n": {"maximum": 3}}, "required": ["odd"]}
+    value = {"object": {}, "array": []}.get(isinstance(slip, dict) and slip.get("type"), 1)
+    for n in 3, 4:
+        call = formats.HERMES.write([("f", {"odd": value, "n": n})])
+        assert permits(call, tools=[tool("f", schema)]) == (n == 3)
+    assert "invalid" in caplog.text and "#/properties/odd" in caplog.text
+    for strict, choice in (True, "auto"), (False, "required"):
+        with pytest.raises(UsageError, match=r"tool 'f' is invalid: .*#/properties/odd"):
+            permits(call, tools=[tool("f", schema, strict=strict)], tool_choice=choice)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"type": "string"}, {"$ref": "#"}, {"properties": {"a": {"enum": []}}, "required": ["a"]}],
+)
+def test_an_offered_tool_that_nothing_fits_leaves_the_others_constrained(schema, caplog):
+    tools = [tool("f", schema), tool("write", WRITE)]
+    assert permits(formats.HERMES.write([("f", {"a": 1})]), tools=tools)
+    assert not permits(formats.HERMES.write([("write", {})]), tools=tools)
+    assert "tool 'f' is invalid" in caplog.text
+
+
+def test_the_oldest_drafts_are_enforced_even_under_strict():
+    n = {"type": "integer", "format": "int32", "minimum": 0, "exclusiveMinimum": True}
+    tools = [tool("f", {"id": "f", "properties": {"n": {**n, "required": True}}}, strict=True)]
+    calls = (formats.HERMES.write([("f", values)]) for values in ({"n": 1}, {"n": 0}, {}))
+    assert [permits(call, tools=tools) for call in calls] == [True, False, False]
+
+
+@pytest.mark.parametrize("required", [False, True])
+@pytest.mark.parametrize("format", TAGGED.values(), ids=TAGGED)
+def test_a_reply_that_is_left_free_is_logged_once(format, required, caplog):
+    grammar = grammar_for(format, {"write": WRITE}, required=required)
+    for text, lines in ("plain", 0), (f"a {format.parameter.open}x> b", 1):
+        assert follows(grammar, PLAIN, format.write([("write", {"path": "a", "text": text})]))
+        assert caplog.text.count("not constrained") == lines
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])

@@ -69,11 +69,18 @@ class Node:
 NEVER = Node("#", {"enum": []})
 
 
-class Relaxations:
-    """The keywords of one schema that are not enforced. Under `strict`, the first is an error."""
+class InvalidSchemaError(UsageError):
+    pass
 
-    def __init__(self, subject: str, strict: bool) -> None:
-        self.subject, self.strict = subject, strict
+
+class Relaxations:
+    """The keywords of one schema that are not enforced. Under `strict`, the first is an error.
+
+    With `lenient`, an invalid keyword is left out too. Otherwise it is always an error.
+    """
+
+    def __init__(self, subject: str, strict: bool, lenient: bool = False) -> None:
+        self.subject, self.strict, self.lenient = subject, strict, lenient
         self._places: dict[str, None] = {}
 
     def add(self, keyword: str, path: str) -> None:
@@ -84,6 +91,11 @@ class Relaxations:
                 "remove that keyword or turn strict off"
             )
         self._places[place] = None
+
+    def add_invalid(self, cause: str) -> None:
+        if not self.lenient:
+            raise InvalidSchemaError(f"{self.subject} is invalid: {cause}; correct it")
+        self._places[f"what is invalid ({cause})"] = None
 
     def log(self) -> None:
         if places := list(self._places):
@@ -100,14 +112,14 @@ def schema_text(schema: Any, subject: str) -> str:
     return text
 
 
-def read_nodes(text: str, subject: str) -> Node:
+def read_nodes(text: str, relaxations: Relaxations) -> Node:
     """Return the root. A `$ref` holds its target, or stays a string if that is in another file."""
-    return _Reader(subject).read(json.loads(text))
+    return _Reader(relaxations).read(json.loads(text))
 
 
 class _Reader:
-    def __init__(self, subject: str) -> None:
-        self._subject = subject
+    def __init__(self, relaxations: Relaxations) -> None:
+        self._invalid = relaxations.add_invalid
         self._nodes: dict[int, Node] = {}
         self._resources: dict[str, dict[str, Any]] = {}
         self._anchors: dict[tuple[int, str], Node] = {}
@@ -125,7 +137,8 @@ class _Reader:
         if isinstance(schema, bool):
             return Node(path) if schema else NEVER
         if not isinstance(schema, dict):
-            raise self._invalid(f"{path!r:.200} is {json.dumps(schema):.40}, and not a schema")
+            self._invalid(f"{path!r:.200} is {json.dumps(schema):.40}, and not a schema")
+            return Node(path)
         if id(schema) in self._nodes:
             return self._nodes[id(schema)]
         node = self._nodes[id(schema)] = Node(path)
@@ -159,6 +172,8 @@ class _Reader:
             if isinstance(value, dict):
                 return {k: self._node(part, f"{here}/{k}", resource) for k, part in value.items()}
             wanted = "an object"
+        elif keyword == "not" and not isinstance(value, dict | bool):
+            wanted = "a schema"
         elif keyword in _ONE_SCHEMA:
             return self._node(value, here, resource)
         elif keyword in _VALUES:
@@ -167,9 +182,10 @@ class _Reader:
                 return value
         else:
             return None
-        raise self._invalid(
+        self._invalid(
             f"'{keyword}' at {path!r:.200} is {json.dumps(value):.40}, and must be {wanted}"
         )
+        return None
 
     def _target(self, node: Node, resource: dict[str, Any]) -> Node | str:
         reference: str = node.keywords["$ref"]
@@ -187,8 +203,6 @@ class _Reader:
             step = step.replace("~1", "/").replace("~0", "~")
             target = target.get(step) if isinstance(target, dict) else None
         if target is None:
-            raise self._invalid(f"'$ref' at {node.path!r:.200} names nothing: {reference!r:.80}")
+            self._invalid(f"'$ref' at {node.path!r:.200} names nothing: {reference!r:.80}")
+            return Node(reference)
         return self._node(target, reference, resource)
-
-    def _invalid(self, cause: str) -> UsageError:
-        return UsageError(f"{self._subject} is invalid: {cause}; correct it")

@@ -10,7 +10,7 @@ from orlop.errors import UsageError
 from orlop.text.formats import ReasoningFormat
 from orlop.text.grammar.answers import gbnf_lark, schema_lark
 from orlop.text.grammar.compiler import Bitmask, Parse, Vocabulary, all_but, only
-from orlop.text.grammar.watcher import CallGrammar, CallWatcher
+from orlop.text.grammar.watcher import CallGrammar, CallWatcher, is_left_free
 from orlop.text.schemas import Schema
 from orlop.text.tokenizer import Tokenizer
 
@@ -78,6 +78,7 @@ class Matcher:
         self._answer_open = True
         """Whether the tokens so far can still be the answer, and not only an opening marker."""
         self._watcher = CallWatcher(grammar.calls) if grammar.calls else None
+        self._left_free = False
         self._phase = _Phase.ANSWER
         if thinking := grammar.thinking:
             self._phase = _Phase.REASONING if thinking.opened else _Phase.UNDECIDED
@@ -232,6 +233,8 @@ class Matcher:
             raise UsageError(f"the grammar does not allow token {ids[0]} here")
         if self._answer:
             self._answer.advance(ids)
+            if self._grammar.calls and not self._left_free:
+                self._left_free = is_left_free(self._answer)
 
     @property
     def _mid_character(self) -> bool:

@@ -12,7 +12,14 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from orlop.errors import UsageError
-from orlop.text.grammar.keywords import NEVER, TYPES, Node, Relaxations, read_nodes
+from orlop.text.grammar.keywords import (
+    NEVER,
+    TYPES,
+    InvalidSchemaError,
+    Node,
+    Relaxations,
+    read_nodes,
+)
 from orlop.text.grammar.numbers import MAX_BOUND, Bound, Numbers, exact
 from orlop.text.grammar.strings import FORMATS, Strings, matches, whole_match
 from orlop.text.schemas import MAX_DEPTH, type_of
@@ -78,7 +85,7 @@ ANYTHING.options += [Arrays([], ANYTHING), Objects({}, set(), [OtherKeys(Strings
 
 def read_shape(text: str, relaxations: Relaxations, *, arguments: bool = False) -> Shape:
     """Read a schema's JSON. That of a tool's `arguments` allows only objects."""
-    nodes = [root := read_nodes(text, relaxations.subject)]
+    nodes = [root := read_nodes(text, relaxations)]
     if arguments:
         # A tool that lists no properties takes none, unless it says so.
         said = {key: value for key, value in root.keywords.items() if key != "type" and value != []}
@@ -87,7 +94,7 @@ def read_shape(text: str, relaxations: Relaxations, *, arguments: bool = False) 
     shape = _Merger(relaxations).read(nodes)
     if not shape.options:
         kind = "object" if arguments else "value"
-        raise UsageError(f"{relaxations.subject} is invalid: no {kind} fits it; correct it")
+        raise InvalidSchemaError(f"{relaxations.subject} is invalid: no {kind} fits it; correct it")
     return shape
 
 
@@ -167,7 +174,7 @@ class _Merger:
         if node in self._cases:
             return self._cases[node]
         if node in above or len(above) > MAX_DEPTH:
-            raise UsageError(
+            raise InvalidSchemaError(
                 f"{self._relaxations.subject} is invalid: '$ref' leads from {node.path!r:.200} "
                 f"back to itself, or through over {MAX_DEPTH} schemas; correct it"
             )

@@ -11,7 +11,7 @@ from orlop.text.formats import CallFormat
 from orlop.text.grammar.answers import gbnf_lark, write_schema
 from orlop.text.grammar.calls import CallWriter, cue, markup, not_a_call
 from orlop.text.grammar.compiler import Parse, Vocabulary
-from orlop.text.grammar.keywords import Relaxations, schema_text
+from orlop.text.grammar.keywords import InvalidSchemaError, Relaxations, schema_text
 from orlop.text.grammar.lark import Rules, either, literal
 from orlop.text.grammar.matcher import Grammar, Thinking
 from orlop.text.grammar.shapes import SchemaTooLargeError, read_shape
@@ -63,6 +63,7 @@ class _Tool(NamedTuple):
     name: str
     schema: str
     strict: bool
+    forced: bool
 
 
 def reply_grammar(
@@ -94,7 +95,12 @@ def reply_grammar(
     if choice.schemas:
         markers += markup(format)
         tools = tuple(
-            _Tool(name, schema_text(parameters, _subject(name)), name in choice.strict)
+            _Tool(
+                name,
+                schema_text(parameters, _subject(name)),
+                name in choice.strict,
+                choice.required,
+            )
             for name, parameters in choice.schemas.items()
         )
         written, section = _compile_calls(vocabulary, format, tools, parallel)
@@ -139,12 +145,13 @@ def _write_calls(format: CallFormat, tools: tuple[_Tool, ...], parallel: bool) -
     """An agent sends the same tools with every request, and needs to be told about them once."""
     rules = Rules()
     writer = CallWriter(rules, format, parallel)
-    for name, schema, strict in tools:
-        relaxations = Relaxations(_subject(name), strict)
+    for name, schema, strict, forced in tools:
+        # An agent passes on tools that others wrote, and one refusal would end its every turn.
+        relaxations = Relaxations(_subject(name), strict, lenient=not (strict or forced))
         try:
             shape = read_shape(schema, relaxations, arguments=True)
-        except SchemaTooLargeError as error:
-            if strict:
+        except (SchemaTooLargeError, InvalidSchemaError) as error:
+            if strict or (forced and isinstance(error, InvalidSchemaError)):
                 raise
             log.warning(f"a tool's arguments are not constrained: {error}")
             shape = read_shape("{}", relaxations, arguments=True)

@@ -26,6 +26,16 @@ class CallGrammar:
     """Whether a grammar that grows too costly fails the reply. Otherwise the rest is left free."""
 
 
+def is_left_free(calls: Parse) -> bool:
+    """Where a value quotes markup, the grammar allows any text from there on. That is logged."""
+    if free := calls.satisfied and calls.fits(calls.tokens(b"\x01")):
+        log.warning(
+            "the rest of a reply's calls are not constrained: an argument holds a tag that opens "
+            "a call or a parameter; make the tool strict to prevent that"
+        )
+    return free
+
+
 class CallWatcher:
     """Free text costs one search for a cue per token, and needs no mask.
 
@@ -78,8 +88,7 @@ class CallWatcher:
         else:
             self._search()
         if self._call and self._call.satisfied:
-            # Where a value quotes markup, the grammar allows any text from there on.
-            self._given_up = self._call.fits(self._call.tokens(b"."))
+            self._given_up = is_left_free(self._call)
             self._call = self._other = None
             self._tail, self._searched = text[-1:], 1
             return not self._given_up
