@@ -247,3 +247,13 @@ def test_markup_that_is_text_in_its_place():
 def test_an_answer_that_only_looks_like_a_header():
     assert parse("gemma4", "thought\nis a noun.") == Reply("", "thought\nis a noun.")
     assert parse("harmony", "analysis is a noun.") == Reply("", "analysis is a noun.")
+
+
+def test_a_reply_of_very_many_unclosed_values_is_text_and_is_not_read_over_and_over():
+    def unclosed(count):
+        values = "".join(f"<parameter=k{at}>\nv\n" for at in range(count))
+        return f"<tool_call>\n<function=f>\n{values}</function>\n</tool_call>"
+
+    few, many = (parse("qwen-xml", unclosed(n), False, tools={"f": {}}) for n in (100, 1000))
+    assert len(calls_of(few)[0][1]) == 100
+    assert not calls_of(many) and many.content == unclosed(1000)

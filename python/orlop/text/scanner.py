@@ -32,6 +32,8 @@ class Scanner:
         """Whether all the text has been fed."""
         self.cut: bool | None = None
         """Whether a limit ended the text, and not the model. None if that is unknown."""
+        self.tags_read_ahead = 0
+        """Counted by the readers of tagged calls, which limit it for the whole reply."""
         self._fed = io.StringIO(newline="")
         self._text = ""
         """What has been fed, from the position `_start`. It has been read up to `_at`."""

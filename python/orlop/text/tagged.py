@@ -19,6 +19,8 @@ from orlop.text.values import escaping, typed
 
 MAX_TAGS_AHEAD = 64
 """A call that quotes none and ends within half this many tags needs no look at later ones."""
+MAX_TAGS_READ_AHEAD = 50_000
+"""For a whole reply, since each value in doubt may read all later tags. Past it, a call is text."""
 
 _KEY = re.compile(r"[^<>\n]*")
 _IS_STRING = re.compile(r"""\s+string=["']?(true|false)["']?\s*$""")
@@ -154,6 +156,8 @@ class TaggedReader:
 
     def _settle(self, text: str, limit: int | None = MAX_TAGS_AHEAD) -> int | None:
         """Return where the value ends in the rest of the reply, or None if the call never does."""
+        if self._scanner.tags_read_ahead > MAX_TAGS_READ_AHEAD:
+            return None
         first, *others = map(re.escape, self._end_call)
         patterns = {
             "key": re.escape(self._key) + _KEY.pattern,
@@ -164,6 +168,7 @@ class TaggedReader:
         pattern = "|".join(f"(?P<{kind}>{body})" for kind, body in patterns.items())
         matches = itertools.islice(re.finditer(pattern, text), limit)
         tags = [_Tag(str(match.lastgroup), *match.span(), match[0]) for match in matches]
+        self._scanner.tags_read_ahead += len(tags)
         closed = [False] + [
             one.kind == "end_value" and not text[one.end : other.start].strip()
             for one, other in itertools.pairwise(tags)
