@@ -8,6 +8,7 @@ import orlop
 from engine.loading import Call
 from formats.frozen import CHECKPOINT, MODELS, PROMPT, SAVED, engine, model
 from orlop.engine import slot_file
+from orlop.errors import FileError
 from orlop.machine import GIB, Gpu, Host, Machine, Switch, read_rig
 from orlop.planner.plan import FORMAT
 
@@ -38,6 +39,12 @@ def test_a_slot_file_goes_on_as_its_tokens_would(tmp_path, kind, version):
     assert cached == (len(PROMPT), CHECKPOINT)
     # The file may come from a processor that rounds differently.
     assert [pytest.approx(each, abs=2e-3) for each in computed] == list(restored)
+
+
+def test_a_slot_file_that_names_no_owner_opens_under_no_key_of_several():
+    kind = next(iter(MODELS))
+    with engine(kind) as llm, pytest.raises(FileError, match="too old to say which API key"):
+        llm.restore_slot(0, SAVED / f"{kind}-1.slot", "second key").result()
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))

@@ -117,6 +117,8 @@ class SlotFiles:
         reader.digest.update(header)
         _, version, model, k_type, v_type, length, prompt_length, count = HEADER.unpack(header)
         _require(1 <= version <= VERSION, f"has format {version}, not 1 to {VERSION}")
+        # Version 1 does not say whose it is, so one key could read another's prompt from it.
+        _require(version > 1 or not scope, "is too old to say which API key or cache_salt it has")
         is_own = model == self._fingerprint(version, scope)
         _require(is_own, "belongs to another model, API key or cache_salt")
         _require([k_type, v_type] == self._kv_types, "has other KV types (-ctk, -ctv)")
