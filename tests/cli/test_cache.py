@@ -80,3 +80,16 @@ def test_removing_a_folder_removes_only_its_import(orlop, tmp_path):
     assert listed(orlop) == {} and {resolve(folder).stem: "import"} == listed(orlop)
     orlop("rm", folder)
     assert (listed(orlop), sorted(folder.iterdir())) == ({}, before)
+
+
+def test_a_broken_link_hides_nothing_else_and_a_shared_blob_stays(orlop, tmp_path):
+    path = Path(hf_hub_download("user/repo", "m-Q4_K_M.gguf", revision=COMMIT))
+    path.with_name("m-Q2_K.gguf").symlink_to("../../blobs/gone")
+    path.with_name("m-Q4_0.gguf").symlink_to(path.readlink())
+    assert list(listed(orlop)) == ["user/repo:Q4_0", "user/repo:Q4_K_M"]
+    assert resolve("user/repo", offline=True) == path
+    orlop("rm", "user/repo:Q4_0")
+    assert path.read_bytes() == tiny(DENSE).read_bytes()
+    orlop("rm", "user/repo")
+    files = (path for path in (tmp_path / "hub").rglob("*") if path.is_file())
+    assert sum(path.stat().st_size for path in files) < 1000

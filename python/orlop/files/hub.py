@@ -1,20 +1,17 @@
 """Picks and fetches files from a Hugging Face repository, through its shared local cache."""
 
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from orlop.errors import DownloadError
 from orlop.files.atomic import NO_ROOM
 from orlop.files.choice import PREFERRED_QUANTS, choose, may_be_companion, models_among, quant_of
 from orlop.files.model import part_names
 from orlop.progress import Progress
-
-if TYPE_CHECKING:
-    from huggingface_hub import CachedRepoInfo
 
 LIST_TIMEOUT_S = 20
 
@@ -140,33 +137,48 @@ class Repository:
             raise DownloadError(f"cannot download {self.name}: {cause}; {remedy}") from error
 
 
-def cached_repositories() -> list["CachedRepoInfo"]:
-    from huggingface_hub import constants, errors, scan_cache_dir
-
-    with suppress(errors.CacheNotFound, OSError):
-        return [r for r in scan_cache_dir(constants.HF_HUB_CACHE).repos if r.repo_type == "model"]
-    return []
+def cached_repositories() -> list[str]:
+    names = (folder.name.removeprefix("models--") for folder in _cache().glob("models--*"))
+    return [name.replace("--", "/") for name in names]
 
 
 def snapshots(name: str) -> list[tuple[Path, list[str]]]:
-    return next((snapshots_of(repo) for repo in cached_repositories() if repo.repo_id == name), [])
+    """The cached revisions, newest first, each with its files.
 
-
-def snapshots_of(repo: "CachedRepoInfo") -> list[tuple[Path, list[str]]]:
-    """The cached revisions, newest first, each with its files."""
+    The hub's own scan reads every repository, and leaves out one that has a single broken link.
+    """
+    folders = filter(os.path.isdir, (_folder(name) / "snapshots").glob("*"))
     return [
-        (at.snapshot_path, [f.file_path.relative_to(at.snapshot_path).as_posix() for f in at.files])
-        for at in sorted(repo.revisions, key=lambda revision: revision.last_modified, reverse=True)
+        (at, [path.relative_to(at).as_posix() for path in at.rglob("*") if os.path.isfile(path)])
+        for at in sorted(folders, key=os.path.getmtime, reverse=True)
     ]
 
 
-def delete(paths: list[Path]) -> None:
-    """Remove files from the cache, with any blobs that nothing else links to."""
-    from huggingface_hub import constants, scan_cache_dir
+def delete(name: str, paths: list[Path]) -> None:
+    """Remove a repository's files from the cache, with any blobs that nothing else links to."""
+    from huggingface_hub import DeleteCacheStrategy
 
-    cache = scan_cache_dir(constants.HF_HUB_CACHE)
-    files = (file for repo in cache.repos for at in repo.revisions for file in at.files)
-    cache.delete_files(*(file for file in files if file.file_path in paths)).execute()
+    def blobs(links: Iterable[Path]) -> set[Path]:
+        targets = (link.parent / link.readlink() for link in links if link.is_symlink())
+        own = (_folder(name) / "blobs").resolve()
+        return {_folder(name) / "blobs" / it.name for it in targets if it.parent.resolve() == own}
+
+    cached = {folder / file for folder, files in snapshots(name) for file in files}
+    files, nothing = frozenset(cached.intersection(paths)), frozenset[Path]()
+    unused = frozenset(blobs(files) - blobs(cached - files))
+    DeleteCacheStrategy(
+        0, unused, nothing, nothing, nothing, files=files, cache_dir=_cache()
+    ).execute()
+
+
+def _cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def _folder(name: str) -> Path:
+    return _cache() / f"models--{name.replace('/', '--')}"
 
 
 def _has_safetensors(files: list[str]) -> bool:

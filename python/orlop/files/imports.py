@@ -77,7 +77,7 @@ def import_repository(repository: hub.Repository) -> Path:
     imported = build_once(of_repository(name), write)
     with suppress(OSError):
         fetched = fetched_weights(name)
-        hub.delete([folder / file for folder, _ in hub.snapshots(name) for file in fetched])
+        hub.delete(name, [folder / file for folder, _ in hub.snapshots(name) for file in fetched])
         _record(name).unlink()
     return imported
 

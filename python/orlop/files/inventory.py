@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import CachedRepoInfo
-
 from orlop.errors import FileError, UsageError
 from orlop.files import hub, imports
 from orlop.files.choice import choose, models_among, quant_of
@@ -41,12 +39,12 @@ def cached_models() -> list[CachedModel]:
     return sorted(found, key=lambda model: (model.name.lower(), model.kind))
 
 
-def _downloads(repo: CachedRepoInfo) -> Iterator[CachedModel]:
+def _downloads(name: str) -> Iterator[CachedModel]:
     """Safetensors belong to other programs, unless orlop fetched them for an unfinished import."""
-    name, fetched = repo.repo_id, imports.fetched_weights(repo.repo_id)
+    fetched = imports.fetched_weights(name)
     groups: defaultdict[str, list[Path]] = defaultdict(list)
     whole = set()
-    for folder, files in hub.snapshots_of(repo):
+    for folder, files in hub.snapshots(name):
         whole |= {file for file in files if set(part_names(file)).issubset(files)}
         for file in files:
             finished = _UNFINISHED.sub("", file)
@@ -89,8 +87,8 @@ def remove(model: CachedModel) -> None:
     try:
         if model.kind == "import":
             model.paths[0].unlink(missing_ok=True)
-        else:
-            hub.delete(model.paths)
+        elif model.repository:
+            hub.delete(model.repository, model.paths)
     except OSError as error:
         raise FileError(
             f"cannot remove {model.name}: {error.strerror}; close any program that uses it"
