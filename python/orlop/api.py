@@ -34,8 +34,8 @@ def plan(
     from .loading import Model, make_job_plan
 
     job = _job(**locals())
-    opened = Model.open(model, header_only=True).with_drafter(job.drafting, header_only=True)
-    return make_job_plan(opened, job)
+    opened = Model.open(model, header_only=True, drafting=job.drafting)
+    return make_job_plan(opened.with_drafter(job.drafting, header_only=True), job)
 
 
 def load(
@@ -63,7 +63,7 @@ def load(
     from .loading import Model
 
     job = _job(**locals())
-    return load_engine(Model.open(model).with_drafter(job.drafting), job)
+    return load_engine(Model.open(model, drafting=job.drafting).with_drafter(job.drafting), job)
 
 
 def _job(**given: Any) -> Job:

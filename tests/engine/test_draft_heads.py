@@ -73,6 +73,12 @@ def test_a_repositorys_head_is_planned_with_and_comes_with_its_model(hub):  # no
     assert head.paths[0].name == "m-Q8_0-MTP.gguf"
 
 
+def test_a_head_that_would_not_be_used_is_not_downloaded(hub):  # noqa: F811
+    hub.files["m-Q4_K_M.gguf"], hub.files["m-Q8_0-MTP.gguf"] = apart(HYBRID)
+    with orlop.load("user/repo", context=64, threads=1, spec_type="none") as llm:
+        assert [path.name for path in llm.file.paths[0].parent.iterdir()] == ["m-Q4_K_M.gguf"]
+
+
 def test_the_wrong_kind_of_file_is_named():
     model = Model.open(apart(HYBRID)[0])
     with pytest.raises(UsageError, match="head of another model"):

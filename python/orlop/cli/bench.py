@@ -27,7 +27,8 @@ def bench(
 
     job = planning.job()
     with Meter() as meter:
-        report = benchmark(source.open(meter), job, Size(prompt, generated), runs, profile, meter)
+        model = source.open(meter, drafting=job.drafting)
+        report = benchmark(model, job, Size(prompt, generated), runs, profile, meter)
     print(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, _lines(report))))
 
 

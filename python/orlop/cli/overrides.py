@@ -72,13 +72,14 @@ class Overrides:
         changes: dict[str, Any],
         progress: Progress,
         default: str | None = None,
+        **how: Any,
     ) -> "Model":
         from ..text import Tokenizer
 
         def check(header: "Model") -> None:
             Tokenizer.from_file(self.apply(header, changes).file)
 
-        return self.apply(source.open(progress, default, check=check), changes)
+        return self.apply(source.open(progress, default, check=check, **how), changes)
 
     def apply(self, model: "Model", changes: dict[str, Any]) -> "Model":
         from .. import models

@@ -66,7 +66,9 @@ def run(
     history = [] if system is None else [{"role": "system", "content": system}]
 
     with Meter() as meter:
-        model = overrides.open(source, changes, meter, f"hf.co/{STARTER_MODEL}")
+        model = overrides.open(
+            source, changes, meter, f"hf.co/{STARTER_MODEL}", drafting=job.drafting
+        )
         model = source.add_drafter(model, job, meter)
         if not (sys.stdin and sys.stdin.isatty()):
             prompt = with_piped_text(prompt, raw)

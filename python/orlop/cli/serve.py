@@ -101,7 +101,8 @@ def serve(
     def open_model(
         named: ModelSource, config: ServerConfig, progress: Progress
     ) -> Callable[[], Service]:
-        model = named.add_drafter(overrides.open(named, changes, progress), job, progress)
+        model = overrides.open(named, changes, progress, drafting=job.drafting)
+        model = named.add_drafter(model, job, progress)
         return partial(start, model, config, progress)
 
     def load(progress: Progress) -> Service:

@@ -43,12 +43,13 @@ class Model:
         hf_file: str | None = None,
         hf_token: str | None = None,
         header_only: bool = False,
+        drafting: Drafting | None = None,
         check: Callable[[Self], None] = lambda _: None,
     ) -> Self:
         """A GGUF file on Hugging Face is downloaded only if its header builds and passes `check`.
 
         With `header_only` it stays there, and can only be planned. A draft head that the
-        repository has for it comes along.
+        repository has for it comes along, unless `drafting` has no use for it.
         """
         found = locate(checked_name(name), progress, offline, hf_file, hf_token)
         if isinstance(found, Remote):
@@ -57,6 +58,8 @@ class Model:
             wants_head = header.architecture in models.WITH_NEXTN and not draft_head.has_block(
                 header
             )
+            if drafting is not None:
+                wants_head &= drafting.nextn is not False and drafting.model is None
             head = draft_head.head_in_repository(header, found) if wants_head else None
             if header_only:
                 return replace(model, drafter_file=head[1]) if head else model
