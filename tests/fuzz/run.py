@@ -2,6 +2,11 @@
 
 A target is a module here with `seeds()`, `mutate(data, rng)` and `check(data)`. FOLDER keeps its
 corpus, its totals and one input for each kind of failure, so a later run goes on from there.
+It needs `pip install atheris`.
+
+An input fails if it raises anything but orlop's own errors, gives a message that is not one short
+line, or passes the limits on time and memory below. Coverage guides the search through the Python
+code only, and the Rust code runs without a sanitiser.
 """
 
 import argparse
