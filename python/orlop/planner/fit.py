@@ -91,7 +91,7 @@ class Fitter:
             driver_bytes=driver_reserve_bytes(self.costs, workload.sequences),
         )
         self.rules = Rules(model.program, self.costs, machine, limits)
-        self.host_room_bytes = host.free_bytes - process.reserve_bytes(machine, on_gpu=True)
+        self.host_room_bytes = host.free_bytes - process.reserve_bytes(machine, True, tiered)
         """For the stages of a layout that uses a GPU."""
         self.tier_room_bytes = self.host_room_bytes
         """The part of that which stages may fill."""

@@ -271,7 +271,8 @@ class Layout:
 
     @property
     def host_needed_bytes(self) -> int:
-        return self.stages_host_bytes + self.process.reserve_bytes(self.machine, self.on_gpu)
+        reserve_bytes = self.process.reserve_bytes(self.machine, self.on_gpu, self.tiered)
+        return self.stages_host_bytes + reserve_bytes
 
     @property
     def host_shortfall_bytes(self) -> int:

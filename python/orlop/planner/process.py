@@ -27,11 +27,13 @@ class Process:
     def running(cls, program: Program) -> Self:
         return cls(program.vocabulary * TOKEN_BYTES)
 
-    def reserve_bytes(self, machine: Machine, on_gpu: bool) -> int:
+    def reserve_bytes(self, machine: Machine, on_gpu: bool, tiered: bool = False) -> int:
         """What stages have to leave free. The cap keeps the few megabytes of a toy rig usable.
 
         One context stands for all: the probe has made them by the time that it reads free memory.
         """
+        if tiered:
+            return min(self.full_reserve_bytes(machine), machine.host.free_bytes // 2)
         return min(self._own_bytes(on_gpu, int(on_gpu)), machine.host.free_bytes // 4)
 
     def full_reserve_bytes(self, machine: Machine) -> int:
