@@ -19,9 +19,9 @@ def starts(monkeypatch, tmp_path):
     monkeypatch.setenv("ORLOP_CACHE", str(tmp_path))
     seen, real = [], runtime.start
 
-    def start(*arguments, popularity):
-        seen.append(popularity)
-        return real(*arguments, popularity=popularity)
+    def start(*arguments):
+        seen.append(arguments[-1])
+        return real(*arguments)
 
     monkeypatch.setattr(runtime, "start", start)
     return seen

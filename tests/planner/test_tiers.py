@@ -13,7 +13,7 @@ from orlop import _core
 from orlop.cli.plan_page import plan_page
 from orlop.errors import PlanError
 from orlop.loading import Job, Model, make_job_plan
-from orlop.loading.host_budget import with_cache
+from orlop.loading.host_budget import plan_around_cache, with_cache
 from orlop.machine import GIB, MIB, probe, read_rig
 from orlop.planner import Constraints, Workload, explain, make_plan, restore_plan
 from orlop.planner.cost import DRIVE, CostModel
@@ -98,6 +98,17 @@ def test_the_tier_fills_the_host_and_the_memories_add_up(cards):
     assert all(part.gpu is not None for part in layout.parts)
     assert sum(memory_bars(layout)[-1].uses.values()) == table["host"]["peak_bytes"]
     assert with_cache(found, None, None).layout.parts == layout.parts
+
+
+def test_a_cache_that_is_asked_for_takes_from_a_tier_but_never_starts_one():
+    def planned(host_gib, cache_mib):
+        job = Job(Workload(4096), Constraints(), small_pc(host_gib))
+        return plan_around_cache(hollow(EXPERTS, LAYERS), job, cache_mib)
+
+    assert planned(2, 256)[1] == 256 * MIB
+    found, charged_bytes = planned(6, 4096)
+    assert charged_bytes is None
+    assert not found.layout.tiered
 
 
 def test_more_host_memory_means_less_of_the_drive():

@@ -3,11 +3,12 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from ..errors import PlanError
 from ..machine import MIB, Machine
 from ..planner import Plan
-from .job import Job, make_job_plan
+from .job import Job, announced, plan_with_drive
 from .model import Model
 
 log = logging.getLogger("orlop")
@@ -19,12 +20,18 @@ SPARE_SHARE = 0.75
 
 
 def plan_around_cache(model: Model, job: Job, cache_mib: int | None) -> tuple[Plan, int | None]:
-    """A plan for `with_cache`, and the cache's size if that was charged first."""
+    """A plan for `with_cache`, and the cache's size if that was charged first.
+
+    A cache does not fit if it alone would send experts to the drive.
+    """
     machine = job.machine()
+    plan_alone = cache(lambda: plan_with_drive(model, job, machine))
     if cache_mib is not None and 0 < cache_mib * MIB < machine.host.free_bytes:
         with suppress(PlanError):
-            return make_job_plan(model, job, _without(machine, cache_mib * MIB)), cache_mib * MIB
-    return make_job_plan(model, job, machine), None
+            plan = plan_with_drive(model, job, _without(machine, cache_mib * MIB))
+            if not plan.layout.drive_experts_bytes or plan_alone().layout.tiered:
+                return announced(plan), cache_mib * MIB
+    return announced(plan_alone()), None
 
 
 def with_cache(plan: Plan, cache_mib: int | None, charged_bytes: int | None) -> Plan:

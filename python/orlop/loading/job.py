@@ -56,7 +56,10 @@ class Job:
 
 def make_job_plan(model: Model, job: Job, machine: Machine | None = None) -> Plan:
     """Plan for `machine`, or else for the job's, and log the plan's notices."""
-    plan = _plan_with_drive(model, job, machine or job.machine())
+    return announced(plan_with_drive(model, job, machine or job.machine()))
+
+
+def announced(plan: Plan) -> Plan:
     if plan.layout.settings.k_type == "q4_0":
         log.warning("Keys in q4_0 can make answers much worse; -ctk q8_0 costs almost nothing.")
     for notice in plan.notices:
@@ -64,7 +67,7 @@ def make_job_plan(model: Model, job: Job, machine: Machine | None = None) -> Pla
     return plan
 
 
-def _plan_with_drive(model: Model, job: Job, machine: Machine) -> Plan:
+def plan_with_drive(model: Model, job: Job, machine: Machine) -> Plan:
     """This machine's drive is measured when a plan first reads from it."""
     if job.rig is not None or machine.host.disk_gbs is not None:
         return plan_quietly(model, job, machine)

@@ -87,7 +87,7 @@ def _start(
     model.check_unchanged()
     rows = popularity.rows(layout) if popularity else []
     loaded = runtime.start(
-        model.dry_run, settings, stages, compiler.compile_units, progress, popularity=rows
+        model.dry_run, settings, stages, compiler.compile_units, progress, None, rows
     )
     try:
         if model.drafter is not None and (drafter := layout.drafter) is not None:

@@ -185,9 +185,9 @@ def drive_cost(layout: Layout, workload: Workload) -> list[str]:
     if (decode_share > 0.5 and 1 / decode_s < CRAWL_DECODE_TPS) or (
         prefill_share > 0.5 and prompt / prefill_s < CRAWL_PREFILL_TPS
     ):
-        drive_bytes = sum(part.drive_experts_bytes() for part in layout.parts)
+        lacking = size(layout.drive_experts_bytes)
         notices.append(
-            f"This will be slow: {size(drive_bytes)} of experts do not fit in memory, and the "
+            f"This will be slow: {lacking} of experts do not fit in memory, and the "
             f"drive reads {machine.drive_gbs:.2g} GB/s. Expect {1 / decode_s:.2g} tokens/s, and "
             f"{prefill_s:.0f} s for a prompt of {prompt} tokens. Move the model to a faster drive, "
             "free some memory, or use a smaller quantisation."

@@ -270,6 +270,11 @@ class Layout:
         return any(part.tiered for part in self.parts)
 
     @property
+    def drive_experts_bytes(self) -> int:
+        """The experts that are in no memory at full context."""
+        return sum(part.drive_experts_bytes() for part in self.parts)
+
+    @property
     def host_needed_bytes(self) -> int:
         reserve_bytes = self.process.reserve_bytes(self.machine, self.on_gpu, self.tiered)
         return self.stages_host_bytes + reserve_bytes

@@ -110,7 +110,7 @@ class Plan:
         return {
             "read_gbs": layout.machine.drive_gbs,
             "assumed": layout.machine.host.disk_gbs is None,
-            "experts_bytes": sum(part.drive_experts_bytes() for part in layout.parts),
+            "experts_bytes": layout.drive_experts_bytes,
             "bytes_per_token": round(costs.drive_bytes_per_token(layout.settings.context)),
             "read_ahead": any(part.stage.read_ahead for part in layout.parts),
         }

@@ -91,7 +91,7 @@ def _with_tiers_that_fit(layout: Layout, model: DryRun) -> Layout:
     kept = 1 - min(over_bytes / tiers_bytes + 1 / 256, TIER_SLACK)
 
     def shrunk(part: Part) -> Part:
-        limit_bytes = int(kept * (part.stage.host_experts_bytes or 0))
+        limit_bytes = int(kept * min(part.stage.host_experts_bytes or 0, part.host_experts_bytes))
         stage = replace(part.stage, host_experts_bytes=limit_bytes)
         return replace(part, stage=stage, sizes=model.sizes(layout.settings, stage))
 
