@@ -128,6 +128,7 @@ def test_a_token_that_ends_the_marker_cannot_run_on_into_a_wrong_call():
         ("harmony", "Hm<|end|><|start|>assistant to=functions.edit<|message|>", ""),
         ("llama3", '<|python_tag|>{"type": "function", "name": "edit", "parameters": ', "}"),
         ("llama3", '\n{\n  "name":"edit",\n  "parameters":', "\n}"),
+        ("llama3", '{"parameters": ', ', "name": "edit"}'),
         ("granite-3", '<tool_call>[{"name": "edit", "arguments": ', "}]"),
         ("granite-3", '<|tool_call|> {"name": "edit", "arguments": ', "}"),
     ],
@@ -139,6 +140,16 @@ def test_other_spellings_of_a_call_are_constrained_too(name, start, end):
         ("edit", {"path": "a"})
     ]
     assert not follows(grammar, PLAIN, start + '{"path": 1}' + end)
+
+
+def test_bare_json_is_constrained_only_where_it_would_be_read_as_a_call():
+    grammar = grammar_for(FORMATS["llama3"], {**SCHEMAS, "write": WRITE})
+    for answer in '{"parameters": {"rate": 1}}', '{"name": "editor"}':
+        assert follows(grammar, PLAIN, answer)
+    assert not follows(grammar, PLAIN, '{"name": "edit"}')
+    for name in "write", "edit":
+        call = f'{{"parameters": {{"path": "a", "text": "b"}}, "name": "{name}"}}'
+        assert follows(grammar, PLAIN, call) == (name == "write")
 
 
 def test_gemma_may_use_its_own_quotes_at_any_depth():

@@ -1,7 +1,7 @@
 """Writes the rules for tool calls in any `CallFormat`, and says where in a reply one opens."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple
 
 from orlop.text.formats import HARMONY, CallFormat, to_json
@@ -10,6 +10,7 @@ from orlop.text.grammar.lark import ANY_TEXT, EMPTY, Rules, either, escape
 from orlop.text.grammar.shapes import Objects, Shape
 from orlop.text.grammar.tagged import TagWriter, spaced
 from orlop.text.grammar.values import SPACE, ValueWriter
+from orlop.text.schemas import Schema, properties
 
 REPLY_START = "\0"
 """Stands before the first text of an answer."""
@@ -44,6 +45,11 @@ class CallWriter:
         else:
             value = self._values.write(arguments, relaxations)
             self._calls.append(f"{head} {value} {_closing(format.tail)}")
+            if not format.trigger:
+                last = spaced(' , "name" : ') + escape(to_json(name))
+                self._calls.append(
+                    f"/{_arguments_first(format)}/ {value} /{last}/ {_closing(format.tail)}"
+                )
 
     def finish(self) -> tuple[str, str]:
         """Return a rule for the calls that one marker opens, and one for a reply of calls."""
@@ -92,7 +98,7 @@ def cue(format: CallFormat) -> re.Pattern[bytes]:
     return re.compile("|".join(cues).encode())
 
 
-def not_a_call(format: CallFormat, names: Iterable[str]) -> str:
+def not_a_call(format: CallFormat, tools: Mapping[str, Schema]) -> str:
     """Return a grammar for the text from a cue on, as long as it has not opened a call.
 
     That text is preceded by a line break if it starts a line, and otherwise by a space.
@@ -101,11 +107,13 @@ def not_a_call(format: CallFormat, names: Iterable[str]) -> str:
         opens = rf"[\n ]({'|'.join(map(escape, _HARMONY_STARTS))}| ?to=)"
     elif format.answer:
         # This trigger also starts text, so only a tool's name makes it a call.
-        opens = rf"[\n ]{_first_open(format)}({'|'.join(map(escape, names))})\n"
+        opens = rf"[\n ]{_first_open(format)}({'|'.join(map(escape, tools))})\n"
     elif not format.trigger:
-        # Bare JSON is a call only once it names a tool.
-        named = _head(format, names).rpartition(escape('"' + format.arguments_key))[0]
-        opens = rf"[\n ]{_first_open(format)}{named}"
+        # Bare JSON is a call only once it names a tool, or gives one of a tool's arguments.
+        starts = [_head(format, tools).rpartition(spaced(f' , "{format.arguments_key}'))[0]]
+        keys = sorted({escape(to_json(key)) for tool in tools.values() for key in properties(tool)})
+        starts += [rf"{_arguments_first(format)}\{{{SPACE}({'|'.join(keys)})"] * bool(keys)
+        opens = rf"[\n ]{_first_open(format)}({'|'.join(starts)})"
     else:
         markers = f"({'|'.join(escape(m) for m in (format.trigger, format.short_open) if m)})"
         opens = rf"\n{markers}| {markers}([^ {_MENTION}]| \W)"
@@ -122,6 +130,11 @@ def _first_open(format: CallFormat) -> str:
     if format.short_open and format.open.endswith(format.short_open):
         return f"({escape(format.trigger)}{SPACE}{rest}|{escape(format.short_open)})"
     return _markers(format) + SPACE + rest
+
+
+def _arguments_first(format: CallFormat) -> str:
+    """Return a regular expression for the start of a bare call that names its tool last."""
+    return spaced(f'{{ "{format.arguments_key}" : ')
 
 
 def _markers(format: CallFormat) -> str:
