@@ -87,3 +87,11 @@ def test_windows_of_a_file_with_no_pattern(tmp_path, preset, changes, windows):
 def test_smollm3_obeys_a_stated_pattern_of_rotation(tmp_path):
     program = build(tmp_path, "smollm3", {"attention.rope_pattern": [False, True, True, True]}, 4)
     assert [op["rope"] is not None for op in attention(program)] == [False, True, True, True]
+
+
+@pytest.mark.parametrize("key", ["yarn_attn_factor", "yarn_ext_factor"])
+def test_a_yarn_key_that_is_not_applied_is_named_once(tmp_path, caplog, key):
+    yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+    for value, lines in (1.0, 0), (0.875, 1):
+        build(tmp_path, "smollm3", {**yarn, f"rope.scaling.{key}": value}, 4)
+        assert caplog.text.count(key) == lines

@@ -1,5 +1,7 @@
 """Rotary frequencies, with the scaling that the metadata asks for."""
 
+import functools
+import logging
 import math
 
 import numpy as np
@@ -9,6 +11,8 @@ from ..errors import UnsupportedError
 from .hyper import Hyper
 from .layer import Layer
 from .program import Rope
+
+log = logging.getLogger("orlop")
 
 MAX_ROTATED = 1024
 
@@ -85,4 +89,15 @@ def _scaling(hyper: Hyper, dims: int, base: float) -> tuple[NDArray[np.float64] 
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dims - 1)
     slowed = np.clip((np.arange(dims // 2) - first) / max(last - first, 1e-3), 0, 1)
-    return 1 / (1 - slowed + slowed / factor), scale * (1 + 0.1 * math.log(max(factor, 1.0)))
+    growth = 1 + 0.1 * math.log(max(factor, 1.0))
+    for key, neutral in ("yarn_ext_factor", (1, -1)), ("yarn_attn_factor", (1, growth)):
+        value = hyper.raw(f"rope.scaling.{key}")
+        if isinstance(value, float) and not np.isclose(value, neutral, rtol=1e-3).any():
+            _note_unused(key, value)
+    return 1 / (1 - slowed + slowed / factor), scale * growth
+
+
+@functools.lru_cache(8)
+def _note_unused(key: str, value: float) -> None:
+    """A file does not say whether its attention factor replaces YaRN's own, or multiplies it."""
+    log.warning(f"The model's rope.scaling.{key} of {value:g} is not applied, as in llama.cpp.")
