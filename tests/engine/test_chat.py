@@ -107,3 +107,14 @@ def test_the_terminal_shows_a_call_and_takes_its_result(dictate, tmp_path, monke
     assert out == '{"name": "edit", "arguments": {"path": "a.txt"}}\nDone.\n'
     assert "Hmm." in err
     assert "<|im_start|>tool Saved." in prompts[1]
+
+
+@pytest.mark.parametrize("key", ["input_schema", "inputSchema"])
+def test_what_has_another_apis_shape_is_not_dropped(llm, dictate, key):
+    tools = [{"name": "pick", key: SCHEMA}]
+    result = {"role": "user", "content": [{"type": "tool_result", "content": "Seven"}]}
+    prompts = dictate("Yes.")
+    llm.chat([result], tools=tools)
+    assert "Seven" in prompts[0] and f'"parameters": {json.dumps(SCHEMA)}' in prompts[0]
+    with pytest.raises(UsageError, match="type 'web_search'"):
+        llm.chat(HELLO, tools=[*tools, {"type": "web_search"}])

@@ -78,10 +78,14 @@ def with_messages(
     if not isinstance(asked, bool | None) and asked not in EFFORTS:
         raise UsageError(f"reasoning is {asked!r}; give True, False or one of {', '.join(EFFORTS)}")
     enabled, effort = (None, asked) if isinstance(asked, str) else (asked, None)
+    tools = options.get("tools")
+    for tool in tools if isinstance(tools, list | tuple) else ():
+        if isinstance(tool, Mapping) and tool.get("type") not in ("function", None):
+            raise UsageError(f"a tool has the type {tool['type']!r:.60}; offer it as a function")
     turn = prepare_turn(
         template,
         messages,
-        tools=options.get("tools"),
+        tools=tools,
         tool_choice=options.get("tool_choice"),
         parallel_tool_calls=options.get("parallel_tool_calls") is not False,
         reasoning=Reasoning(enabled, effort, budget),

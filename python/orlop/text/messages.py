@@ -15,6 +15,7 @@ _ROLES = {"developer": "system", "function": "tool"} | {
     role: role for role in ("system", "user", "assistant", "tool")
 }
 _MEDIA = ("image", "audio", "video", "file", "document")
+_SCHEMA_KEYS = ("input_schema", "inputSchema")
 _THINK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 # Claude Code's line differs between conversations, and it comes first.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;)* *\n*")
@@ -30,7 +31,9 @@ def plain_tools(tools: Tools) -> list[dict[str, Any]]:
         function = _function(tool, "tool")
         function.pop("type", None)
         function.setdefault("description", "")
-        schema = function.setdefault("parameters", {})
+        # Under another API's name a schema would be missed, and the tool could get no arguments.
+        others = [function.pop(key) for key in _SCHEMA_KEYS if key in function]
+        schema = function.setdefault("parameters", next(iter(others), {}))
         if not isinstance(schema, Mapping) or not isinstance(function["description"], str):
             raise UsageError(
                 f"the tool {function['name']!r} is malformed; "
@@ -159,4 +162,8 @@ def _part_text(part: Any) -> str:
     if medium := next((word for word in _MEDIA if word in str(part.get("type"))), None):
         return f"[{medium} left out: this model reads only text]"
     text = part.get("text", part.get("refusal"))
-    return text if isinstance(text, str) else ""
+    if isinstance(text, str):
+        return text
+    # A thought is read elsewhere. Any other part, such as a tool's result, is shown as it is.
+    is_blank = re.fullmatch(r"(.*_)?(text|thinking|refusal)", str(part.get("type")))
+    return "" if is_blank else to_json(part)
