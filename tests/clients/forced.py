@@ -23,6 +23,8 @@ ASKS_FOR_A_SUMMARY = re.compile(r"(create|provide) an? \w* ?summary", re.IGNOREC
 
 
 class Forced:
+    idle, error = False, "the script breaks the request's own grammar"
+
     def __init__(self, tokenizer, text, grammar):
         self._tokens = [*tokenizer.encode(text), tokenizer.eos_id]
         self._words, self._grammar = (len(tokenizer) + 31) // 32, grammar

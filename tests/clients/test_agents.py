@@ -93,7 +93,7 @@ class Agent:
         settings = [f"{name}={value}" for name, value in variables.items()]
         command = ["env", "-i", *settings, *self._words, *arguments]
         done = subprocess.run(
-            command, cwd=self._project, input="", capture_output=True, text=True, timeout=600
+            command, cwd=self._project, input="", capture_output=True, text=True, timeout=300
         )
         assert done.returncode == 0, (done.stdout + done.stderr)[-1500:]
         return done.stdout + done.stderr
