@@ -173,6 +173,16 @@ def test_a_file_may_hold_tags_and_even_a_whole_call(format):
 
 
 @pytest.mark.parametrize("format", TAGGED.values(), ids=TAGGED)
+@pytest.mark.parametrize("required", [False, True])
+def test_a_token_may_run_on_from_a_calls_end_that_a_file_quotes(format, required):
+    tokenizer, schemas = make([], ["<|im_end|>"], [">)"]), {"write": WRITE}
+    calls = [("write", {"path": "a", "text": f"(ends with\n{format.close.strip()})"})]
+    assert 257 in tokenizer.encode_inside(text := format.write(calls))
+    assert follows(grammar_for(format, schemas, tokenizer, required=required), tokenizer, text)
+    assert calls_in(format, schemas, text) == calls
+
+
+@pytest.mark.parametrize("format", TAGGED.values(), ids=TAGGED)
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_model_that_leaves_out_a_closing_tag_can_still_end(format, strict):
     schemas, closer = {"write": WRITE}, format.parameter.close.strip()

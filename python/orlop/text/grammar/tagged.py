@@ -197,6 +197,19 @@ class TagWriter:
                 choices.append(
                     when(f"{rules.terminal(f'{terminal} & ~{excluded}')} {rest}", condition)
                 )
+            if quote and to_end in markers:
+                # A call's end is a quote too if it has no closing tag before and no space after.
+                others = f"({either(m for m in markers if m != to_end)}) {ANY_CHARACTER}"
+                earlier = [
+                    others,
+                    f"{to_end} {ANY_CHARACTER} {ANY_CHARACTER}",
+                    f"/{closed}{self._end}/",
+                ]
+                runs_on = f"{text} /{self._gap}{self._end}[^ \\t\\r\\n]/"
+                excluded = rules.terminal(containing(either([*earlier, *forbidden])))
+                choices.append(
+                    when(f"{rules.terminal(f'{runs_on} & ~{excluded}')} {ANY_TEXT}", condition)
+                )
         return either(choices)
 
 

@@ -30,8 +30,8 @@ def is_left_free(calls: Parse) -> bool:
     """Where a value quotes markup, the grammar allows any text from there on. That is logged."""
     if free := calls.satisfied and calls.fits(calls.tokens(b"\x01")):
         log.warning(
-            "the rest of a reply's calls are not constrained: an argument holds a tag that opens "
-            "a call or a parameter; make the tool strict to prevent that"
+            "the rest of a reply's calls are not constrained: an argument holds their tags; "
+            "make the tool strict to prevent that"
         )
     return free
 
