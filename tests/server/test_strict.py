@@ -30,7 +30,7 @@ def test_a_keyword_that_does_not_hold_is_named(site, caplog, strict, keyword, va
         schema = {"type": "object", "properties": {f"p{at}": {keyword: value}}}
         path, fields = list(requests(schema, strict))[at]
         answer, place = site.send(path, BODY | fields), f"'{keyword}' at '#/properties/p{at}'"
-        if strict or keyword == "minimum":
+        if strict or (keyword == "minimum" and "tools" not in fields):
             assert answer.status == 400 and place in answer.json()["error"]["message"], path
         else:
             assert answer.status == 200 and place in caplog.text, path
