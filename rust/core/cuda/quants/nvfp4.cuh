@@ -4,10 +4,10 @@
 
 struct NVFP4 : Format<64, 36> {
     static constexpr bool SIGNED = true;
-    u16 scales;
-    u32 q[4];
+    u32 scales[2], q[4];
     DEVICE void load(const u8 *block, u32 piece) {
-        scales = read<u16>(block + 2 * piece);
+#pragma unroll
+        for (int r = 0; r < 2; r++) scales[r] = block[2 * piece + r];
 #pragma unroll
         for (int i = 0; i < 4; i++) q[i] = read<u32>(block + 4 + 16 * piece + 4 * i);
     }
@@ -18,7 +18,7 @@ struct NVFP4 : Format<64, 36> {
     }
     DEVICE Runs decode(u32) const {
         const Runs found = look_up_nibbles(q, doubled_fp4_levels(), 0.f);
-        Runs runs = {{}, {scale_of(scales & 255), scale_of(scales >> 8)}, {}};
+        Runs runs = {{}, {scale_of(scales[0]), scale_of(scales[1])}, {}};
 #pragma unroll
         for (int i = 0; i < 8; i++) runs.q[i / 4][i % 4] = found.q[i / 2 % 2][i / 4 * 2 + i % 2];
         return runs;
