@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
@@ -14,12 +15,14 @@ from orlop.cli.plan_page import plan_page
 from orlop.errors import PlanError
 from orlop.loading import Job, Model, make_job_plan
 from orlop.loading.host_budget import plan_around_cache, with_cache
+from orlop.loading.start import start
 from orlop.machine import GIB, MIB, probe, read_rig
 from orlop.planner import Constraints, Workload, explain, make_plan, restore_plan
 from orlop.planner.cost import DRIVE, CostModel
 from orlop.planner.drive import drive_miss_rate
 from orlop.planner.uses import memory_bars
-from planner.samples import EXPERTS, RIGS, card, desktop, folder, hollow
+from orlop.progress import silent
+from planner.samples import EXPERTS, RIGS, WINDOWED, card, desktop, folder, hollow, rig_file, tiny
 from rows import ROWS, model_for
 from synth_gguf.models import PRESETS
 from synth_gguf.write import write_model
@@ -61,6 +64,23 @@ def test_two_bit_flash_next_keeps_its_cache_on_a_32_gb_pc():
     assert table["chunk"] >= 2048
     assert table["disk"]["experts_bytes"] < 2 * GIB
     assert not found.notices
+
+
+@pytest.mark.parametrize("preset", ["qwen3.5-35b-a3b", WINDOWED])
+def test_a_tier_leaves_room_for_checkpoints_where_state_cannot_roll_back(preset):
+    found = make_plan(hollow(preset, LAYERS).dry_run, small_pc(3), Workload(4096), Constraints())
+    assert found.layout.drive_experts_bytes
+    assert with_cache(found, None, None).layout.cache_bytes >= found.layout.checkpoints_bytes > 0
+    assert plan(small_pc(2)).layout.checkpoints_bytes == 0
+
+
+@pytest.mark.parametrize("preset", ["qwen3.8-flash-next", WINDOWED])
+def test_that_room_holds_four_of_the_runtimes_checkpoints(preset):
+    job = Job.from_files(Workload(1024), Constraints(threads=1), emulate=rig_file())
+    model = Model.open(tiny(preset))
+    loaded, found = start(model, job, make_job_plan(model, job), silent)
+    with closing(loaded):
+        assert found.layout.checkpoints_bytes >= 4 * loaded.saved_bytes(1000)[1] > 0
 
 
 def test_two_bit_flash_next_fits_two_old_cards_with_int8_kv():

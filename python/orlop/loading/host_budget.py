@@ -42,7 +42,8 @@ def with_cache(plan: Plan, cache_mib: int | None, charged_bytes: int | None) -> 
     spare_bytes = layout.host_spare_bytes
     if cache_mib != -1:
         wanted_bytes = DEFAULT_CACHE_BYTES if cache_mib is None else cache_mib * MIB
-        spare_bytes = min(int(spare_bytes * SPARE_SHARE), wanted_bytes)
+        own_bytes = layout.tiered * min(layout.checkpoints_bytes, spare_bytes)
+        spare_bytes = min(max(int(spare_bytes * SPARE_SHARE), own_bytes), wanted_bytes)
         if cache_mib:
             log.warning(
                 f"--cache-ram {cache_mib} does not fit, so the cache gets {spare_bytes // MIB} MiB."

@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..machine import Machine
 from ..options import Constraints, Workload
 from ..runtime import Cpu, DryRun, Settings, Sizes, Stage
+from .checkpoints import checkpoints_bytes
 from .cost import CostModel, RequestCost, Times
 from .cpu_rate import cpu_gbs
 from .desktop import pin_limit_bytes, polite_bytes, spare_vram_bytes
@@ -89,6 +90,9 @@ class Fitter:
         self.base = Layout(
             *(machine, settings, (), self.costs, 4 * model.program.values[0], process),
             driver_bytes=driver_reserve_bytes(self.costs, workload.sequences),
+            checkpoints_bytes=checkpoints_bytes(
+                model.program, self.costs, host, workload.sequences
+            ),
         )
         self.rules = Rules(model.program, self.costs, machine, limits)
         self.host_room_bytes = host.free_bytes - process.reserve_bytes(machine, True, tiered)
@@ -96,8 +100,9 @@ class Fitter:
         self.tier_room_bytes = self.host_room_bytes
         """The part of that which stages may fill."""
         if tiered:
-            free_bytes = max(host.free_bytes - process.full_reserve_bytes(machine), 0)
-            self.tier_room_bytes = min(free_bytes, polite_bytes(machine))
+            free_bytes = host.free_bytes - process.full_reserve_bytes(machine)
+            room_bytes = min(free_bytes, polite_bytes(machine)) - self.base.checkpoints_bytes
+            self.tier_room_bytes = max(room_bytes, 0)
         self.effort = 0
         """The work done so far, in layers put through a dry run."""
 

@@ -201,6 +201,8 @@ class Layout:
     """The machine has been charged for it."""
     driver_bytes: int = GPU_RESERVE_BYTES
     """What the driver may take of each card, outside the pool."""
+    checkpoints_bytes: int = 0
+    """What a host tier leaves free for the host cache."""
 
     @cached_property
     def columns(self) -> dict[str, Figure]:

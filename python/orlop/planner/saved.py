@@ -84,7 +84,9 @@ def restore_plan(
 def _with_tiers_that_fit(layout: Layout, model: DryRun) -> Layout:
     """Host tiers fill what was free, which drifts, so they give way as far as `TIER_SLACK`."""
     tiers_bytes = sum(part.host_experts_bytes for part in layout.parts if part.tiered)
-    over_bytes = layout.host_wanted_bytes - layout.machine.host.free_bytes
+    over_bytes = (
+        layout.host_wanted_bytes + layout.checkpoints_bytes - layout.machine.host.free_bytes
+    )
     if not tiers_bytes or over_bytes <= 0:
         return layout
     # A little more goes, since the runtime rounds each layer's part up to whole pages.
