@@ -10,13 +10,14 @@ from orlop import _core
 from orlop.machine.compile import compile_units
 from orlop.runtime import Cpu, Cuda, Virtual
 
-BACKENDS = ("cpu", "simulated", "simulated-sm75", "cuda", "cuda-sm75")
+ARCHS = ("", "-sm75", "-sm86")
+BACKENDS = ("cpu", *(kind + arch for kind in ("simulated", "cuda") for arch in ARCHS))
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backends",
-        default="cpu,simulated,cuda,cuda-sm75",
+        default="cpu,simulated,cuda,cuda-sm75,cuda-sm86",
         help=f"where kernels run, out of {', '.join(BACKENDS)}",
     )
 
@@ -24,6 +25,8 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backends").split(",")
+        if "simulated" in names and metafunc.definition.get_closest_marker("geforce"):
+            names = list(dict.fromkeys([*names, "simulated-sm86"]))
         metafunc.parametrize("backend", names, indirect=True)
 
 
@@ -54,11 +57,11 @@ def backend(request):
     elif kind == "cuda":
         if not has_gpu():
             pytest.skip("needs an NVIDIA GPU")
-        card = Cuda(force_sm75=variant == "sm75")
+        card = Cuda(forced_arch=int(variant[2:]) if variant else None)
         yield Backend(request.param, card, card, compile_units)
     else:
         if has_gpu() or not shutil.which("g++"):
             pytest.skip("the simulator needs g++, and no real GPU")
-        simulator.install(75 if variant else 90)
+        simulator.install(int(variant[2:] or 90))
         yield Backend(request.param, Cuda(), Cuda(), simulator.compile_units)
         simulator.install(devices=0)

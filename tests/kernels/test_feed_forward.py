@@ -113,7 +113,7 @@ def routed(folder, rows, experts, used, width, hidden, types, activation="silu")
     ],
 )
 def test_dense(backend, tmp_path, activation, types, hidden):
-    steps = [1, 3, 9, 135] + ([2, 40, 4100, 8192] if on_gpu(backend) else [])
+    steps = [1, 3, 9, 135] + ([2, 40, 4100, 8200] if on_gpu(backend) else [])
     sketch, expected = dense(tmp_path, sum(steps), 256, hidden, types, activation)
     assert_close(sketch.run(backend, steps), expected)
 
@@ -143,6 +143,25 @@ def test_every_type(backend, tmp_path, experts, type_name):
     else:
         sketch, expected = dense(tmp_path, sum(steps), *shape)
     assert_close(sketch.run(backend, steps), expected)
+
+
+@pytest.mark.parametrize("type_name", _core.weight_types())
+def test_every_type_after_a_common_one(backend, tmp_path, type_name):
+    """On a GeForce card, gate and up choose the kernel, also for types that would not take it."""
+    if backend.simulated:
+        pytest.skip("too slow to build for the simulator")
+    sketch, expected = routed(tmp_path, 200, 8, 2, 256, 256, ("Q4_K", "Q4_K", type_name))
+    assert_close(sketch.run(backend), expected)
+
+
+@pytest.mark.geforce
+@pytest.mark.parametrize(
+    ("activation", "types", "hidden"),
+    [("silu", ("Q4_K", "Q4_K", "Q5_1"), 160), ("relu2", (None, "IQ4_XS", "Q8_0"), 96)],
+)
+def test_wide_tiles_of_experts(backend, tmp_path, activation, types, hidden):
+    sketch, expected = routed(tmp_path, 200, 8, 2, 512, hidden, types, activation)
+    assert_close(sketch.run(backend), expected)
 
 
 def test_many_experts_of_a_real_shape(backend, tmp_path):

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from harness import Backend, Sketch, error, feed
-from kernels.test_feed_forward import Block, assert_close
+from kernels.test_feed_forward import Block, assert_close, on_gpu
 from models.reference import QUANTISED_TOLERANCE, Case
 from orlop.models.program import Cache, Output
 from orlop.runtime import Cpu, Settings
 
 STEPS = [1, 3, 12, 150]
+CPU = Backend("cpu", Cpu(), None, None)
 
 
 def rows_of_all_sizes(columns, sizes):
@@ -19,6 +20,17 @@ def rows_of_all_sizes(columns, sizes):
     x = rng.normal(0, 1, (sum(STEPS), columns))
     x[::7] *= np.resize(sizes, len(x[::7]))[:, None]
     return x
+
+
+def attention(folder, x):
+    """A sketch of one head over queries, keys and values of 64, and its result."""
+    sketch = Sketch(folder, x, 64)
+    layer = sketch.layer
+    out = layer.attention(*sketch.x.split(64, 64, 64), layer.cache(Cache(1, 64, 64)), None, 0.1)
+    layer.map(out, into=Output(sketch.y))
+    q, k, v = np.split(x, 3, axis=1)
+    weights = np.tril(np.exp(0.1 * q @ k.T))
+    return sketch, weights @ v / weights.sum(axis=1, keepdims=True)
 
 
 @pytest.mark.parametrize("type_name", ["Q4_K", "F16"])
@@ -40,9 +52,13 @@ def test_inputs_of_a_product_for_each_head(backend, tmp_path):
     assert_close(sketch.run(backend, STEPS), expected.reshape(len(x), -1))
 
 
-@pytest.mark.parametrize("experts", [None, 6])
 @pytest.mark.parametrize(
-    ("activation", "types"), [("silu", ("Q4_K", "Q4_K", "Q6_K")), ("relu2", (None, "F16", "F16"))]
+    ("activation", "types", "experts"),
+    [
+        ("silu", ("Q4_K", "Q4_K", "Q6_K"), None),
+        ("silu", ("Q4_K", "Q4_K", "Q6_K"), 6),
+        pytest.param("relu2", (None, "F16", "F16"), 6, id="floats"),
+    ],
 )
 def test_hidden_values(backend, tmp_path, activation, types, experts):
     """With no norm, a hidden value is about the square of its row's size."""
@@ -63,28 +79,57 @@ def test_hidden_values(backend, tmp_path, activation, types, experts):
     assert_close(sketch.run(backend, STEPS), expected)
 
 
+@pytest.mark.geforce
+def test_sums_that_overflow_halves(backend, tmp_path):
+    x = rows_of_all_sizes(256, [1])
+    sketch = Sketch(tmp_path, x, 64)
+    w = sketch.tensor("w", sketch.rng.normal(0, 1, (64, 256)) * np.geomspace(1, 1e4, 256), "F16")
+    sketch.layer.linear(sketch.x, "w", into=Output(sketch.y))
+    assert error(sketch.run(backend), x @ w.T) < 0.002
+
+
+@pytest.mark.geforce
+@pytest.mark.parametrize("type_name", ["Q4_K", "Q6_K"])
+def test_outliers_cost_no_more_than_on_the_cpu(backend, tmp_path, type_name):
+    """A few columns are a thousand times the others. Any that share their scale become coarse."""
+    rows, outputs = (1100, 1280) if on_gpu(backend) else (150, 256)
+    x = np.random.default_rng(1).normal(0, 1, (rows, 256))
+    x[:, [3, 70, 200]] *= 1000
+    sketch = Sketch(tmp_path, x, outputs)
+    w = sketch.random("w", (outputs, 256), type_name)
+    sketch.layer.linear(sketch.x, "w", into=Output(sketch.y))
+    found, on_cpu = (np.linalg.norm(sketch.run(where) - x @ w.T) for where in (backend, CPU))
+    assert found < 1.05 * on_cpu
+
+
+@pytest.mark.geforce
+def test_values_at_the_limit_of_halves(backend, tmp_path):
+    """Equal weights would make a sum of halves overflow, if they were not scaled down."""
+    x = np.zeros((sum(STEPS), 192))
+    x[:, 128:] = np.random.default_rng(1).uniform(6e4, 6.5e4, (len(x), 64))
+    sketch, expected = attention(tmp_path, x)
+    assert error(sketch.run(backend, STEPS), expected) < 0.005
+
+
 def test_queries(backend, tmp_path):
     """The huge part of a query meets zeros, so its scores are ordinary ones."""
     x = np.random.default_rng(1).normal(0, 1, (sum(STEPS), 192))
     x[::7, 5], x[:, 64 + 5] = 3e6, 0
-    sketch = Sketch(tmp_path, x, 64)
-    layer = sketch.layer
-    out = layer.attention(*sketch.x.split(64, 64, 64), layer.cache(Cache(1, 64, 64)), None, 0.1)
-    layer.map(out, into=Output(sketch.y))
-    q, k, v = np.split(x, 3, axis=1)
-    weights = np.tril(np.exp(0.1 * q @ k.T))
-    expected = weights @ v / weights.sum(axis=1, keepdims=True)
+    sketch, expected = attention(tmp_path, x)
     assert error(sketch.run(backend, STEPS), expected) < 0.005
 
 
 @pytest.mark.parametrize("preset", ["qwen3-8b", "qwen3-30b-a3b"])
-def test_a_whole_model_gives_the_logits_of_the_cpu(backend, tmp_path, preset):
-    """The first layer's hidden values grow four million times, and fill the residual."""
+@pytest.mark.parametrize(
+    ("columns", "factor"), [(slice(None), 2048), ([3, 70], 1000)], ids=["huge", "outliers"]
+)
+def test_a_whole_model_gives_the_logits_of_the_cpu(backend, tmp_path, preset, columns, factor):
+    """The first layer's hidden values pass a million, and fill the residual."""
     case = Case(preset, tmp_path)
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(case.path, "r+").tensors}
-    tensors["blk.0.ffn_norm.weight"].data[:] *= 2048
+    tensors["blk.0.ffn_norm.weight"].data[columns] *= factor
     tokens, logits = case.tokens[:48], []
-    for where, steps in ((backend, [37, 8]), (Backend("cpu", Cpu(), None, None), [])):
+    for where, steps in ((backend, [37, 8]), (CPU, [])):
         with where.start(case.program, Settings(context=48, chunk=37, threads=2)) as runtime:
             logits.append(feed(runtime, tokens, steps))
     found, expected = logits

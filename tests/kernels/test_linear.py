@@ -77,6 +77,15 @@ def test_norm_bias_scale_and_sum_at_every_step_size(backend, tmp_path, outputs):
     assert error(sketch.run(backend, steps), expected) < TOLERANCE
 
 
+@pytest.mark.geforce
+def test_parts_that_take_different_kernels(backend, tmp_path):
+    """With a GeForce card's kernels, the first two meet bytes and the others halves."""
+    parts = [(1399 if on_gpu(backend) else 299, "Q4_K"), (36, "Q6_K"), (8, "F16"), (40, "Q2_K")]
+    sketch, expected = several(tmp_path, inputs(1100 if on_gpu(backend) else 150, 256), parts)
+    # The norm makes inputs uneven, and the worst of 1100 rows then has 0.02 on the CPU too.
+    assert error(sketch.run(backend), expected) < 2 * TOLERANCE
+
+
 def test_parts_of_different_types(backend, tmp_path):
     parts = [(136, "Q4_K"), (36, "Q6_K"), (8, "F32"), (40, "Q4_K"), (3, "Q6_K")]
     sketch, expected = several(tmp_path, inputs(17, 768), parts)

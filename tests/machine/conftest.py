@@ -64,4 +64,5 @@ def fake(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "cores", lambda: 8)
     monkeypatch.setenv("ORLOP_CACHE", str(tmp_path))
     monkeypatch.delenv("ORLOP_FORCE_SM75", raising=False)
+    monkeypatch.delenv("ORLOP_FORCE_SM86", raising=False)
     return state

@@ -17,8 +17,9 @@ def test_free_less_overhead_is_what_can_be_allocated(fake):
 
 def test_the_architecture_is_that_of_the_kernels_in_use(fake, monkeypatch):
     assert probe.probe().gpus[0].arch == 89
-    monkeypatch.setenv("ORLOP_FORCE_SM75", "1")
-    assert probe.probe().gpus[0].arch == 75
+    for arch in (86, 75):
+        monkeypatch.setenv(f"ORLOP_FORCE_SM{arch}", "1")
+        assert probe.probe().gpus[0].arch == arch
 
 
 def test_without_nvml_the_context_is_assumed(fake, monkeypatch):
@@ -93,7 +94,7 @@ def test_emulation_paces_the_gpu_or_else_a_virtual_device(fake, monkeypatch, tmp
     (tmp_path / "rig.toml").write_text(rig_text(probe.probe()))
     rig = read_rig(tmp_path / "rig.toml")
     monkeypatch.setenv("ORLOP_FORCE_SM75", "1")
-    assert probe.emulate(rig).gpus[0].device == Cuda(0, paced_gbs=13, force_sm75=True)
+    assert probe.emulate(rig).gpus[0].device == Cuda(0, paced_gbs=13, forced_arch=75)
     fake.driver = None
     assert probe.emulate(rig).gpus[0].device == Virtual(paced_gbs=13)
 

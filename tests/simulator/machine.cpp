@@ -49,7 +49,7 @@ using Clock = std::chrono::steady_clock;
 
 struct Copy {
     void *target;
-    unsigned group;
+    unsigned group, size;
     unsigned char bytes[16];
 };
 
@@ -314,13 +314,15 @@ void require_shared_row(const void *row, const char *fault, const void *code) {
 }
 
 // Until the copy lands its target holds garbage, since the card may write it at any moment.
-void copy_async(void *shared, const void *global, bool valid) {
+void copy_async(void *shared, const void *global, unsigned bytes, bool valid) {
     const void *code = __builtin_return_address(0);
-    require_shared_row(shared, "the target of copy_async is misaligned or not shared", code);
-    if (valid && size_t(global) % 16) fail("the source of copy_async is misaligned", code);
-    Copy copy = {shared, committed[threadIdx.x], {}};
-    if (valid) memcpy(copy.bytes, global, 16);
-    memset(shared, GARBAGE, 16);
+    const char *fault = "the target of copy_async is misaligned or not shared";
+    if (size_t(shared) % bytes) fail(fault, code);
+    require_shared_row((char *)shared - size_t(shared) % 16, fault, code);
+    if (valid && size_t(global) % bytes) fail("the source of copy_async is misaligned", code);
+    Copy copy = {shared, committed[threadIdx.x], bytes, {}};
+    if (valid) memcpy(copy.bytes, global, bytes);
+    memset(shared, GARBAGE, bytes);
     copies[threadIdx.x].push_back(copy);
 }
 
@@ -330,7 +332,7 @@ void await_copies(unsigned pending) {
     auto &queue = copies[threadIdx.x];
     auto copy = queue.begin();
     for (; copy != queue.end() && copy->group + pending < committed[threadIdx.x]; ++copy)
-        memcpy(copy->target, copy->bytes, 16);
+        memcpy(copy->target, copy->bytes, copy->size);
     queue.erase(queue.begin(), copy);
 }
 

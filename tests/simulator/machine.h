@@ -51,7 +51,7 @@ void pause();
 extern unsigned char *dynamic_shared;
 extern bool awaited_previous;
 void require_shared_row(const void *row, const char *fault, const void *code);
-void copy_async(void *shared, const void *global, bool valid);
+void copy_async(void *shared, const void *global, unsigned bytes, bool valid);
 void commit_copies();
 void await_copies(unsigned pending);
 unsigned long long nanoseconds();
@@ -62,5 +62,7 @@ unsigned ballot(unsigned mask, bool vote);
 unsigned match(unsigned mask, unsigned long long value);
 void load_matrices(unsigned *r, const void *row, bool transposed);
 void mma(float *c, const unsigned *a, unsigned b0, unsigned b1);
+void mma_floats(float *c, unsigned a0, unsigned a1, unsigned b);
+void mma_bytes(int *c, const unsigned *a, unsigned b0, unsigned b1);
 
 }  // namespace simulator

@@ -48,10 +48,14 @@ DEVICE u32 shared_address(const void *p) { return u32(u64(p)); }
 
 DEVICE void copy_async(void *shared, const void *global, bool valid = true) {
 #if ARCH >= 800
-    simulator::copy_async(shared, global, valid);
+    simulator::copy_async(shared, global, 16, valid);
 #else
     *(uint4 *)shared = valid ? *(const uint4 *)global : make_uint4(0, 0, 0, 0);
 #endif
+}
+
+DEVICE void copy_float_async(float *shared, const float *global) {
+    simulator::copy_async(shared, global, 4, true);
 }
 
 DEVICE void commit_copies() { simulator::commit_copies(); }
@@ -66,6 +70,25 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], const void *shared) {
 }
 
 DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { simulator::mma(c, a, b0, b1); }
+
+// The sums are rounded once for each instruction.
+DEVICE void mma(u32 (&c)[2], const u32 (&a)[4], u32 b0, u32 b1) {
+    const simulator::Floats upper = simulator::widen(c[0]), lower = simulator::widen(c[1]);
+    float sums[4] = {upper[0], upper[1], lower[0], lower[1]};
+    simulator::mma(sums, a, b0, b1);
+    c[0] = pack_half2(sums[0], sums[1]), c[1] = pack_half2(sums[2], sums[3]);
+}
+
+DEVICE void mma_bytes(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    simulator::mma_bytes(c, a, b0, b1);
+}
+
+DEVICE void mma_bytes(int (&c)[4], u32 a0, u32 a1, u32 b) { mma_bytes(c, {a0, a1, 0, 0}, b, 0); }
+
+DEVICE void mma_floats(float (&c)[4], float a0, float a1, float b) {
+    const auto cut = [](float x) { return __builtin_bit_cast(u32, x) & ~0x1fffu; };
+    simulator::mma_floats(c, cut(a0), cut(a1), cut(b));
+}
 
 DEVICE u32 load_acquire(const u32 *p) {
     simulator::pause();

@@ -21,8 +21,8 @@ struct Matrices {
     const unsigned short *row;
 };
 
-struct Product {
-    float *c;
+template <class Sum> struct Product {
+    Sum *c;
     unsigned a[4], b[2];
 };
 
@@ -70,7 +70,7 @@ void multiply_all(void *const *slots, unsigned mask) {
     alignas(32) unsigned a_pairs[16][8];
     alignas(32) unsigned short b_halves[16][8];
     alignas(32) float a[16][16], c[16][8];
-    each<Product>(slots, mask, [&](Product &p, int l) {
+    each<Product<float>>(slots, mask, [&](Product<float> &p, int l) {
         int row = l / 4, pair = l % 4;
         for (int i = 0; i < 4; i++) a_pairs[row + i % 2 * 8][pair + i / 2 * 4] = p.a[i];
         for (int i = 0; i < 2; i++) {
@@ -91,8 +91,46 @@ void multiply_all(void *const *slots, unsigned mask) {
         for (int k = 0; k < 16; k++) sum = _mm256_fmadd_ps(_mm256_set1_ps(a[row][k]), b[k], sum);
         _mm256_store_ps(c[row], sum);
     }
-    each<Product>(slots, mask, [&](Product &p, int l) {
+    each<Product<float>>(slots, mask, [&](Product<float> &p, int l) {
         for (int i = 0; i < 2; i++) memcpy(p.c + 2 * i, &c[l / 4 + 8 * i][2 * (l % 4)], 8);
+    });
+}
+
+// The same tiles, with four signed bytes in the place of each two halves.
+void multiply_all_bytes(void *const *slots, unsigned mask) {
+    if (mask != ~0u) fail("mma needs all 32 lanes");
+    signed char a[16][32], b[8][32];
+    each<Product<int>>(slots, mask, [&](Product<int> &p, int l) {
+        for (int i = 0; i < 4; i++) memcpy(&a[l / 4 + i % 2 * 8][l % 4 * 4 + i / 2 * 16], p.a + i, 4);
+        for (int i = 0; i < 2; i++) memcpy(&b[l / 4][l % 4 * 4 + i * 16], p.b + i, 4);
+    });
+    auto widen = [](const void *bytes) {
+        return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)bytes));
+    };
+    auto dots = [&](const signed char *x, const signed char *y) {
+        return _mm256_add_epi32(_mm256_madd_epi16(widen(x), widen(y)),
+                                _mm256_madd_epi16(widen(x + 16), widen(y + 16)));
+    };
+    each<Product<int>>(slots, mask, [&](Product<int> &p, int l) {
+        auto two = [&](int row) {
+            return _mm256_hadd_epi32(dots(a[row], b[l % 4 * 2]), dots(a[row], b[l % 4 * 2 + 1]));
+        };
+        const __m256i four = _mm256_hadd_epi32(two(l / 4), two(l / 4 + 8));
+        for (int i = 0; i < 4; i++) p.c[i] += __v8si(four)[i] + __v8si(four)[i + 4];
+    });
+}
+
+// The same tiles, with one float in the place of each two halves. A has only its left ones.
+void multiply_all_floats(void *const *slots, unsigned mask) {
+    if (mask != ~0u) fail("mma needs all 32 lanes");
+    float a[16][4], b[8][4];
+    each<Product<float>>(slots, mask, [&](Product<float> &p, int l) {
+        for (int i = 0; i < 2; i++) memcpy(&a[l / 4 + 8 * i][l % 4], p.a + i, 4);
+        memcpy(&b[l / 4][l % 4], p.b, 4);
+    });
+    each<Product<float>>(slots, mask, [&](Product<float> &p, int l) {
+        for (int i = 0; i < 4; i++)
+            for (int k = 0; k < 4; k++) p.c[i] += a[l / 4 + i / 2 * 8][k] * b[l % 4 * 2 + i % 2][k];
     });
 }
 
@@ -121,8 +159,18 @@ void load_matrices(unsigned *r, const void *row, bool transposed) {
 }
 
 void mma(float *c, const unsigned *a, unsigned b0, unsigned b1) {
-    Product slot = {c, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+    Product<float> slot = {c, {a[0], a[1], a[2], a[3]}, {b0, b1}};
     meet(~0u, multiply_all, &slot);
+}
+
+void mma_floats(float *c, unsigned a0, unsigned a1, unsigned b) {
+    Product<float> slot = {c, {a0, a1}, {b}};
+    meet(~0u, multiply_all_floats, &slot);
+}
+
+void mma_bytes(int *c, const unsigned *a, unsigned b0, unsigned b1) {
+    Product<int> slot = {c, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+    meet(~0u, multiply_all_bytes, &slot);
 }
 
 }  // namespace simulator

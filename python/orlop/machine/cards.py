@@ -20,6 +20,7 @@ log = logging.getLogger("orlop")
 
 OLDEST_DRIVER = 13000
 OLDEST_ARCH = 75
+FORCED_ARCHS = (75, 86)
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
 NONE_USABLE = "Running on the CPU, because no GPU is usable."
@@ -101,7 +102,9 @@ def _open(ordinal: int) -> Card | None:
         grown = _used_bytes().get(uuid, 0) - before.get(uuid, 0)
         # Another process may have allocated or freed between the two readings.
         _context_bytes[uuid] = grown if 0 < grown < 2 * GIB else round(OVERHEAD_GIB * GIB)
-    device = Cuda(ordinal, force_sm75=os.environ.get("ORLOP_FORCE_SM75") == "1")
+    older = (arch for arch in FORCED_ARCHS if arch < facts["arch"])
+    forced = (arch for arch in older if os.environ.get(f"ORLOP_FORCE_SM{arch}") == "1")
+    device = Cuda(ordinal, forced_arch=next(forced, None))
     return Card(device, facts, _context_bytes[uuid], _draws_screen(facts))
 
 

@@ -153,8 +153,10 @@ def _card(found: Checkup, name: str, gpu: Gpu, card: cards.Card) -> None:
             f"Other programs hold {_gib(total_bytes - gpu.free_bytes)} of {name}; "
             "nvidia-smi lists them."
         )
-    if card.device.force_sm75 and arch > cards.OLDEST_ARCH:
-        found.problems.append(f"ORLOP_FORCE_SM75 gives {name} an older card's kernels; unset it.")
+    if forced := card.device.forced_arch:
+        found.problems.append(
+            f"ORLOP_FORCE_SM{forced} gives {name} an older card's kernels; unset it."
+        )
 
 
 def _link(found: Checkup, name: str, gpu: Gpu, links: tuple[PcieLink, PcieLink] | None) -> None:

@@ -15,7 +15,7 @@ from ..errors import DeviceError
 from ..files.cache import cache_dir, keep
 from ..runtime import Virtual
 from . import host, together
-from .cards import NONE_USABLE, OLDEST_ARCH, Card, find_cards
+from .cards import NONE_USABLE, Card, find_cards
 from .graph import Gpu, Host, Machine, Switch
 from .rig import MAX_GPUS
 
@@ -138,7 +138,7 @@ def _gpu(card: Card, fresh: bool) -> Gpu | None:
         link_gbs=rates["link_gbs"],
         pageable_link_gbs=rates["pageable_link_gbs"],
         device=card.device,
-        arch=OLDEST_ARCH if card.device.force_sm75 else facts["arch"],
+        arch=card.device.forced_arch or facts["arch"],
         display=card.display,
     )
 

@@ -16,7 +16,8 @@ class Cuda:
     ordinal: int = 0
     paced_gbs: float | None = None
     """Slows the link down to emulate another card's."""
-    force_sm75: bool = False
+    forced_arch: int | None = None
+    """Gives it the kernels of an older architecture, such as 86."""
     kind: str = field(default="cuda", init=False)
 
 

@@ -87,7 +87,8 @@ struct Softmax {
 #pragma unroll
         for (int i = 0; i < 2 * STRIPS; i++) {
             const int s = i / 2, h = i % 2;
-            const float unit = *(const float *)(queries + query(s, h) * Keys::PADDED_BYTES + 2 * K_DIM);
+            const u8 *row = queries + query(s, h) * Keys::PADDED_BYTES;
+            const float unit = *(const float *)(row + 2 * K_DIM);
 #pragma unroll
             for (int n = 0; n < WARP_TOKENS / 4; n++) scores[s][n / 2][2 * h + n % 2] *= unit;
         }
@@ -122,6 +123,15 @@ struct Softmax {
         }
     }
 
+    // A query's best score among this lane's.
+    static DEVICE float own_best(const Scores &scores, int s, int h) {
+        float best = NO_SCORE;
+#pragma unroll
+        for (int n = 0; n < WARP_TOKENS / 8; n++)
+            best = fmaxf(best, fmaxf(scores[s][n][2 * h], scores[s][n][2 * h + 1]));
+        return best;
+    }
+
     DEVICE void make_room(const Scores &scores) {
         float best[STRIPS][2];
         bool overflows = false;
@@ -129,12 +139,7 @@ struct Softmax {
         for (int s = 0; s < STRIPS; s++) {
 #pragma unroll
             for (int h = 0; h < 2; h++) {
-                best[s][h] = top[s][h];
-#pragma unroll
-                for (int n = 0; n < WARP_TOKENS / 8; n++) {
-                    best[s][h] =
-                        fmaxf(best[s][h], fmaxf(scores[s][n][2 * h], scores[s][n][2 * h + 1]));
-                }
+                best[s][h] = fmaxf(top[s][h], own_best(scores, s, h));
                 overflows |= best[s][h] - top[s][h] > HEADROOM;
             }
         }
@@ -173,6 +178,51 @@ struct Softmax {
                     mma(sums[s][n], weights[s], v[0], v[1]);
                     mma(sums[s][n + 1], weights[s], v[2], v[3]);
                 }
+            }
+        }
+    }
+
+    // The same where sums of halves are twice as fast. They run over one tile, whose weights are
+    // scaled to add up to at most one: nothing overflows, and a faint tile keeps its precision.
+    DEVICE void accumulate_in_halves(const Scores &scores, const u8 *values) {
+        constexpr int STRIDE = V_PADDED_BYTES;
+        values +=
+            (token_warp * WARP_TOKENS + lane % 16) * STRIDE + 2 * first_column + lane / 16 * 16;
+        u32 weights[STRIPS][WARP_TOKENS / 16][4];
+        float factors[STRIPS][2];
+#pragma unroll
+        for (int i = 0; i < 2 * STRIPS; i++) {
+            const int s = i / 2, h = i % 2;
+            const float shift = warp_max<4>(own_best(scores, s, h)) + (WARP_TOKENS > 32 ? 6 : 5);
+            float sum = 0.f;
+#pragma unroll
+            for (int n = 0; n < WARP_TOKENS / 8; n++) {
+                const float a = fast_exp2(scores[s][n][2 * h] - shift);
+                const float b = fast_exp2(scores[s][n][2 * h + 1] - shift);
+                sum += a + b;
+                weights[s][n / 2][n % 2 * 2 + h] = pack_half2(a, b);
+            }
+            factors[s][h] = fast_exp2(shift - top[s][h]);
+            total[s][h] = fmaf(sum, factors[s][h], total[s][h]);
+        }
+#pragma unroll
+        for (int n = 0; n < WARP_COLUMNS / 8; n += 2) {
+            if (!has_column(8 * n)) continue;
+            u32 parts[STRIPS][2][2] = {}, v[4];
+#pragma unroll
+            for (int t = 0; t < WARP_TOKENS / 16; t++) {
+                load_matrices_transposed(v, values + 16 * t * STRIDE + 16 * n);
+#pragma unroll
+                for (int s = 0; s < STRIPS; s++) {
+                    mma(parts[s][0], weights[s][t], v[0], v[1]);
+                    mma(parts[s][1], weights[s][t], v[2], v[3]);
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < 8 * STRIPS; i++) {
+                const int s = i / 8, eight = i / 4 % 2, h = i / 2 % 2;
+                float &sum = sums[s][n + eight][i % 4];
+                sum = fmaf(half_to_float(u16(parts[s][eight][h] >> i % 2 * 16)), factors[s][h], sum);
             }
         }
     }
@@ -379,7 +429,8 @@ template <bool DECODE> DEVICE void attend(const AttentionParams &p, QueryTile ti
             keys.request(stage, page, kv_head, ahead, visible);
         }
         softmax.make_room(scores);
-        softmax.accumulate(scores, halves);
+        if constexpr (HALF_SUMS) softmax.accumulate_in_halves(scores, halves);
+        else softmax.accumulate(scores, halves);
         if (V_IN_K) {
             __syncthreads();
             keys.request(stage, page, kv_head, ahead, visible);

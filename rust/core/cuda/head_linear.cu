@@ -48,10 +48,11 @@ KERNEL(256, 1) pack_heads(PARAMS(PackHeads) p) {
     float largest = 0.f;
     for (u32 i = lane; i < CHUNKS; i += 32)
         largest = fmaxf(largest, Weighted(input, false, 0, 8 * i).largest());
-    const float unit = unit_for(warp_max(largest));
+    const float unit = product_unit(warp_max(largest));
     for (u32 i = lane; i < CHUNKS; i += 32)
-        p.packed.halves[at * CHUNKS + i] = eight_halves(Weighted(input, false, 0, 8 * i).x, 1.f / unit);
-    if (lane == 0) p.packed.units[at] = unit;
+        p.packed.values[at * CHUNKS + i] =
+            eight_halves(Weighted(input, false, 0, 8 * i).x, 1.f / unit);
+    if (lane == 0) p.packed.scales[at] = unit;
     p.heads.keep(row, lane, 32);
 }
 
@@ -63,11 +64,11 @@ struct HeadLinear {
 KERNEL(THREADS, 1) head_linear(PARAMS(HeadLinear) p) {
     Matmul mine = p.first;
     p.heads.move(mine.product.parts[0]);
-    mine.inputs.halves += u64(blockIdx.z) * p.heads.rows * CHUNKS;
-    mine.inputs.units += blockIdx.z * p.heads.rows;
+    mine.inputs.values += u64(blockIdx.z) * p.heads.rows * CHUNKS;
+    mine.inputs.scales += blockIdx.z * p.heads.rows;
     const u32 first = blockIdx.y * TOKENS;
     if (first >= p.heads.rows) return await_previous_kernel();
-    run<TOKENS / 8>(mine, {0, first, min(p.heads.rows - first, u32(TOKENS)), 0});
+    run_tile(mine, {0, first, min(p.heads.rows - first, u32(TOKENS)), 0});
 }
 
 #else

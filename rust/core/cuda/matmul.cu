@@ -1,63 +1,19 @@
-// Matrix times many vectors on tensor cores: halves in, float sums.
+// Matrix times many vectors on tensor cores, in halves.
 //
-// A warp takes 32 weight rows (16 of `up` and the same 16 of `gate`, if there is one) and a tile of
-// TOKENS inputs. The weights are mma's first operand, so each is decoded once per tile, by the one
-// lane that needs it. A lane's weight rows are neighbours, which makes its results one wide store.
+// The weights are mma's first operand, so each is decoded once per tile, by the one lane that needs
+// it. The warps of a block share the inputs through STAGES buffers of shared memory.
 //
-// The warps of a block share the inputs through STAGES buffers of shared memory. SPLIT neighbouring
-// warps have the same weight rows, and each takes one step of a *round*: a few tokens then still
-// fill the chip.
+// A GeForce card is twice as fast with sums of halves. With HALF_SUMS those run over 64 columns, and
+// are then added to floats. A tile in which one overflows is computed again with floats alone.
 //
-// Macros: TYPES (just one), GATE (a type, if there is a gate), HIDDEN (write halves, after
-// ACTIVATION), EXPERTS, RAGGED (outputs are no multiple of 4), COLUMNS, TOKENS, STAGES, SPLIT,
-// PREFETCH_STEPS (zero with a SPLIT), THREADS, BLOCKS (on one multiprocessor).
+// Macros: those of matmul.cuh, HALF_SUMS, STAGES and PREFETCH_STEPS (zero with a SPLIT).
 // Grid: the blocks of all parts, by tiles.
-#include "matmul_tiles.cuh"
+#include "matmul.cuh"
 #include "matmul_weights.cuh"
-#include "matrix.cuh"
 
-struct Matmul {
-    Product product;
-    Packed inputs;
-    Hidden hidden;
-    const u32 *order;
-    const Tile *tiles;
-    u32 tile_count, padding;
-};
-
-using Up = TYPES;
-#ifdef GATE
-using Gate = GATE;
-constexpr bool GATED = true;
-#else
-using Gate = Up;
-constexpr bool GATED = false;
-#endif
-
-constexpr u32 CHUNKS = COLUMNS / 8, STEPS = (COLUMNS + STEP_COLUMNS - 1) / STEP_COLUMNS;
-constexpr u32 WARPS = THREADS / 32, LANE_OUTPUTS = GATED ? 2 : 4;
-constexpr u32 ROUNDS = (STEPS + SPLIT - 1) / SPLIT, ROUND_CHUNKS = SPLIT * STEP_CHUNKS;
+constexpr u32 CHUNKS = COLUMNS / 8, ROUND_CHUNKS = SPLIT * STEP_CHUNKS;
 // Eight lanes copy one line.
 constexpr u32 COPIED_AT_ONCE = THREADS / 8;
-
-DEVICE u32 first_step() { return threadIdx.x / 32 % SPLIT; }
-
-// Past the last step, a warp repeats it with inputs of zero.
-DEVICE u32 step_in(u32 round) {
-    const u32 step = round * SPLIT + first_step();
-    return STEPS % SPLIT ? min(step, STEPS - 1) : step;
-}
-
-// Hidden rows are in sorted order; the first input and the last output are in the step's order.
-DEVICE u32 input_row(const Matmul &p, const Tile &tile, u32 token) {
-    const u32 at = tile.first + min(token, tile.count - 1);
-    return EXPERTS && HIDDEN ? p.order[at] / p.product.used : at;
-}
-
-DEVICE u32 output_row(const Matmul &p, const Tile &tile, u32 token) {
-    const u32 at = tile.first + min(token, tile.count - 1);
-    return EXPERTS && !HIDDEN ? p.order[at] : at;
-}
 
 // A tile's inputs, passing through shared memory a round at a time. A *line* is what one token
 // has for one step.
@@ -81,7 +37,7 @@ template <int GROUPS> struct StagedInputs {
     }
 
     DEVICE void copy(const Matmul &p, u32 round) {
-        const uint4 *halves = p.inputs.halves;
+        const uint4 *halves = p.inputs.values;
         if (round < ROUNDS && (LINES >= COPIED_AT_ONCE || line_copied(0) < LINES)) {
 #pragma unroll
             for (int i = 0; i < 2 * PASSES; i++) {
@@ -126,72 +82,36 @@ template <int GROUPS> struct StagedInputs {
     }
 };
 
-// For each group of eight tokens, two mma results: [2 * weight row + token] of a lane's two and
-// two.
-template <int GROUPS> struct Sums {
-    float of[GROUPS][2][4] = {};
-
-    DEVICE float at(int group, int token, int row) const {
-        return of[group][row / 2][row % 2 * 2 + token];
+// Thread t brings the unit of token t. They take the place of the inputs.
+template <int GROUPS> DEVICE void apply_units(Sums<GROUPS> &sums, float unit) {
+    __syncthreads();
+    if (threadIdx.x < 8 * GROUPS) ((float *)dynamic_shared())[threadIdx.x] = unit;
+    __syncthreads();
+#pragma unroll
+    for (int group = 0; group < GROUPS; group++) {
+        const float2 units = ((const float2 *)dynamic_shared())[4 * group + threadIdx.x % 4];
+#pragma unroll
+        for (int i = 0; i < 8; i++) sums.of[group][i / 4][i % 4] *= i % 2 ? units.y : units.x;
     }
+}
 
-    // Thread t brings the unit of token t. They take the place of the inputs.
-    DEVICE void apply_units(float unit) {
-        __syncthreads();
-        if (threadIdx.x < 8 * GROUPS) ((float *)dynamic_shared())[threadIdx.x] = unit;
-        __syncthreads();
-#pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            const float2 units = ((const float2 *)dynamic_shared())[4 * group + threadIdx.x % 4];
-#pragma unroll
-            for (int i = 0; i < 8; i++) of[group][i / 4][i % 4] *= i % 2 ? units.y : units.x;
-        }
-    }
-
-    DEVICE void scale(float first, float second) {
-#pragma unroll
-        for (int i = 0; i < 8 * GROUPS; i++) of[i / 8][i / 4 % 2][i % 4] *= i & 4 ? second : first;
-    }
-
-    // Leaves the total with the first of each SPLIT warps. The sums take the place of the inputs.
-    DEVICE void gather() {
-        float *mine = (float *)dynamic_shared() + threadIdx.x, *flat = &of[0][0][0];
-        __syncthreads();
-#pragma unroll
-        for (int i = 0; i < 8 * GROUPS; i++) mine[i * THREADS] = flat[i];
-        __syncthreads();
-        if (first_step()) return;
-#pragma unroll 1
-        for (u32 other = 1; other < SPLIT; other++) {
-#pragma unroll
-            for (int i = 0; i < 8 * GROUPS; i++) flat[i] += mine[i * THREADS + 32 * other];
-        }
-    }
-};
-
-DEVICE u32 token_of(int group, int token) { return 8 * group + 2 * (threadIdx.x % 4) + token; }
-
-// The first time, values that are too large only raise their row's unit. AGAIN they obey it.
-template <bool AGAIN, int GROUPS>
-DEVICE void store_hidden(const Matmul &p, const Part &part, const Tile &tile, u32 output,
-                         const Sums<GROUPS> &sums, const float (&bias)[4]) {
+// The first time, values that are too large only raise their row's unit. The second time uses it.
+template <bool SECOND, int GROUPS>
+DEVICE void store_hidden(const Matmul &p, const LaneRows &rows, const Tile &tile,
+                         const Sums<GROUPS> &sums) {
     float largest[2 * GROUPS], overall = 0.f;
 #pragma unroll
     for (int i = 0; i < 2 * GROUPS; i++) {
-        const auto value = [&](int row) { return sums.at(i / 2, i % 2, row) + bias[row]; };
-        const auto result = [&](int row) {
-            return GATED ? activate(Activation(ACTIVATION), value(2 + row % 2), value(row))
-                         : activate(Activation(ACTIVATION), value(row));
-        };
         const u32 token = token_of(i / 2, i % 2);
         const u32 at = tile.first + min(token, tile.count - 1);
-        u32 *out = (u32 *)p.hidden.packed.halves + (u64(at) * part.outputs + output) / 2;
-        const float times = AGAIN ? 1.f / p.hidden.packed.units[at] : 1.f;
+        u32 *out = (u32 *)p.hidden.packed.values + (u64(at) * rows.part.outputs + rows.output) / 2;
+        const float times = SECOND ? 1.f / p.hidden.packed.scales[at] : 1.f;
         u32 halves[2];
         largest[i] = 0.f;
 #pragma unroll
         for (int row = 0; row < LANE_OUTPUTS; row += 2) {
-            const float low = result(row), high = result(row + 1);
+            const float low = sums.hidden(i / 2, i % 2, row);
+            const float high = sums.hidden(i / 2, i % 2, row + 1);
             largest[i] = fmaxf(largest[i], fmaxf(fabsf(low), fabsf(high)));
             halves[row / 2] = pack_half2(low * times, high * times);
         }
@@ -200,85 +120,76 @@ DEVICE void store_hidden(const Matmul &p, const Part &part, const Tile &tile, u3
         if (GATED) *out = halves[0];
         else *(uint2 *)out = make_uint2(halves[0], halves[1]);
     }
-    if (AGAIN || overall <= MAX_HALF) return;
+    if (SECOND || overall <= MAX_HALF) return;
     *p.hidden.overflowed = 1;
 #pragma unroll
     for (int i = 0; i < 2 * GROUPS; i++) {
         const u32 token = token_of(i / 2, i % 2);
         if (token < tile.count && largest[i] > MAX_HALF)
-            atomicMax((u32 *)p.hidden.packed.units + tile.first + token,
-                      __float_as_uint(unit_for(largest[i])));
+            atomicMax((u32 *)p.hidden.packed.scales + tile.first + token,
+                      __float_as_uint(product_unit(largest[i])));
     }
 }
 
-// Reads come in batches before the writes, or each would wait out the latency of the one before.
-template <int GROUPS>
-DEVICE void store_floats(const Matmul &p, const Part &part, const Tile &tile, u32 output,
-                         const Sums<GROUPS> &sums, const float (&bias)[4]) {
-    constexpr int BATCH = GROUPS < 4 ? 2 * GROUPS : 8;
-    const Target target = part.target;
-#pragma unroll
-    for (int first = 0; first < 2 * GROUPS; first += BATCH) {
-        float *out[BATCH];
-        float4 before[BATCH] = {};
-#pragma unroll
-        for (int j = 0; j < BATCH; j++) {
-            const u32 token = token_of((first + j) / 2, j % 2);
-            out[j] = target.rows[output_row(p, tile, token)] + output;
-            if (!RAGGED && target.accumulate && token < tile.count) before[j] = *(float4 *)out[j];
-        }
-#pragma unroll
-        for (int j = 0; j < BATCH; j++) {
-            const int group = (first + j) / 2;
-            if (token_of(group, j % 2) >= tile.count) continue;
-            const auto result = [&](int row, float old) {
-                return fmaf(sums.at(group, j % 2, row) + bias[row], target.scale, old);
-            };
-            if (RAGGED) {
-#pragma unroll
-                for (int row = 0; row < 4; row++)
-                    if (output + row < part.outputs)
-                        out[j][row] = result(row, target.accumulate ? out[j][row] : 0.f);
-            } else {
-                *(float4 *)out[j] = make_float4(result(0, before[j].x), result(1, before[j].y),
-                                                result(2, before[j].z), result(3, before[j].w));
-            }
-        }
-    }
-}
-
-DEVICE void multiply(float (&sums)[4], uint4 first_row, uint4 second_row, uint4 x) {
+template <class Sum> DEVICE void multiply(Sum &sums, uint4 first_row, uint4 second_row, uint4 x) {
     const u32 low[4] = {first_row.x, second_row.x, first_row.y, second_row.y};
     const u32 high[4] = {first_row.z, second_row.z, first_row.w, second_row.w};
     mma(sums, low, x.x, x.y);
     mma(sums, high, x.z, x.w);
 }
 
-template <int GROUPS, bool AGAIN = false> DEVICE void run(const Matmul &p, const Tile &tile) {
+// Chunk `i` of a lane's four weight rows, times eight tokens.
+template <class Sum, class Inputs>
+DEVICE void multiply(Sum (&sums)[2], const uint4 (&w)[4], const Inputs &inputs, int group, int i) {
+    const uint4 x = inputs.template get<Up>(group, i);
+    multiply(sums[0], w[0], w[1], x);
+    multiply(sums[1], w[2], w[3], Up::GAP == Gate::GAP ? x : inputs.template get<Gate>(group, i));
+}
+
+// The same for two chunks, whose sum is made in halves.
+template <class Inputs>
+DEVICE void add_in_halves(float (&sums)[2][4], const uint4 (&w)[2][4], const Inputs &inputs,
+                          int group, int first) {
+    u32 parts[2][2] = {};
+    multiply(parts, w[0], inputs, group, first);
+    multiply(parts, w[1], inputs, group, first + 1);
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const u32 two = parts[i / 4][i / 2 % 2];
+        sums[i / 4][i % 4] += i % 2 ? high_half(two) : low_half(two);
+    }
+}
+
+template <int GROUPS> DEVICE bool all_finite(const Sums<GROUPS> &sums) {
+    float zeros[4] = {};
+#pragma unroll
+    for (int i = 0; i < 8 * GROUPS; i++)
+        zeros[i % 4] = fmaf(sums.of[i / 8][i / 4 % 2][i % 4], 0.f, zeros[i % 4]);
+    return __syncthreads_and(zeros[0] + zeros[1] + zeros[2] + zeros[3] == 0.f);
+}
+
+// AGAIN is for hidden rows that overflowed, and has sums of floats.
+enum Attempt { IN_HALVES, IN_FLOATS, AGAIN };
+constexpr Attempt FIRST_ATTEMPT = HALF_SUMS ? IN_HALVES : IN_FLOATS;
+
+// With sums IN_HALVES it stores nothing, and returns false, if any of them overflowed.
+template <int GROUPS, Attempt ATTEMPT> DEVICE bool run(const Matmul &p, const Tile &tile) {
     // An expert's last tile is seldom full.
-    if constexpr (EXPERTS && !AGAIN && 16 * GROUPS >= TOKENS && GROUPS > 1)
-        if (tile.count <= 4 * GROUPS) return run<GROUPS / 2>(p, tile);
+    if constexpr (EXPERTS && ATTEMPT == FIRST_ATTEMPT && 16 * GROUPS >= TOKENS && GROUPS > 1)
+        if (tile.count <= 4 * GROUPS) return run<GROUPS / 2, ATTEMPT>(p, tile);
 
-    const Part &part = EXPERTS || HIDDEN ? p.product.parts[0] : p.product.part_of(blockIdx.x);
-    const u64 base = EXPERTS && p.product.table ? p.product.table[tile.expert] : 0;
-    const Weights first = locate(part.matrix, tile.expert, base);
-    const Weights second = GATED ? locate(p.product.gate, tile.expert, base) : first;
-
-    const u32 warp = (blockIdx.x - part.first_block) * WARPS + threadIdx.x / 32;
-    const u32 output = (warp / SPLIT * 8 + threadIdx.x % 32 / 4) * LANE_OUTPUTS;
-    // Lanes past the last weight row repeat it. Whole groups keep their rows a fixed distance
-    // apart.
-    const auto weight_row = [&](int i) -> u64 {
-        return RAGGED ? min(output + i % LANE_OUTPUTS, part.outputs - 1)
-                      : u64(min(output, part.outputs - LANE_OUTPUTS)) + i % LANE_OUTPUTS;
-    };
-
+    // Weights times this, and times their matrix's scale, make a sum of halves about as large as its
+    // inputs, so that it is not the first to underflow.
+    constexpr float GAIN = ATTEMPT == IN_HALVES ? 16.f : 1.f;
+    const LaneRows rows(p, tile, blockIdx.x);
     Fragments<Up> a[2];
     Fragments<Gate> b[2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        a[i].row = first.data + weight_row(i) * ROW_BYTES<Up>;
-        b[i].row = second.data + weight_row(2 + i) * ROW_BYTES<Gate>;
+        a[i].row = rows.data(i);
+        b[i].row = rows.data(2 + i);
+        a[i].gain = ATTEMPT == IN_HALVES ? GAIN * rows.first.scale() : 1.f;
+        b[i].gain = ATTEMPT == IN_HALVES ? GAIN * rows.second.scale() : 1.f;
         a[i].load(step_in(0));
         b[i].load(step_in(0));
     }
@@ -294,63 +205,81 @@ template <int GROUPS, bool AGAIN = false> DEVICE void run(const Matmul &p, const
     if (!EXPERTS) await_previous_kernel();
 
     StagedInputs<GROUPS> inputs(p, tile);
-    const float unit = p.inputs.units[input_row(p, tile, threadIdx.x)];
+    const float unit = p.inputs.scales[input_row(p, tile, threadIdx.x)];
     Sums<GROUPS> sums;
 #pragma unroll 1
     for (u32 round = 0; round < ROUNDS; round++) {
         const u32 step = step_in(round), next = step_in(min(round + 1, ROUNDS - 1));
         if (PREFETCH_STEPS) prefetch(step + PREFETCH_STEPS);
         inputs.advance(p, round);
+        constexpr int AT_ONCE = ATTEMPT == IN_HALVES ? 2 : 1;
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const uint4 w[4] = {a[0].take(i, step, next), a[1].take(i, step, next),
-                                b[0].take(i, step, next), b[1].take(i, step, next)};
+        for (int first = 0; first < 4; first += AT_ONCE) {
+            uint4 w[AT_ONCE][4];
+#pragma unroll
+            for (int i = 0; i < 4 * AT_ONCE; i++) {
+                const int chunk = first + i / 4;
+                w[i / 4][i % 4] =
+                    i & 2 ? b[i % 2].take(chunk, step, next) : a[i % 2].take(chunk, step, next);
+            }
 #pragma unroll
             for (int group = 0; group < GROUPS; group++) {
-                const uint4 x = inputs.template get<Up>(group, i);
-                multiply(sums.of[group][0], w[0], w[1], x);
-                multiply(sums.of[group][1], w[2], w[3],
-                         Up::GAP == Gate::GAP ? x : inputs.template get<Gate>(group, i));
+                if constexpr (AT_ONCE > 1) add_in_halves(sums.of[group], w, inputs, group, first);
+                else multiply(sums.of[group], w[0], inputs, group, first);
             }
         }
     }
+    if (ATTEMPT == IN_HALVES && !all_finite(sums)) return false;
     static_assert(SPLIT == 1 || THREADS * sizeof(sums) <= STAGES * StagedInputs<GROUPS>::STAGE * 16);
-    sums.apply_units(unit);
+    apply_units(sums, unit / GAIN);
     if (SPLIT > 1) sums.gather();
-    if (first_step() || output >= part.outputs) return;
+    if (!rows.stores()) return true;
 
-    if (SCALED) sums.scale(first.scale(), second.scale());
-    const float bias[4] = {first.bias_of(weight_row(0)), first.bias_of(weight_row(1)),
-                           second.bias_of(weight_row(2)), second.bias_of(weight_row(3))};
-    if constexpr (HIDDEN) store_hidden<AGAIN>(p, part, tile, output, sums, bias);
-    else store_floats(p, part, tile, output, sums, bias);
+    rows.finish(sums, ATTEMPT == IN_HALVES);
+    if constexpr (HIDDEN) store_hidden<ATTEMPT == AGAIN>(p, rows, tile, sums);
+    else store_floats(p, rows, tile, sums);
+    return true;
 }
 
-DEVICE Tile tile_at(const Matmul &p, u32 index) {
-    if (EXPERTS) return p.tiles[index];
-    return {0, index * TOKENS, min(p.product.rows - index * TOKENS, u32(TOKENS)), 0};
+// What is computed a second time takes few tokens at once, which keeps its code short.
+constexpr u32 FEW = TOKENS < 16 ? TOKENS : 16;
+
+DEVICE Tile few_of(const Tile &tile, u32 skipped) {
+    return {tile.expert, tile.first + skipped, min(tile.count - skipped, FEW), 0};
+}
+
+DEVICE void run_tile(const Matmul &p, const Tile &tile) {
+    if (run<TOKENS / 8, FIRST_ATTEMPT>(p, tile)) return;
+    if constexpr (HALF_SUMS) {
+#pragma unroll 1
+        for (u32 skipped = 0; skipped < tile.count; skipped += FEW) {
+            __syncthreads();
+            run<FEW / 8, IN_FLOATS>(p, few_of(tile, skipped));
+        }
+    }
 }
 
 KERNEL(THREADS, BLOCKS) matmul(PARAMS(Matmul) p) {
     if (EXPERTS) await_previous_kernel();
     const Tile tile = tile_at(p, blockIdx.y);
-    if (!EXPERTS || tile.count) run<TOKENS / 8>(p, tile);
+    if (!EXPERTS || tile.count) run_tile(p, tile);
 }
 
 #if HIDDEN
-// Follows `matmul`, and nearly always has nothing to do, so its grid is small. It writes each 16
+// Follows `matmul`, and nearly always has nothing to do, so its grid is small. It writes a FEW
 // hidden rows again if one of them overflowed.
 KERNEL(THREADS, BLOCKS) matmul_overflows(PARAMS(Matmul) p) {
+    constexpr u32 PARTS = TOKENS / FEW;
     await_previous_kernel();
     if (!*p.hidden.overflowed) return;
 #pragma unroll 1
-    for (u32 i = blockIdx.y; i < p.tile_count * (TOKENS / 16); i += gridDim.y) {
-        const Tile whole = tile_at(p, i / (TOKENS / 16));
-        const u32 skipped = i % (TOKENS / 16) * 16;
+    for (u32 i = blockIdx.y; i < p.tile_count * PARTS; i += gridDim.y) {
+        const Tile whole = tile_at(p, i / PARTS);
+        const u32 skipped = i % PARTS * FEW;
         if (skipped >= whole.count) continue;
-        const Tile tile = {whole.expert, whole.first + skipped, min(whole.count - skipped, 16u), 0};
+        const Tile tile = few_of(whole, skipped);
         const u32 row = tile.first + min(threadIdx.x, tile.count - 1);
-        if (__syncthreads_or(p.hidden.packed.units[row] > 1.f)) run<2, true>(p, tile);
+        if (__syncthreads_or(p.hidden.packed.scales[row] > 1.f)) run<FEW / 8, AGAIN>(p, tile);
     }
 }
 #endif

@@ -1,4 +1,4 @@
-// What runs before a tensor-core product: inputs become halves, and pairs are grouped by expert.
+// Before a tensor-core product, inputs become halves or bytes, and pairs are grouped by expert.
 #include "matmul_tiles.cuh"
 #include "matrix.cuh"
 
@@ -21,16 +21,34 @@ KERNEL(256, 1) pack_rows(PARAMS(Pack) p) {
         squares += in.squares;
         largest = fmaxf(largest, in.largest());
     }
-    const float unit = unit_for(block_max(largest));
+    const float unit = product_unit(block_max(largest));
     for (u32 i = threadIdx.x; i < width / 8; i += blockDim.x)
-        p.packed.halves[u64(row) * (width / 8) + i] =
+        p.packed.values[u64(row) * (width / 8) + i] =
             eight_halves(Weighted(p.input, weighted, row, 8 * i).x, 1.f / unit);
     const float factor =
         p.input.norm.enabled ? inverse_rms(block_sum(squares), width, p.input.norm.epsilon) : 1.f;
-    if (threadIdx.x == 0) p.packed.units[row] = unit * factor;
+    if (threadIdx.x == 0) p.packed.scales[row] = unit * factor;
     for (u32 i = threadIdx.x; i < p.hidden_rows; i += blockDim.x)
-        p.hidden.packed.units[row * p.hidden_rows + i] = 1.f;
+        p.hidden.packed.scales[row * p.hidden_rows + i] = 1.f;
     if (p.hidden_rows && row == 0 && threadIdx.x == 0) *p.hidden.overflowed = 0;
+}
+
+// The same for bytes, where the norm's division goes into the scales.
+KERNEL(256, 1) quantise_rows(PARAMS(Pack) p) {
+    const u32 width = p.input.rows.width, eighths = width / 8, row = blockIdx.x;
+    const bool weighted = p.input.norm.enabled && p.input.norm.weight;
+    await_previous_kernel();
+    float factor = 1.f;
+    if (p.input.norm.enabled) {
+        float squares = 0.f;
+        for (u32 i = threadIdx.x; i < eighths; i += blockDim.x)
+            squares += Weighted(p.input, false, row, 8 * i).squares;
+        factor = inverse_rms(block_sum(squares), width, p.input.norm.epsilon);
+    }
+    for (u32 i = threadIdx.x; i - threadIdx.x % 32 < eighths; i += blockDim.x) {
+        const EightBytes<4> found(Weighted(p.input, weighted, row, 8 * min(i, eighths - 1)).x);
+        if (i < eighths) p.packed.store(row, 8 * i, width, found, factor);
+    }
 }
 
 struct Sort {

@@ -1,12 +1,12 @@
 // Turns one weight row into tensor-core fragments, with no trip through shared memory.
 //
-// A product advances 128 columns a *step*: 16 *chunks* of eight. An mma instruction spreads its 16
-// columns over four lanes, and does not care which columns they are so long as both operands agree.
-// So each of the four decodes a whole piece, and reads the inputs of that piece's four chunks.
+// A step has 16 *chunks* of eight columns. An mma instruction spreads its 16 columns over four
+// lanes, and does not care which columns they are so long as both operands agree. So each of the
+// four decodes a whole piece, and reads the inputs of that piece's four chunks.
 #pragma once
-#include "matrix.cuh"
+#include "matmul.cuh"
 
-constexpr u32 STEP_COLUMNS = 128, STEP_CHUNKS = 16;
+constexpr u32 STEP_CHUNKS = 16;
 
 // In a step, this lane's chunk `i` is at `first_chunk + later_chunk(i)`. The two share no bits.
 template <class Q> DEVICE u32 first_chunk() { return 2 * first_run<Q>(threadIdx.x % 4); }
@@ -23,29 +23,27 @@ template <class Q> DEVICE void prefetch_step(const u8 *row, u32 step) {
 // Past the end of a row these repeat its last weights, which then meet inputs of zero.
 template <class Q, bool FLOAT = Q::FLOAT> struct Fragments {
     const u8 *row;
+    // Multiplies every weight.
+    float gain;
     Q piece;
     u32 q[2][4], scale[2], offset[2];
 
-    static DEVICE u32 index(u32 step) {
-        const u32 piece = 4 * step + threadIdx.x % 4;
-        return COLUMNS % STEP_COLUMNS ? min(piece, COLUMNS / 32 - 1) : piece;
-    }
-
     DEVICE void load(u32 step) {
-        const u32 at = index(step);
+        const u32 at = piece_in(step);
         piece.load(row + at / Q::PIECES * Q::BYTES, at % Q::PIECES);
     }
 
     // Chunk `i` of `step`, taken in order. What has been decoded is replaced by step `next`.
     DEVICE uint4 take(int i, u32 step, u32 next) {
         if (i == 0) {
-            const Runs runs = piece.decode(index(step) % Q::PIECES);
+            const Runs runs = piece.decode(piece_in(step) % Q::PIECES);
 #pragma unroll
             for (int r = 0; r < 2; r++) {
 #pragma unroll
                 for (int j = 0; j < 4; j++) q[r][j] = runs.q[r][j] ^ (Q::SIGNED ? 0x80808080 : 0);
-                scale[r] = pack_half2(runs.scale[r], runs.scale[r]);
-                offset[r] = Q::HAS_OFFSET ? pack_half2(runs.offset[r], runs.offset[r]) : 0;
+                const auto twice = [&](float x) { return pack_half2(x * gain, x * gain); };
+                scale[r] = twice(runs.scale[r]);
+                offset[r] = Q::HAS_OFFSET ? twice(runs.offset[r]) : 0;
             }
             load(next);
         }
@@ -62,6 +60,7 @@ template <class Q, bool FLOAT = Q::FLOAT> struct Fragments {
 
 template <class Q> struct Fragments<Q, true> {
     const u8 *row;
+    float gain;
     Q chunks[4];
 
     DEVICE void load_chunk(int i, u32 step) {
@@ -76,7 +75,7 @@ template <class Q> struct Fragments<Q, true> {
     }
 
     DEVICE uint4 take(int i, u32, u32 next) {
-        const uint4 halves = chunks[i].halves();
+        const uint4 halves = chunks[i].halves(gain);
         load_chunk(i, next);
         return halves;
     }

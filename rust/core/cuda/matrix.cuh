@@ -93,3 +93,32 @@ struct Weighted {
         return found;
     }
 };
+
+// The float 1.5 * 2 ^ 23. Adding a small number to it leaves the nearest integer in its low bits,
+// and adding a small integer to its bits adds the same to its value.
+constexpr float MAGIC = 12582912.f;
+constexpr int MAGIC_BITS = 0x4b400000;
+
+// Eight inputs rounded to signed bytes, with a scale that LANES neighbouring lanes share.
+template <int LANES> struct EightBytes {
+    uint2 bytes;
+    // The scale, and that times the sum of the bytes of all those lanes.
+    float2 scales;
+
+    template <class Eight> DEVICE EightBytes(const Eight &x) {
+        float largest = 0.f;
+#pragma unroll
+        for (int i = 0; i < 8; i++) largest = max_or_nan(largest, fabsf(x[i]));
+        largest = warp_max_or_nan<LANES>(largest);
+        const float scale = largest * (1.f / 127);
+        const float inverse = __fdividef(127.f, fmaxf(largest, 1e-30f));
+        const auto rounded = [&](int i) { return __float_as_uint(fmaf(x[i], inverse, MAGIC)); };
+        const auto four = [&](int i) {
+            return __byte_perm(__byte_perm(rounded(i), rounded(i + 1), 0x40),
+                               __byte_perm(rounded(i + 2), rounded(i + 3), 0x40), 0x5410);
+        };
+        bytes = make_uint2(four(0), four(4));
+        const int sum = dp4a(bytes.x, EACH_BYTE, dp4a(bytes.y, EACH_BYTE, 0));
+        scales = make_float2(scale, scale * warp_sum<LANES>(float(sum)));
+    }
+};

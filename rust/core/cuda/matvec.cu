@@ -47,23 +47,11 @@ DEVICE u32 input_row(const Matvec &p, int row) {
 
 // Two neighbouring lanes hold one run.
 DEVICE void quantise(const float (&x)[8], int row, u32 eighth, bool valid) {
-    float largest = 1e-30f;
-#pragma unroll
-    for (int i = 0; i < 8; i++) largest = max_or_nan(largest, fabsf(x[i]));
-    largest = warp_max_or_nan<2>(largest);
-    const float scale = largest * (1.f / 127), inverse = __fdividef(127.f, largest);
-    // Adding 1.5 * 2 ^ 23 leaves the nearest integer in the low bits.
-    const auto rounded = [&](int i) { return __float_as_uint(fmaf(x[i], inverse, 12582912.f)); };
-    const auto four = [&](int i) {
-        return __byte_perm(__byte_perm(rounded(i), rounded(i + 1), 0x40),
-                           __byte_perm(rounded(i + 2), rounded(i + 3), 0x40), 0x5410);
-    };
-    const uint2 bytes = make_uint2(four(0), four(4));
-    const float sum = warp_sum<2>(float(dp4a(bytes.x, EACH_BYTE, dp4a(bytes.y, EACH_BYTE, 0))));
+    const EightBytes<2> found(x);
     if (!valid) return;
     const u32 run = swizzled(eighth / 2);
-    ((uint2 *)&shared().x.bytes[row][run])[eighth % 2] = bytes;
-    if (eighth % 2 == 0) shared().x.scales[row][run] = make_float2(scale, scale * sum);
+    ((uint2 *)&shared().x.bytes[row][run])[eighth % 2] = found.bytes;
+    if (eighth % 2 == 0) shared().x.scales[row][run] = found.scales;
 }
 
 // The norm's division is applied to the results, so that one pass and one barrier are enough.

@@ -2,7 +2,7 @@
 // The simulator in tests/ replaces this one file, which is why no other may hold `asm`.
 #pragma once
 
-// The feature level to use: 750 when the sm_75 paths are forced on a newer card.
+// The feature level to use, which is lower than the card's when older kernels are forced on it.
 #ifndef ARCH
 #define ARCH __CUDA_ARCH__
 #endif
@@ -110,6 +110,13 @@ DEVICE void copy_async(void *shared, const void *global, bool valid = true) {
 #endif
 }
 
+// The same for one float, from sm_80.
+DEVICE void copy_float_async(float *shared, const float *global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
+                 "l"(global)
+                 : "memory");
+}
+
 DEVICE void commit_copies() {
 #if ARCH >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -151,6 +158,43 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #endif
+}
+
+// The same with sums of halves: c[0] is of the upper eight rows, and c[1] of the lower ones.
+DEVICE void mma(u32 (&c)[2], const u32 (&a)[4], u32 b0, u32 b1) {
+#if ARCH >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+        : "+r"(c[0]), "+r"(c[1])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3}, {%6}, {%0,%1};"
+        "mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0,%1}, {%4,%5}, {%7}, {%0,%1};"
+        : "+r"(c[0]), "+r"(c[1])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+}
+
+// c[16x8] += a[16x16] b[16x8] in signed bytes. This and the next two need sm_80.
+DEVICE void mma_bytes(int (&c)[4], u32 a0, u32 a1, u32 b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a0), "r"(a1), "r"(b));
+}
+
+// The same for a[16x32] b[32x8].
+DEVICE void mma_bytes(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// c[16x8] += a[16x4] b[4x8] in floats, whose lowest 13 bits are ignored.
+DEVICE void mma_floats(float (&c)[4], float a0, float a1, float b) {
+    asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 "
+        "{%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(__float_as_uint(a0)), "r"(__float_as_uint(a1)), "r"(__float_as_uint(b)));
 }
 
 // Flags shared with the CPU, in mapped memory.

@@ -45,13 +45,15 @@ impl Program {
         let layout = self.layout(settings, stage)?;
         let gpu = match (arch, layout.spec.device) {
             (Some(arch), _) => Gpu::typical(arch),
-            (None, DeviceSpec::Cuda { ordinal, force_sm75, .. }) => {
-                Card::open(ordinal).and_then(|card| card.gpu(force_sm75)).map_err(raise)?
+            (None, DeviceSpec::Cuda { ordinal, forced_arch, .. }) => {
+                Card::open(ordinal).and_then(|card| card.gpu(forced_arch)).map_err(raise)?
             }
             (None, _) => return Ok(Vec::new()),
         };
         let units = kernels_needed(&layout, &gpu).map_err(raise)?;
-        Ok(units.into_keys().map(|unit| (unit.file, unit.defines)).collect())
+        // A newer card that is given an older one's kernels must compile that one's code.
+        let units = units.into_keys().map(|unit| unit.define("ARCH", 10 * gpu.arch));
+        Ok(units.map(|unit| (unit.file, unit.defines)).collect())
     }
 }
 

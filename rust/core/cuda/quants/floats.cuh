@@ -2,7 +2,7 @@
 #pragma once
 #include "quants/format.cuh"
 
-template <class Eight> DEVICE uint4 eight_halves(const Eight &x, float times = 1.f) {
+template <class Eight> DEVICE uint4 eight_halves(const Eight &x, float times) {
     const auto two = [&](int i) { return pack_half2(x[i] * times, x[i + 1] * times); };
     return make_uint4(two(0), two(2), two(4), two(6));
 }
@@ -20,7 +20,7 @@ struct F32 : FloatFormat<4> {
         words[1].load(block + 16);
     }
     DEVICE float operator[](int i) const { return __uint_as_float(words[i / 4][i % 4]); }
-    DEVICE uint4 halves() const { return eight_halves(*this); }
+    DEVICE uint4 halves(float times) const { return eight_halves(*this, times); }
 };
 
 struct F16 : FloatFormat<2> {
@@ -29,7 +29,11 @@ struct F16 : FloatFormat<2> {
     DEVICE float operator[](int i) const {
         return i % 2 ? high_half(words[i / 2]) : low_half(words[i / 2]);
     }
-    DEVICE uint4 halves() const { return words.v; }
+    DEVICE uint4 halves(float times) const {
+        if (times == 1.f) return words.v;
+        const auto two = [&](int i) { return half2_fma(words[i], pack_half2(times, times), 0); };
+        return make_uint4(two(0), two(1), two(2), two(3));
+    }
 };
 
 struct BF16 : FloatFormat<2> {
@@ -38,5 +42,5 @@ struct BF16 : FloatFormat<2> {
     DEVICE float operator[](int i) const {
         return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
     }
-    DEVICE uint4 halves() const { return eight_halves(*this); }
+    DEVICE uint4 halves(float times) const { return eight_halves(*this, times); }
 };

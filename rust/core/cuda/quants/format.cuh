@@ -18,6 +18,8 @@ template <int BLOCK_WEIGHTS, int BLOCK_BYTES> struct Format {
     static constexpr u32 PIECES = (WEIGHTS + 31) / 32;
     // Runs from a piece's first to its second: 1, 2 or 4, so four pieces cover 128 columns.
     static constexpr u32 GAP = 1;
+    // Consecutive weights that share a scale and an offset: 16, or 32 if two runs do.
+    static constexpr u32 SCALE_WEIGHTS = 16;
     static constexpr int ZERO = 0;
     // Unsigned bytes must be below 128.
     static constexpr bool SIGNED = false, HAS_OFFSET = false, FLOAT = false;

@@ -19,6 +19,7 @@ template <int BLOCK_BYTES> struct TernaryFormat : Format<256, BLOCK_BYTES> {
 };
 
 struct IQ1_S : TernaryFormat<50> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     u16 d;
     Unaligned<1> q;
     u32 top;

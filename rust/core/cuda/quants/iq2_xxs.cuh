@@ -4,6 +4,7 @@
 #include "grids/IQ2_XXS.cuh"
 
 struct IQ2_XXS : Format<256, 66> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr bool SIGNED = true;
     u16 d;
     Unaligned<2> q;

@@ -5,6 +5,7 @@
 #include "grids/IQ3_S.cuh"
 
 struct IQ3_S : Format<256, 110> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr bool SIGNED = true;
     u16 d;
     Unaligned<2> q;

@@ -4,6 +4,7 @@
 #include "grids/IQ3_XXS.cuh"
 
 struct IQ3_XXS : Format<256, 98> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr bool SIGNED = true;
     u16 d;
     Unaligned<2> q;

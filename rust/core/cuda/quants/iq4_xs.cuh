@@ -3,6 +3,7 @@
 #include "quants/iq4_nl.cuh"
 
 struct IQ4_XS : Format<256, 136> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr bool SIGNED = true;
     uint2 head, low, high;
     DEVICE void load(const u8 *block, u32 piece) {

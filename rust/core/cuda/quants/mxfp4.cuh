@@ -8,6 +8,7 @@ DEVICE uint4 doubled_fp4_levels() {
 }
 
 struct MXFP4 : Format<32, 17> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr bool SIGNED = true;
     u32 exponent;
     Unaligned<4> q;

@@ -4,6 +4,7 @@
 #include "quants/tq1_0.cuh"
 
 struct PTQ1_0 : Format<128, 28> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr int ZERO = 1;
     u32 words[7];
     DEVICE void load(const u8 *block, u32) {

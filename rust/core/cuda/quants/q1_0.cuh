@@ -3,6 +3,7 @@
 #include "quants/format.cuh"
 
 struct Q1_0 : Format<128, 18> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr bool SIGNED = true;
     u16 d, bits[2];
     DEVICE void load(const u8 *block, u32 piece) {

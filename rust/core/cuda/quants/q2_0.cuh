@@ -3,6 +3,7 @@
 #include "quants/format.cuh"
 
 struct Q2_0 : Format<64, 18> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr bool SIGNED = true;
     u16 d;
     Unaligned<2> q;

@@ -3,6 +3,7 @@
 #include "quants/format.cuh"
 
 struct Q4_0 : Format<32, 18> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr int ZERO = 8;
     u16 d;
     Unaligned<4> q;

@@ -4,6 +4,7 @@
 #include "quants/format.cuh"
 
 struct Q4_K : Format<256, 144> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr u32 GAP = 2;
     static constexpr bool HAS_OFFSET = true;
     Aligned head, q;

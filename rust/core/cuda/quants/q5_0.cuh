@@ -3,6 +3,7 @@
 #include "quants/format.cuh"
 
 struct Q5_0 : Format<32, 22> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr int ZERO = 16;
     u16 d;
     Unaligned<5> rest;

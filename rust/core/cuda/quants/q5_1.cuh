@@ -3,6 +3,7 @@
 #include "quants/format.cuh"
 
 struct Q5_1 : Format<32, 24> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr bool HAS_OFFSET = true;
     uint2 words[3];
     DEVICE void load(const u8 *block, u32) {

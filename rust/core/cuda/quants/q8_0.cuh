@@ -3,6 +3,7 @@
 #include "quants/format.cuh"
 
 struct Q8_0 : Format<32, 34> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr bool SIGNED = true;
     u16 d;
     Unaligned<8> q;

@@ -5,6 +5,7 @@
 #include "quants/format.cuh"
 
 struct TQ1_0 : Format<256, 54> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr int ZERO = 1;
     Unaligned<4> q[2];
     u16 d;

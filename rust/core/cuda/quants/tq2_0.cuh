@@ -3,6 +3,7 @@
 #include "quants/format.cuh"
 
 struct TQ2_0 : Format<256, 66> {
+    static constexpr u32 SCALE_WEIGHTS = 32;
     static constexpr u32 GAP = 2;
     static constexpr int ZERO = 1;
     Unaligned<4> q;

@@ -127,13 +127,13 @@ impl Card {
         Ok(value as usize)
     }
 
-    pub fn gpu(&self, force_sm75: bool) -> Result<Gpu> {
+    pub fn gpu(&self, forced_arch: Option<u32>) -> Result<Gpu> {
         let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let multiprocessors =
             self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        if force_sm75 {
-            return Ok(Gpu { multiprocessors, ..Gpu::typical(75) });
+        if let Some(arch) = forced_arch {
+            return Ok(Gpu { multiprocessors, ..Gpu::typical(arch) });
         }
         let shared = Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
         let arch = (major * 10 + minor) as u32;
@@ -162,7 +162,7 @@ impl Card {
             name: text(&name),
             uuid: uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect(),
             pci_bus_id: text(&bus),
-            gpu: self.gpu(false)?,
+            gpu: self.gpu(None)?,
             clock_khz: self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
             total_bytes,
             free_bytes,

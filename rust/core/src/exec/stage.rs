@@ -73,9 +73,9 @@ fn open_device(
         DeviceSpec::Virtual { delay_seed, .. } => {
             Box::new(Virtual::new(bytes, layout.settings.thread_pool(), pace, delay_seed)?)
         }
-        DeviceSpec::Cuda { ordinal, force_sm75, .. } => {
+        DeviceSpec::Cuda { ordinal, forced_arch, .. } => {
             let card = Card::open(ordinal)?;
-            let gpu = card.gpu(force_sm75)?;
+            let gpu = card.gpu(forced_arch)?;
             let units = kernels_needed(layout, &gpu)?;
             ensure!(units.len() == cubins.len(), Usage, "the stage needs {} cubins", units.len());
             let module =

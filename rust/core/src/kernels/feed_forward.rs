@@ -2,9 +2,11 @@
 
 use orlop_cpu::{Activation, Expert, Pool};
 
-use super::linear::matmul::{self, Groups, Hidden, Packed};
+use super::linear::groups::Groups;
+use super::linear::matmul::{Hidden, Matmul, Packed};
 use super::linear::matvec;
 use super::linear::product::Product;
+use super::linear::tiling::{Arithmetic, max_tokens};
 use super::{Addr, Context, Gpu, Input, Kernel, Launch, Matrix, Rows, Target, slice};
 
 /// Which experts each row goes to. A *pair* is one such choice, numbered `row * used + rank`.
@@ -85,7 +87,7 @@ impl Kernel for FeedForward {
     fn scratch_bytes(&self, exact: bool) -> usize {
         // Hidden rows are floats in the largest step that needs no tensor cores.
         let matvec_rows =
-            if exact { self.rows } else { matvec::most_rows(self.routing).min(self.rows) };
+            if exact { self.rows } else { matvec::max_rows(self.routing).min(self.rows) };
         let matvec =
             matvec_rows * self.routing.map_or(1, |routing| routing.used) * self.up.rows * 4;
         let matmul = if matvec_rows < self.rows { self.matmul_bytes().iter().sum() } else { 0 };
@@ -122,17 +124,19 @@ impl Kernel for FeedForward {
         }
 
         let [hidden_bytes, input_bytes, _] = self.matmul_bytes();
-        let halves = context.scratch + hidden_bytes as u64;
-        let matrices: Vec<_> = first.matrices().chain([self.down]).collect();
-        let groups = routing
-            .map(|routing| Groups::new(self.rows, routing, &matrices, halves + input_bytes as u64));
-        let inputs = Packed::new(self.rows, self.up.columns, halves);
-        let hidden = Hidden::new(rows, self.up.rows, context.scratch);
-        let mut launches =
-            vec![matmul::pack(self.rows, self.input, inputs, Some((hidden, rows / self.rows)))];
+        let arithmetic = Arithmetic::of(&[first, second], gpu);
+        let hidden = Hidden::new(arithmetic, rows, self.up.rows, context.scratch);
+        let after_hidden = context.scratch + hidden_bytes as u64;
+        let inputs = Packed::new(arithmetic, self.rows, self.up.columns, after_hidden);
+        let groups = routing.map(|routing| {
+            let tokens = max_tokens(first.matrices().chain([self.down]));
+            Groups::new(self.rows, routing, tokens, after_hidden + input_bytes as u64)
+        });
+        let matmul = Matmul { arithmetic, inputs, hidden: Some(hidden), groups };
+        let mut launches = vec![matmul.pack(self.rows, self.input, rows / self.rows)];
         launches.extend(groups.map(|groups| groups.sort()));
-        launches.extend(matmul::launch_hidden(first, inputs, hidden, groups, gpu));
-        launches.push(matmul::launch(second, hidden.packed, groups, gpu));
+        launches.extend(matmul.launch_hidden(first, gpu));
+        launches.push(Matmul { inputs: hidden.packed, hidden: None, ..matmul }.launch(second, gpu));
         launches
     }
 }

@@ -3,9 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 use orlop_cpu::Pool;
 
-use super::linear::matmul::{self, Packed};
+use super::linear::matmul::{Matmul, Packed};
 use super::linear::matvec;
 use super::linear::product::Product;
+use super::linear::tiling::Arithmetic;
 use super::{Context, Gpu, Input, Kernel, Launch, Matrix, Rows, Target};
 
 const PACKED_ROWS_PER_BLOCK: usize = 8;
@@ -108,11 +109,16 @@ impl Kernel for HeadLinear {
         let tiles = rows.div_ceil(MAX_TILE_ROWS);
         let tile = Product::plain(rows.min(MAX_TILE_ROWS), &parts);
         let share = share(self.heads * tiles.next_power_of_two());
-        let packed = Packed::new(self.heads * rows, self.matrix.columns, context.scratch);
-        let mut launch = self.widen(matmul::launch(tile, packed, None, &share), true);
+        let matmul = Matmul::plain(
+            Arithmetic::Halves,
+            self.heads * rows,
+            self.matrix.columns,
+            context.scratch,
+        );
+        let mut launch = self.widen(matmul.launch(tile, &share), true);
         launch.grid[1] *= tiles as u32;
         let grid = [rows.div_ceil(PACKED_ROWS_PER_BLOCK), 1, self.heads];
-        let pack = Pack { operands: self.operands, packed };
+        let pack = Pack { operands: self.operands, packed: matmul.inputs };
         vec![launch.unit.launch("pack_heads", grid, 32 * PACKED_ROWS_PER_BLOCK, &pack), launch]
     }
 }

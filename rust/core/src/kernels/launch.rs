@@ -60,7 +60,7 @@ impl Launch {
 /// What a kernel may assume of the card.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Gpu {
-    /// Compute capability times ten; 75 when the sm_75 paths are forced.
+    /// Compute capability times ten, or that of an older card whose kernels are forced.
     pub arch: u32,
     pub multiprocessors: usize,
     /// The most shared memory that one block can have.
@@ -68,6 +68,12 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// Whether it has the architecture of a GeForce card, whose tensor cores are four times as fast
+    /// on bytes, and twice as fast on halves with sums of halves, as with sums of floats.
+    pub fn is_geforce(&self) -> bool {
+        matches!(self.arch, 75 | 86..=89 | 120..)
+    }
+
     /// A card of the given architecture, for lowering with none at hand.
     pub fn typical(arch: u32) -> Self {
         let (multiprocessors, shared_kib) = match arch {

@@ -1,14 +1,17 @@
 //! Matrix products that share one input.
 
+pub(super) mod groups;
 pub(super) mod matmul;
 pub(super) mod matvec;
 pub(super) mod product;
+pub(super) mod tiling;
 
 use orlop_cpu::Pool;
 
 use super::{Context, Gpu, Input, Kernel, Launch, Matrix, Target};
-use matmul::Packed;
+use matmul::{Matmul, Packed};
 use product::{MAX_PARTS, Product};
+use tiling::Arithmetic;
 
 /// `target = matrix * input + bias` for each part. No target overlaps the input.
 pub struct Linear {
@@ -41,13 +44,23 @@ impl Kernel for Linear {
             let launch = |parts| matvec::launch(Product::plain(self.rows, parts), self.input, gpu);
             return self.parts.chunks(MAX_PARTS).map(launch).collect();
         }
-        let packed = Packed::new(self.rows, self.input.rows.width as usize, context.scratch);
         let mut parts = self.parts.clone();
-        parts.sort_by_key(|(matrix, _)| matrix.quant.name());
-        let products = parts
-            .chunk_by(|a, b| a.0.quant == b.0.quant)
-            .flat_map(|same_type| same_type.chunks(MAX_PARTS))
-            .map(|parts| matmul::launch(Product::plain(self.rows, parts), packed, None, gpu));
-        [matmul::pack(self.rows, self.input, packed, None)].into_iter().chain(products).collect()
+        parts.sort_by_key(|(matrix, _)| (Arithmetic::int8_reads(matrix), matrix.quant.name()));
+        let (mut launches, mut packed) = (Vec::new(), None);
+        for alike in
+            parts.chunk_by(|a, b| Arithmetic::int8_reads(&a.0) == Arithmetic::int8_reads(&b.0))
+        {
+            let arithmetic = Arithmetic::of(&[Product::plain(self.rows, alike)], gpu);
+            let matmul = Matmul::plain(arithmetic, self.rows, alike[0].0.columns, context.scratch);
+            if packed.replace(arithmetic) != Some(arithmetic) {
+                launches.push(matmul.pack(self.rows, self.input, 0));
+            }
+            let products = alike
+                .chunk_by(|a, b| a.0.quant == b.0.quant)
+                .flat_map(|same_type| same_type.chunks(MAX_PARTS))
+                .map(|parts| Product::plain(self.rows, parts));
+            launches.extend(products.map(|product| matmul.launch(product, gpu)));
+        }
+        launches
     }
 }

@@ -15,7 +15,7 @@ pub const MAX_SEQUENCES: usize = 1024;
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum DeviceSpec {
     Cpu,
-    Cuda { ordinal: usize, paced_gbs: Option<f64>, force_sm75: bool },
+    Cuda { ordinal: usize, paced_gbs: Option<f64>, forced_arch: Option<u32> },
     Virtual { paced_gbs: Option<f64>, delay_seed: Option<u64> },
 }
 

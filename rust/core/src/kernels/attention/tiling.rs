@@ -25,6 +25,8 @@ pub struct Tiling {
     pub tile_tokens: usize,
     /// Tiles of K, and of V, in shared memory.
     pub stages: usize,
+    /// Whether the values of one tile are summed in halves.
+    pub half_sums: bool,
 }
 
 impl Tiling {
@@ -45,6 +47,7 @@ impl Tiling {
                     strips: 1,
                     tile_tokens,
                     stages,
+                    half_sums: false,
                 }));
             }
         }
@@ -61,6 +64,7 @@ impl Tiling {
             strips,
             tile_tokens,
             stages: 1,
+            half_sums: gpu.is_geforce(),
         };
         let mut choices = Vec::new();
         // Two strips halve the reads of shared memory per product, where registers allow.
@@ -115,6 +119,7 @@ impl Tiling {
             .define("STRIPS", self.strips)
             .define("TILE_TOKENS", self.tile_tokens)
             .define("STAGES", self.stages)
+            .define("HALF_SUMS", self.half_sums)
             .define("SHARED_BYTES", self.shared_bytes(cache))
     }
 }

@@ -1,44 +1,32 @@
-//! Launches of `cuda/matmul.cu` and `cuda/matmul_prepare.cu`.
+//! Launches of the products on tensor cores, and of the kernels that pack their inputs.
 
 use bytemuck::{Pod, Zeroable};
-use orlop_cpu::Quant;
 
+use super::groups::Groups;
 use super::product::{Product, ProductParams};
-use crate::kernels::feed_forward::Routing;
-use crate::kernels::{Addr, Gpu, Input, Launch, Matrix, Unit};
+use super::tiling::{Arithmetic, Tiling};
+use crate::kernels::{Addr, Gpu, Input, Launch, Unit};
 
-const WARPS: usize = 8;
-const MAX_STAGES: usize = 3;
-/// One token's halves for one step of 128 columns.
-const STEP_BYTES: usize = 256;
-/// Tokens in the largest tile whose warps can share weight rows.
-const NARROW_TOKENS: usize = 32;
-/// A tile size is used only if its grid covers this share of the multiprocessors.
-const FILL_PERCENT: usize = 45;
-/// Experts take large tiles when they have more rows each than this, on average.
-const FEW_EXPERT_ROWS: usize = 8;
-/// Their tiles are uneven, so smaller blocks load the multiprocessors more evenly.
-const EXPERT_SPLIT: usize = 2;
-/// How far ahead of their use weights are sent for. Narrow tiles lose more by asking than they gain.
-const PREFETCH_STEPS: usize = 4;
-const PREPARE: &str = "matmul_prepare.cu";
+/// Tiles whose blocks alternate in the grid of the int8 kernel, and so share each read of weights.
+const BAND_TILES: usize = 4;
 
-/// Rows of halves, and a float for each row that its halves are multiples of.
+/// Rows of halves or bytes, and their scales. See `cuda/matmul_tiles.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Packed {
-    halves: Addr,
-    units: Addr,
+    values: Addr,
+    scales: Addr,
 }
 
 impl Packed {
-    /// This leaves a spare word after the units.
+    /// Enough for either arithmetic. Halves leave a spare word after their scales.
     pub fn bytes(rows: usize, width: usize) -> usize {
         (rows * (2 * width + 4) + 4).next_multiple_of(256)
     }
 
-    pub fn new(rows: usize, width: usize, scratch: Addr) -> Self {
-        Self { halves: scratch, units: scratch + (2 * rows * width) as u64 }
+    pub fn new(arithmetic: Arithmetic, rows: usize, width: usize, scratch: Addr) -> Self {
+        let value_bytes = if arithmetic == Arithmetic::Int8 { 1 } else { 2 };
+        Self { values: scratch, scales: scratch + (value_bytes * rows * width) as u64 }
     }
 }
 
@@ -51,9 +39,9 @@ pub struct Hidden {
 }
 
 impl Hidden {
-    pub fn new(rows: usize, width: usize, scratch: Addr) -> Self {
-        let packed = Packed::new(rows, width, scratch);
-        Self { packed, overflowed: packed.units + 4 * rows as u64 }
+    pub fn new(arithmetic: Arithmetic, rows: usize, width: usize, scratch: Addr) -> Self {
+        let packed = Packed::new(arithmetic, rows, width, scratch);
+        Self { packed, overflowed: packed.scales + 4 * rows as u64 }
     }
 }
 
@@ -67,62 +55,6 @@ struct Pack {
     padding: u32,
 }
 
-/// Packs the normalised input. `hidden` comes with its number of rows for each input row.
-pub fn pack(rows: usize, input: Input, packed: Packed, hidden: Option<(Hidden, usize)>) -> Launch {
-    let (hidden, hidden_rows) = hidden.unwrap_or_default();
-    let params = Pack { input, packed, hidden, hidden_rows: hidden_rows as u32, padding: 0 };
-    Unit::new(PREPARE).launch("pack_rows", [rows, 1, 1], 256, &params)
-}
-
-/// Pairs sorted by expert and cut into tiles, on the device.
-#[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub struct Groups {
-    choices: Addr,
-    table: Addr,
-    order: Addr,
-    tiles: Addr,
-    pairs: u32,
-    experts: u32,
-    tile_rows: u32,
-    max_tiles: u32,
-}
-
-impl Groups {
-    pub fn scratch_bytes(pairs: usize, experts: usize) -> usize {
-        Self::order_bytes(pairs) + 16 * Self::max_tiles(pairs, experts, NARROW_TOKENS)
-    }
-
-    fn order_bytes(pairs: usize) -> usize {
-        (4 * pairs).next_multiple_of(256)
-    }
-
-    fn max_tiles(pairs: usize, experts: usize, tile_rows: usize) -> usize {
-        pairs / tile_rows + experts.min(pairs)
-    }
-
-    pub fn new(rows: usize, routing: Routing, matrices: &[Matrix], scratch: Addr) -> Self {
-        let Routing { experts, used, choices, table } = routing;
-        let few = rows.next_power_of_two() * used <= FEW_EXPERT_ROWS * experts;
-        let tile_rows = if few { NARROW_TOKENS } else { most_tokens(matrices.iter().copied()) };
-        Self {
-            choices,
-            table,
-            order: scratch,
-            tiles: scratch + Self::order_bytes(rows * used) as u64,
-            pairs: (rows * used) as u32,
-            experts: experts as u32,
-            tile_rows: tile_rows as u32,
-            max_tiles: Self::max_tiles(rows * used, experts, tile_rows) as u32,
-        }
-    }
-
-    pub fn sort(&self) -> Launch {
-        let launch = Unit::new(PREPARE).launch("sort_pairs", [1; 3], 1024, self);
-        launch.with_shared(4 * (3 * self.experts as usize + 1))
-    }
-}
-
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Params {
@@ -132,88 +64,77 @@ struct Params {
     order: Addr,
     tiles: Addr,
     tile_count: u32,
-    padding: u32,
+    band: u32,
 }
 
-/// A tile's sums and the weights in flight must fit in the registers together.
-fn most_tokens(mut matrices: impl Iterator<Item = Matrix>) -> usize {
-    if matrices.any(|matrix| matrix.quant == Quant::F32) { 64 } else { 128 }
+/// Packed inputs, and what else the products that read them have in common.
+#[derive(Clone, Copy)]
+pub struct Matmul {
+    pub arithmetic: Arithmetic,
+    pub inputs: Packed,
+    /// Where a product with an activation writes.
+    pub hidden: Option<Hidden>,
+    pub groups: Option<Groups>,
 }
 
-/// All parts have one type.
-pub fn launch(product: Product, inputs: Packed, groups: Option<Groups>, gpu: &Gpu) -> Launch {
-    plan(product, inputs, Hidden::default(), groups, gpu)
-}
-
-/// The first half of a feed-forward block, and the launch that mends rows which overflowed.
-pub fn launch_hidden(
-    product: Product,
-    inputs: Packed,
-    hidden: Hidden,
-    groups: Option<Groups>,
-    gpu: &Gpu,
-) -> [Launch; 2] {
-    let first = plan(product, inputs, hidden, groups, gpu);
-    let [blocks, tiles, _] = first.grid;
-    let grid = [blocks, (gpu.multiprocessors as u32 / blocks).clamp(1, tiles), 1];
-    [first.clone(), Launch { name: "matmul_overflows", grid, ..first }]
-}
-
-fn plan(
-    product: Product,
-    inputs: Packed,
-    hidden: Hidden,
-    groups: Option<Groups>,
-    gpu: &Gpu,
-) -> Launch {
-    let warp_outputs = if product.gate.is_some() { 16 } else { 32 };
-    let layout =
-        |split| product.params(|matrix| matrix.rows.div_ceil(warp_outputs * WARPS / split));
-
-    // Rounding up leaves no unit that the steps of 1, 2, 4 ... rows and the largest would miss.
-    let rounded = product.rows.next_power_of_two();
-    let fills = |tokens: usize| {
-        100 * layout(1).1 * (rounded / tokens) >= FILL_PERCENT * gpu.multiprocessors
-    };
-    let tokens = groups.map(|groups| groups.tile_rows as usize).unwrap_or_else(|| {
-        let wide = [most_tokens(product.matrices()), 64].into_iter().find(|&n| fills(n));
-        wide.unwrap_or(rounded.clamp(NARROW_TOKENS / 2, NARROW_TOKENS))
-    });
-    let tiles = groups.map_or(product.rows.div_ceil(tokens), |groups| groups.max_tiles as usize);
-
-    let narrow = tokens <= NARROW_TOKENS;
-    let fitting = gpu.shared_bytes / (tokens * STEP_BYTES);
-    let stages = if narrow { 2 } else { fitting.min(MAX_STAGES) };
-    let wants_more = |split| match groups {
-        Some(_) => split < EXPERT_SPLIT,
-        None => rounded.div_ceil(tokens) * layout(split).1 < gpu.multiprocessors,
-    };
-    let most = WARPS.min(product.columns() / 256).min(fitting / stages);
-    let mut split = 1;
-    while narrow && 2 * split <= most && wants_more(split) {
-        split *= 2;
+impl Matmul {
+    /// For dense products whose inputs are packed at `scratch`.
+    pub fn plain(arithmetic: Arithmetic, rows: usize, width: usize, scratch: Addr) -> Self {
+        let inputs = Packed::new(arithmetic, rows, width, scratch);
+        Self { arithmetic, inputs, hidden: None, groups: None }
     }
-    let shared_bytes = stages * split * tokens * STEP_BYTES;
-    // Pieces of floats need more than half of a multiprocessor's registers.
-    let floats = product.matrices().any(|matrix| matrix.quant.is_float());
-    let resident = 1 + u8::from(narrow && !floats && 2 * shared_bytes <= gpu.shared_bytes);
 
-    let (params, blocks) = layout(split);
-    let Groups { order, tiles: list, .. } = groups.unwrap_or_default();
-    let tile_count = tiles as u32;
-    let params =
-        Params { product: params, inputs, hidden, order, tiles: list, tile_count, padding: 0 };
-    let ragged = product.parts.iter().any(|(matrix, _)| matrix.rows % 4 != 0);
-    product
-        .unit("matmul.cu")
-        .define("HIDDEN", u8::from(product.activation.is_some()))
-        .define("RAGGED", u8::from(ragged))
-        .define("TOKENS", tokens)
-        .define("PREFETCH_STEPS", if narrow { 0 } else { PREFETCH_STEPS })
-        .define("STAGES", stages)
-        .define("SPLIT", split)
-        .define("BLOCKS", resident)
-        .define("THREADS", 32 * WARPS)
-        .launch("matmul", [blocks, tiles, 1], 32 * WARPS, &params)
-        .with_shared(shared_bytes)
+    /// Normalises and packs the input. Each of its rows will make `hidden_rows` hidden ones.
+    pub fn pack(&self, rows: usize, input: Input, hidden_rows: usize) -> Launch {
+        let (hidden, hidden_rows) = (self.hidden.unwrap_or_default(), hidden_rows as u32);
+        let params = Pack { input, packed: self.inputs, hidden, hidden_rows, padding: 0 };
+        let name = if self.arithmetic == Arithmetic::Int8 { "quantise_rows" } else { "pack_rows" };
+        Unit::new("matmul_prepare.cu").launch(name, [rows, 1, 1], 256, &params)
+    }
+
+    /// All parts have one type.
+    pub fn launch(&self, product: Product, gpu: &Gpu) -> Launch {
+        let expert_tokens = self.groups.map(|groups| groups.tile_rows as usize);
+        let tiling = match self.arithmetic {
+            Arithmetic::Halves => Tiling::halves(product, expert_tokens, gpu),
+            Arithmetic::Int8 => Tiling::int8(),
+        };
+        let (product_params, blocks) = tiling.blocks(product);
+        let dense_tiles = product.rows.div_ceil(tiling.tokens);
+        let tiles = self.groups.map_or(dense_tiles, |groups| groups.max_tiles as usize);
+        let (file, name, band) = match self.arithmetic {
+            Arithmetic::Halves => ("matmul.cu", "matmul", 1),
+            // An expert's tiles are neighbours anyway.
+            Arithmetic::Int8 if self.groups.is_some() => ("matmul_int8.cu", "matmul_int8", 1),
+            Arithmetic::Int8 => ("matmul_int8.cu", "matmul_int8", tiles.min(BAND_TILES)),
+        };
+        let groups = self.groups.unwrap_or_default();
+        let params = Params {
+            product: product_params,
+            inputs: self.inputs,
+            hidden: self.hidden.unwrap_or_default(),
+            order: groups.order,
+            tiles: groups.tiles,
+            tile_count: tiles as u32,
+            band: band as u32,
+        };
+        let ragged = product.parts.iter().any(|(matrix, _)| matrix.rows % 4 != 0);
+        tiling
+            .specialise(product.unit(file))
+            .define("HIDDEN", u8::from(product.activation.is_some()))
+            .define("RAGGED", u8::from(ragged))
+            .launch(name, [blocks * band, tiles.div_ceil(band), 1], 32 * tiling.warps, &params)
+            .with_shared(tiling.shared_bytes)
+    }
+
+    /// The first half of a feed-forward block. Hidden halves that overflowed are then mended.
+    pub fn launch_hidden(&self, product: Product, gpu: &Gpu) -> Vec<Launch> {
+        let first = self.launch(product, gpu);
+        if self.arithmetic == Arithmetic::Int8 {
+            return vec![first];
+        }
+        let [blocks, tiles, _] = first.grid;
+        let grid = [blocks, (gpu.multiprocessors as u32 / blocks).clamp(1, tiles), 1];
+        vec![first.clone(), Launch { name: "matmul_overflows", grid, ..first }]
+    }
 }

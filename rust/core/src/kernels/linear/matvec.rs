@@ -33,13 +33,13 @@ struct Params {
 
 /// The largest step for this kernel, a power of two. It reads an expert once for each of its pairs,
 /// which costs little while most pairs have experts of their own.
-pub fn most_rows(routing: Option<Routing>) -> usize {
+pub fn max_rows(routing: Option<Routing>) -> usize {
     let unshared = routing.map_or(0, |routing| routing.experts / (2 * routing.used));
     1 << unshared.max(MAX_ROWS).ilog2()
 }
 
 pub fn suits(rows: usize, routing: Option<Routing>, exact: bool) -> bool {
-    exact || rows <= most_rows(routing)
+    exact || rows <= max_rows(routing)
 }
 
 fn bytes(matrix: &Matrix) -> usize {
