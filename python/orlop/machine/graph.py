@@ -16,6 +16,7 @@ ASSUMED_DISK_GBS = 3.0
 # Dense f16 operations per multiprocessor and clock, summed in f32, which GeForce cards halve.
 FLOPS_PER_CLOCK = {75: 512, 80: 2048, 86: 512, 87: 1024, 89: 512, 90: 4096, 100: 8192, 103: 8192}
 OTHER_FLOPS_PER_CLOCK = 512
+MAX_GEFORCE_TFLOPS = 500
 
 
 def peak_tflops(arch: int | None, multiprocessors: int, clock_ghz: float) -> float:
@@ -65,6 +66,12 @@ class Gpu:
     """Whether it draws a screen."""
     multiprocessors: int | None = None
     clock_ghz: float | None = None
+
+    @property
+    def is_geforce(self) -> bool:
+        """A data-centre card is not, even when it is given a GeForce card's kernels."""
+        per_clock = FLOPS_PER_CLOCK.get(self.arch or 0, OTHER_FLOPS_PER_CLOCK)
+        return per_clock == OTHER_FLOPS_PER_CLOCK and self.tflops < MAX_GEFORCE_TFLOPS
 
 
 @dataclass(frozen=True)

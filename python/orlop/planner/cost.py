@@ -34,6 +34,7 @@ CAUSES = (
 PROMPT_SAMPLES = 8
 """A long prompt is priced at this many depths, since KV starts to spill on the way."""
 EARLY_LAUNCH_ARCH = 90
+TURING_ARCH = 75
 """The first that starts a kernel while the one ahead is ending."""
 
 
@@ -292,6 +293,7 @@ class CostModel:
     ) -> Figure:
         """Each kernel is bound by bytes or by arithmetic. A prompt chunk has no `sequences`."""
         efficiency, cost = self.efficiency, self.layout.columns
+        dense_flops = 2 * cost["dense_parameters"]
         if gpu is None:
             launch_s, peak = efficiency.cpu_launch_s, self.cpu_flops
             read_rate = self.cpu_gbs * 1e9 * efficiency.cpu_read
@@ -302,6 +304,9 @@ class CostModel:
                 launch_s += efficiency.late_launch_s
             read_rate, peak = card.bandwidth_gbs * 1e9 * efficiency.vram, card.tflops * 1e12
             shares = (efficiency.matmul, efficiency.expert_matmul, efficiency.attention)
+            if card.is_geforce:
+                shares = efficiency.turing if card.arch == TURING_ARCH else efficiency.geforce
+                dense_flops = dense_flops + efficiency.geforce_state_flops * cost["state_bytes"]
         ramp_rows = 0 if gpu is None else efficiency.ramp_rows
         tokens = np.full(len(self.layout.costs), float(sequences or rows + ramp_rows))
         dot_rows = 0 if gpu is None else min(sequences, efficiency.dot_rows)
@@ -317,10 +322,7 @@ class CostModel:
             seen * cost["attention_flops"],
         )
         kernels = (
-            (
-                cost["dense_bytes"] + 2 * sequences * cost["state_bytes"],
-                2 * cost["dense_parameters"],
-            ),
+            (cost["dense_bytes"] + 2 * sequences * cost["state_bytes"], dense_flops),
             (expert_bytes, 2 * cost["experts_used"] * cost["expert_parameters"]),
             (kv_bytes, kv_flops),
         )

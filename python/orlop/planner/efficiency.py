@@ -17,6 +17,12 @@ class Efficiency:
     """Of the tensor cores' peak, on dense weights. Measured, as are the next two."""
     expert_matmul: float = 0.26
     attention: float = 0.33
+    geforce: tuple[float, float, float] = (1.92, 1.0, 1.1)
+    """The last three on a GeForce card, whose peak is that of float sums. From bench/price.py."""
+    turing: tuple[float, float, float] = (1.65, 0.9, 1.1)
+    """The same for an RTX 20 card, which multiplies no bytes."""
+    geforce_state_flops: float = 44
+    """There a byte of recurrent state costs each token as much as these in dense products."""
     link: float = 0.92
     """Of the link's rate, for the copy engine."""
     fetch: float = 0.71
@@ -80,6 +86,9 @@ IDEAL = Efficiency(
     matmul=1,
     expert_matmul=1,
     attention=1,
+    geforce=(4, 4, 2),
+    turing=(4, 4, 2),
+    geforce_state_flops=0,
     link=1,
     fetch=1,
     whole_experts=False,

@@ -1,0 +1,55 @@
+"""The price of kernels on a GeForce card, and the cost model beside it."""
+
+from dataclasses import replace
+
+import pytest
+
+import price
+from orlop.machine import GIB, read_rig
+from orlop.options.planning import RANDOM_SKEW
+from orlop.planner import Constraints, Workload, make_plan
+from orlop.planner.cost import CostModel
+from planner.samples import RIGS, hollow
+
+FLOAT_SUMS, _, HALF_SUMS, BYTES = price.TENSOR_OPS_PER_CLOCK
+PRICED_TPS = {"G1": 2980, "G2": 4750}
+
+
+def report(*launches):
+    """As ncu prints it, for a card of 132 multiprocessors."""
+    lines = [(price.NAME, *price.METRICS), [""] * (1 + len(price.METRICS))]
+    for name, counts in launches:
+        counts = {price.MULTIPROCESSORS: 132} | counts
+        lines.append((name, *(f"{counts.get(metric, 0):,.0f}" for metric in price.METRICS)))
+    return "==PROF== Connected\n" + "\n".join('"' + '","'.join(line) + '"' for line in lines)
+
+
+def test_each_launch_is_charged_its_largest_bound():
+    text = report(
+        ("product(Params)", {price.CYCLES: 1e6, FLOAT_SUMS: 48.2e6 * 4096}),
+        ("product(Params)", {price.CYCLES: 1e6, BYTES: 48.2e6 * 4096}),
+        ("attention", {FLOAT_SUMS: 512 * 850, HALF_SUMS: 1024 * 850}),
+        ("map", {price.CYCLES: 10, price.BYTES[0]: 800e6, price.BYTES[1]: 50e6}),
+    )
+    card = price.Card(multiprocessors=1, clock_ghz=1, bandwidth_gbs=1)
+    assert price.price(price.read_launches(text), card) == pytest.approx(
+        {
+            ("product", "tensor"): 0.454,
+            ("product", "cycles"): 0.132,
+            ("attention", "tensor"): 2e-6,
+            ("map", "bytes"): 1,
+        },
+        rel=1e-3,
+    )
+
+
+@pytest.mark.parametrize("name", PRICED_TPS)
+def test_predicted_prefill_is_near_its_price(name):
+    """A price is of kernels alone, so the card is given room for the whole model."""
+    row, _ = price.PRICED_ROWS[name]
+    machine = read_rig(RIGS / "3060-32gb.toml")
+    machine = replace(machine, gpus=(replace(machine.gpus[0], free_bytes=48 * GIB),))
+    plan = make_plan(hollow(row.preset).dry_run, machine, Workload(8192), Constraints())
+    seconds = sum(CostModel(plan.layout, RANDOM_SKEW).prefill(row.prompt).values())
+    print(row.prompt / seconds)
+    assert row.prompt / seconds == pytest.approx(PRICED_TPS[name], rel=0.15)
