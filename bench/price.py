@@ -23,16 +23,18 @@ PRICED_ROWS = {"G1": (ROWS["R1"], 36), "G2": (ROWS["E2"], 40)}
 """Each with the layers of its published model."""
 PEAK_SHARE = 0.85
 TENSOR_OPS_PER_CLOCK = {
-    "sm__ops_path_tensor_op_hmma_src_fp16_dst_fp32.sum": 512,
-    "sm__ops_path_tensor_op_hmma_src_tf32_dst_fp32.sum": 256,
-    "sm__ops_path_tensor_op_hmma_src_fp16_dst_fp16.sum": 1024,
-    "sm__ops_path_tensor_op_imma_src_int8.sum": 2048,
+    "sm__ops_path_tensor_op_hmma_src_fp16_dst_fp32_sparsity_off.sum": 512,
+    "sm__ops_path_tensor_op_hmma_src_tf32_dst_fp32_sparsity_off.sum": 256,
+    "sm__ops_path_tensor_op_hmma_src_fp16_dst_fp16_sparsity_off.sum": 1024,
+    "sm__ops_path_tensor_op_imma_src_int8_sparsity_off.sum": 2048,
 }
 """What one multiprocessor of a GeForce card does, by the name of ncu's count."""
 CYCLES, MULTIPROCESSORS = "sm__cycles_elapsed.max", "device__attribute_multiprocessor_count"
 BYTES = ("dram__bytes_read.sum", "dram__bytes_write.sum")
 METRICS = (CYCLES, MULTIPROCESSORS, *BYTES, *TENSOR_OPS_PER_CLOCK)
 NAME = "Kernel Name"
+# The counts need three passes. Replaying each kernel would save and restore its memory every time.
+NCU_FLAGS = ("--csv", "--page", "raw", "--clock-control", "none", "--replay-mode", "application")
 
 
 Launch = Mapping[str, str]
@@ -57,6 +59,10 @@ class Card:
         }
 
 
+def kernel_of(launch: Launch) -> str:
+    return launch[NAME].partition("(")[0]
+
+
 def read_launches(text: str) -> list[Launch]:
     """ncu's raw page, whose lines are quoted and whose second line has the units."""
     return list(csv.DictReader(line for line in text.splitlines() if line.startswith('"')))[1:]
@@ -65,8 +71,8 @@ def read_launches(text: str) -> list[Launch]:
 def profile(command: Sequence[object]) -> list[Launch]:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "ncu.csv")
-        ncu = ("ncu", "--csv", "--page", "raw", "--log-file", log, "--metrics", ",".join(METRICS))
-        words = map(str, (*ncu, "--clock-control", "none", *command))
+        ncu = ("ncu", *NCU_FLAGS, "--log-file", log, "--metrics", ",".join(METRICS))
+        words = map(str, (*ncu, *command))
         forced = os.environ | {"ORLOP_FORCE_SM86": "1"}
         done = subprocess.run(list(words), env=forced, stdout=sys.stderr)
         text = log.read_text() if log.exists() else ""
@@ -82,7 +88,7 @@ def price(launches: Iterable[Launch], card: Card) -> dict[tuple[str, str], float
     for launch in launches:
         bounds = card.bounds_s(launch)
         bound = max(bounds, key=bounds.__getitem__)
-        seconds[launch[NAME].partition("(")[0], bound] += bounds[bound]
+        seconds[kernel_of(launch), bound] += bounds[bound]
     return seconds
 
 
@@ -94,8 +100,10 @@ def price_row(name: str, args: argparse.Namespace, card: Card) -> dict[tuple[str
         return price(profile((args.peer / "llama-bench", *run, "-fa", 1, "-ub", 2048)), card)
     run = (model_for(replace(row, layers=args.layers), args.models), "-p", row.prompt, "-n", 1)
     launches = profile((sys.executable, "-m", "orlop", "bench", *run, "-r", 1))
+    # This one brings the embeddings over the link, whose speed is not the card's.
+    launches = [launch for launch in launches if kernel_of(launch) != "transfer"]
     # The prompt ends with the output layer, which is its only product of one row.
-    head = [launch[NAME].partition("(")[0] for launch in launches].index("matvec")
+    head = [kernel_of(launch) for launch in launches].index("matvec")
     body = {key: s * layers / args.layers for key, s in price(launches[:head], card).items()}
     return body | price(launches[head : head + 1], card)
 

@@ -51,5 +51,4 @@ def test_predicted_prefill_is_near_its_price(name):
     machine = replace(machine, gpus=(replace(machine.gpus[0], free_bytes=48 * GIB),))
     plan = make_plan(hollow(row.preset).dry_run, machine, Workload(8192), Constraints())
     seconds = sum(CostModel(plan.layout, RANDOM_SKEW).prefill(row.prompt).values())
-    print(row.prompt / seconds)
     assert row.prompt / seconds == pytest.approx(PRICED_TPS[name], rel=0.15)
