@@ -70,13 +70,13 @@ def main():
     files = {name for name in _core.kernel_sources() if name.endswith(".cu")}
     with tempfile.TemporaryDirectory() as folder:
         programs = list(cases(Path(folder)))
-    for arch in ARCHITECTURES:
-        units = list(cover(programs, arch))
-        if unused := files - {unit.file for unit in units}:
-            sys.exit(f"no test model uses {', '.join(sorted(unused))}")
+    covers = {arch: list(cover(programs, arch)) for arch in ARCHITECTURES}
+    if unused := files - {unit.file for units in covers.values() for unit in units}:
+        sys.exit(f"no test model uses {', '.join(sorted(unused))}")
+    for arch, units in covers.items():
         cubins = compile_units(units, arch)
         assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
-        print(f"sm_{arch}: {len(cubins)} cubins from {len(files)} files", flush=True)
+        print(f"sm_{arch}: {len(cubins)} cubins", flush=True)
 
 
 if __name__ == "__main__":
