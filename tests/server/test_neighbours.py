@@ -18,8 +18,10 @@ from hypothesis import strategies as st
 
 from orlop.cancellation import check_cancelled
 from orlop.cli import log as server_log
+from orlop.engine.request import Logprobs, PromptLogprobs
 from orlop.server import body, connections, uploads
 from orlop.server.faults import HttpError, encode, encode_in_slices
+from orlop.server.protocols import reports
 from planner.samples import DENSE, rig_file, tiny
 from served import CHAT, LOOPBACK, Answer, Client, orlop
 from server.scripted import HELLO, hosted, wait_until
@@ -63,7 +65,25 @@ def test_only_values_outside_strings_are_counted(texts, slice_characters):
 
 def test_a_long_answer_is_the_same_in_slices():
     value = {"tokens": list(range(40_000)), "none": [], "text": "\ud800"}
+    value["choices"] = [{"content": [None, *({"id": id} for id in range(99))]}, {}]
     assert encode_in_slices(value) == encode(value)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompts_probabilities_are_listed_beside_the_event_loop(site, monkeypatch, stream):
+    def probabilities(*arguments):
+        healths.append(Client(site.port, timeout_s=10).send("/health").status)
+        return real(*arguments)
+
+    healths, real = [], reports.probabilities
+    monkeypatch.setattr(reports, "probabilities", probabilities)
+    site.engine.says(None)
+    body = {"prompt": [300, 301], "echo": True, "logprobs": 0, "stream": stream}
+    waiting = site.begin("/v1/completions", body)
+    wait_until(lambda: site.engine.listeners)
+    site.engine.listeners[-1](PromptLogprobs([Logprobs(-1.5, [])]))
+    site.engine.answer("")
+    assert '"token_logprobs":[null,-1.5]' in Answer(waiting).text() and healths == [200]
 
 
 def test_large_bodies_hold_up_no_chat_and_their_work_stops_when_abandoned(site, monkeypatch):

@@ -4,20 +4,24 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..engine.request import Event, Failed, Finished, PromptTooLongError, Ticket
+from ..engine.request import Event, Failed, Finished, PromptLogprobs, PromptTooLongError, Ticket
 from ..errors import Error
-from .faults import HttpError, encode, error_response, expected, json_response, log_refusal
+from .conversation import Json
+from .faults import HttpError, encode, encode_in_slices, error_response, expected, log_refusal
 from .protocols.adapter import Adapter, Frame
 
 log = logging.getLogger("orlop")
+
+Encoder = Callable[[Any], bytes]
 
 TICK_S = 0.01
 STREAM_HEADERS = [
@@ -73,6 +77,9 @@ class Exchange(Response):
         self._adapter = adapter
         self._relay = relay
         self._settings = adapter.service.settings
+        self._scores = any(
+            it.logprobs is not None or it.prompt_logprobs is not None for it in adapter.requests
+        )
         self._tickets: list[Ticket] = []
         self._inbox: list[tuple[int, Event]] = []
         self._arrived = asyncio.Event()
@@ -111,7 +118,8 @@ class Exchange(Response):
             if not self._adapter.stream:
                 async for _ in self._frames():
                     pass
-                response = json_response(self._adapter.whole())
+                data = await self._encoded(lambda encode: encode(self._adapter.whole()))
+                response = Response(data, media_type="application/json")
         except Exception as error:
             self._cancel()
             response = error_response(scope["path"], expected(error))
@@ -120,6 +128,10 @@ class Exchange(Response):
             if response is None
             else response(scope, receive, send)
         )
+
+    async def _encoded(self, write: Callable[[Encoder], bytes]) -> bytes:
+        """Probabilities can run to many megabytes, which would hold up the event loop."""
+        return await asyncio.to_thread(write, encode_in_slices) if self._scores else write(encode)
 
     def _submit(self) -> None:
         adapter = self._adapter
@@ -152,7 +164,12 @@ class Exchange(Response):
                     event = replace(event, reason="limit") if index in adapter.stopped else event
                     self._note(event)
                     unfinished -= 1
-                frames += adapter.receive(index, event)
+                # An adapter does its work as its frames are read.
+                written = adapter.receive(index, event)
+                if isinstance(event, PromptLogprobs):
+                    await asyncio.to_thread(frames.extend, written)
+                else:
+                    frames += written
                 if index in adapter.stopped:
                     self._tickets[index].cancel()
                 if not unfinished:
@@ -177,7 +194,7 @@ class Exchange(Response):
 
     async def _stream(self, path: str, send: Send) -> None:
         async def write(frames: Iterable[Frame], more: bool) -> None:
-            data = b"".join(map(self._encode, frames))
+            data = await self._encoded(partial(self._encode, frames))
             async with asyncio.timeout(self._settings.timeout_s):
                 await send({"type": "http.response.body", "body": data, "more_body": more})
 
@@ -195,11 +212,12 @@ class Exchange(Response):
             last = self._adapter.failure(failure)
         await write(last, False)
 
-    def _encode(self, frame: Frame) -> bytes:
-        if isinstance(frame, bytes):
-            return frame
-        name = f"event: {frame['type']}\n".encode() if self._adapter.named_events else b""
-        return b"%sdata: %s\n\n" % (name, encode(frame))
+    def _encode(self, frames: Iterable[Frame], encode: Encoder) -> bytes:
+        def event(frame: Json) -> bytes:
+            name = f"event: {frame['type']}\n".encode() if self._adapter.named_events else b""
+            return b"%sdata: %s\n\n" % (name, encode(frame))
+
+        return b"".join(frame if isinstance(frame, bytes) else event(frame) for frame in frames)
 
     def _note(self, end: Finished) -> None:
         if end.reason == "cancelled":

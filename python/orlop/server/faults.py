@@ -16,6 +16,8 @@ from ..errors import Error, FileError, TemplateError, UsageError, printable
 log = logging.getLogger("orlop")
 
 SLICE_ITEMS = 1 << 14
+SLICE_OBJECTS = 32
+"""Each may hold a token's 100 probabilities. A list of no more may be of whole replies."""
 _QUOTATION = re.compile(r"(?<!\w)['\"`\[{]|\n")
 
 OPENAI_TYPES = {
@@ -99,10 +101,13 @@ def encode_in_slices(value: Any) -> bytes:
         return b"{%s}" % b",".join(pairs)
     if not isinstance(value, list):
         return encode(value)
+    size = SLICE_OBJECTS if value and isinstance(value[-1], dict) else SLICE_ITEMS
+    if len(value) <= size == SLICE_OBJECTS:
+        return b"[%s]" % b",".join(map(encode_in_slices, value))
     slices = []
-    for start in range(0, len(value), SLICE_ITEMS):
+    for start in range(0, len(value), size):
         check_cancelled()
-        slices.append(encode(value[start : start + SLICE_ITEMS])[1:-1])
+        slices.append(encode(value[start : start + size])[1:-1])
     return b"[%s]" % b",".join(slices)
 
 
