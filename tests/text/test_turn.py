@@ -207,3 +207,10 @@ def test_pieces_are_tokenized_once_and_the_cache_is_bounded():
     for number in range(100):
         assert (get("kept"), get(f"{number:03}")) == ([4], [3])
     assert encoded.count("kept") == 1 and cache.size_bytes <= 4000
+
+
+def test_a_turn_of_nothing_but_reasoning_stays_where_the_template_shows_reasoning():
+    thought, answer = said("assistant", "", reasoning="Hm"), said("assistant", "A", reasoning="So")
+    assert shown([ASK, thought, ASK]) == ["user Ask", "assistant <think>Hm</think>", "user Ask"]
+    assert shown([ASK, thought, answer, ASK])[1:-1] == ["assistant <think>Hm\n\nSo</think>A"]
+    assert shown([ASK, thought, ASK], PLAIN) == ["user Ask", "user Ask"]

@@ -17,6 +17,13 @@ Message = dict[str, Any]
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 """Where templates look for a message's reasoning."""
+_DROPS_REASONING = ("clear_thinking", "truncate_history_thinking", "drop_thinking")
+_KEEPS_REASONING = ("preserve_thinking", "preserved_thinking", "keep_past_thinking")
+
+
+def keeping_reasoning(keeps: bool) -> dict[str, bool]:
+    """Return the variables by which templates are told to keep or drop earlier turns' reasoning."""
+    return dict.fromkeys(_KEEPS_REASONING, keeps) | dict.fromkeys(_DROPS_REASONING, not keeps)
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Dialect:
     user_after_results: bool
     thinking_parts: bool
     """Whether reasoning must come back as a part of the content."""
+    lone_thoughts: bool
+    """Whether an earlier message that holds nothing but reasoning is shown."""
     thought_spacing: tuple[str, str, str]
     """The white space after the marker that opens reasoning, and around the one that closes it."""
     thinking_switch: bool
@@ -163,6 +172,10 @@ class _Probe:
         parts = [{"type": "thinking", "thinking": "ProbeThought"}, {"type": "text", "text": "A"}]
         in_parts = self.text([_USER, {**_ANSWER, "content": parts}, _NEXT])
         alternates = not self.text([_USER, _NEXT])
+        in_turn = self.text(
+            [_USER, {**_ANSWER, "content": "", **_THOUGHT}, _NEXT], **keeping_reasoning(True)
+        )
+        thinking_parts = bool(reasoning and reasoning.open + "ProbeThought" in in_parts)
         return Dialect(
             calls=calls,
             reasoning=reasoning,
@@ -180,7 +193,8 @@ class _Probe:
             and (not shown or self._keeps_system(loop)),
             alternates=alternates,
             user_after_results="ProbeNext" in self.with_tools([*loop, _NEXT]),
-            thinking_parts=bool(reasoning and reasoning.open + "ProbeThought" in in_parts),
+            thinking_parts=thinking_parts,
+            lone_thoughts=thinking_parts or "ProbeThought" in in_turn,
             thought_spacing=self._thought_spacing(reasoning, parts),
             thinking_switch=self.text([_USER]) != self.text([_USER], enable_thinking=False),
             efforts=("low", "medium", "high") if harmony else self._efforts(),

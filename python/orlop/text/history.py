@@ -18,6 +18,7 @@ def fit_history(messages: list[Message], dialect: Dialect, instructions: str = "
     start = next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
     system = _joined(*(message["content"] for message in messages[:start]), instructions)
     rest = [dict(message) for message in messages[start:]]
+    rest = _join_thoughts(rest)
     if not dialect.late_system:
         rest = _fold_system(rest)
     if dialect.calls.numbered:
@@ -50,6 +51,21 @@ def describe_tools(tools: list[dict[str, Any]], format: CallFormat) -> str:
 
 def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def _join_thoughts(messages: list[Message]) -> list[Message]:
+    """Some clients send a turn's reasoning as a message of its own, before the rest of the turn."""
+    kept: list[Message] = []
+    for message in messages:
+        if kept and message["role"] == "assistant" and _says_nothing(kept[-1]):
+            thoughts = (each.get("reasoning_content", "") for each in (kept.pop(), message))
+            message["reasoning_content"] = _joined(*thoughts)
+        kept.append(message)
+    return kept
+
+
+def _says_nothing(message: Message) -> bool:
+    return message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
 
 
 def _fold_system(messages: list[Message]) -> list[Message]:
@@ -139,7 +155,8 @@ def _join_neighbours(messages: list[Message], dialect: Dialect) -> list[Message]
     kept: list[Message] = []
     for message in messages:
         role, last = message["role"], kept[-1] if kept else {"role": ""}
-        if role == "assistant" and not message["content"] and "tool_calls" not in message:
+        # Where the template leaves old reasoning out, the turn would teach an empty answer.
+        if _says_nothing(message) and not (dialect.lone_thoughts and "thinking" in message):
             continue
         same = role == last["role"] != "tool" and "tool_calls" not in last
         refused = role == "user" and last["role"] == "tool" and not dialect.user_after_results

@@ -12,7 +12,7 @@ import numpy as np
 from orlop.errors import TemplateError, UsageError
 from orlop.text.chat import ChatTemplate, Messages, Tools
 from orlop.text.continuation import State, end_prompt, take_begun
-from orlop.text.dialect import EFFORTS, Dialect, Message, dialect_of
+from orlop.text.dialect import EFFORTS, Dialect, Message, dialect_of, keeping_reasoning
 from orlop.text.events import Reply, collect
 from orlop.text.formats import THINK
 from orlop.text.grammar import Grammar, Thinking, ToolChoice, reply_grammar
@@ -28,8 +28,6 @@ from orlop.text.tool_listing import disguise_keywords, fit_tool
 log = logging.getLogger("orlop")
 
 _RESERVED = ("self", "messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
-_DROPS_REASONING = ("clear_thinking", "truncate_history_thinking", "drop_thinking")
-_KEEPS_REASONING = ("preserve_thinking", "preserved_thinking", "keep_past_thinking")
 
 
 @dataclass(frozen=True)
@@ -193,9 +191,7 @@ def _variables(dialect: Dialect, reasoning: Reasoning, given: Mapping[str, Any])
     if isinstance(variables.get("reasoning_effort"), str):
         variables.setdefault("reasoning_strength", variables["reasoning_effort"])
     # A template that drops old reasoning changes the prompt's middle, which loses the cache.
-    keeps = bool(variables.setdefault("preserve_reasoning", True))
-    switches = dict.fromkeys(_KEEPS_REASONING, keeps) | dict.fromkeys(_DROPS_REASONING, not keeps)
-    return switches | variables
+    return keeping_reasoning(bool(variables.setdefault("preserve_reasoning", True))) | variables
 
 
 def _render(
