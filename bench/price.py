@@ -65,7 +65,8 @@ def kernel_of(launch: Launch) -> str:
 
 def read_launches(text: str) -> list[Launch]:
     """ncu's raw page, whose lines are quoted and whose second line has the units."""
-    return list(csv.DictReader(line for line in text.splitlines() if line.startswith('"')))[1:]
+    _, *launches = csv.DictReader(line for line in text.splitlines() if line.startswith('"'))
+    return list(launches)
 
 
 def profile(command: Sequence[object]) -> list[Launch]:
@@ -76,10 +77,9 @@ def profile(command: Sequence[object]) -> list[Launch]:
         forced = os.environ | {"ORLOP_FORCE_SM86": "1"}
         done = subprocess.run(list(words), env=forced, stdout=sys.stderr)
         text = log.read_text() if log.exists() else ""
-    launches = read_launches(text)
-    if done.returncode or not launches:
+    if done.returncode or NAME not in text:
         sys.exit(f"price.py: ncu profiled no whole run.\n{text[-1000:]}")
-    return launches
+    return read_launches(text)
 
 
 def price(launches: Iterable[Launch], card: Card) -> dict[tuple[str, str], float]:
@@ -96,8 +96,8 @@ def price_row(name: str, args: argparse.Namespace, card: Card) -> dict[tuple[str
     row, layers = PRICED_ROWS[name]
     if args.peer:
         # The peer skips most of its last layer, so a few layers would flatter it.
-        run = ("-m", model_for(row, args.models), "-p", row.prompt, "-n", 0, "-r", 1, "--no-warmup")
-        return price(profile((args.peer / "llama-bench", *run, "-fa", 1, "-ub", 2048)), card)
+        ask = ("-m", model_for(row, args.models), "-p", row.prompt, "-n", 0, "-r", 1, "--no-warmup")
+        return price(profile((args.peer / "llama-bench", *ask, "-fa", 1, "-ub", 2048)), card)
     run = (model_for(replace(row, layers=args.layers), args.models), "-p", row.prompt, "-n", 1)
     launches = profile((sys.executable, "-m", "orlop", "bench", *run, "-r", 1))
     # This one brings the embeddings over the link, whose speed is not the card's.
