@@ -39,6 +39,10 @@ class FileError(Error):
     """A model file is missing, cut, foreign or inconsistent."""
 
 
+class ReadError(FileError):
+    """The drive did not deliver a part of a model's file. A later read may well succeed."""
+
+
 class DownloadError(Error):
     """A model could not be fetched."""
 
