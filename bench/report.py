@@ -23,7 +23,7 @@ from orlop.machine.rig import from_tables
 from orlop.options.planning import RANDOM_SKEW
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.planner.cost import CostModel
-from rows import GENERATED, HERE, ROWS, THREADS, Row, model_for
+from rows import GENERATED, HERE, ROWS, Row, model_for
 
 Result = dict[str, Any]
 
@@ -52,8 +52,9 @@ def expected(row: Row, result: Result, rig: Path, model: Model) -> Result:
     size = Size(result.get("prompt", row.prompt), result.get("gen", GENERATED))
     sequences = result.get("sequences", row.number("-np") or 1)
     context = row.prompt if row.sweep else (size.prompt + size.generated) * sequences
+    context = row.number("-c") or context
     limits = Constraints(
-        threads=result.get("threads", THREADS), kv_gpu_layers=row.number("--kv-gpu-layers")
+        threads=result.get("threads", row.threads), kv_gpu_layers=row.number("--kv-gpu-layers")
     )
     layout = make_plan(model.dry_run, machine, Workload(context, sequences), limits).layout
     costs = CostModel(layout, RANDOM_SKEW)

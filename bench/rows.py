@@ -74,6 +74,9 @@ class Row:
 E1 = Row("qwen3-30b-a3b", 4096, free_gib=8)
 R1 = Row("qwen3-8b", 4096)
 R2 = Row("qwen3-30b-a3b", 4096)
+TURN = replace(E1, flags=("-c", "32768"), threads=6, instruction_set="avx2", link_gbs=13)
+"""An agent's turn on a desktop's host."""
+TURN_PROMPTS = (32, 128, 256, 300, 512, 1024, 2048, 4096)
 N0 = Row(
     "qwen3.8-flash-next",
     4096,
@@ -97,6 +100,7 @@ ROWS = {
     "gemma4": Row("gemma4-26b-a4b", 4096, free_gib=8),
     "nemotron": Row("nemotron3-30b-a3b", 4096, free_gib=8),
     "flash-next": Row("qwen3.8-flash-next", 4096, free_gib=11, layers=24),
+    **{f"T{prompt}": replace(TURN, prompt=prompt) for prompt in TURN_PROMPTS},
     "N0": N0,
     "N1": replace(N0, host_gib=27),
     "N2": replace(N0, host_gib=12),
