@@ -10,6 +10,7 @@ import pytest
 import orlop
 from engine.loading import DENSE, HYBRID, Call, load, words
 from engine.test_speculation import NEXTN, always_worth_it, with_block  # noqa: F401
+from files.conftest import private_cache  # noqa: F401
 from files.local_hub import hub  # noqa: F401
 from orlop.errors import UsageError
 from orlop.loading import Drafting, Job, Model, make_job_plan
@@ -73,10 +74,23 @@ def test_a_repositorys_head_is_planned_with_and_comes_with_its_model(hub):  # no
     assert head.paths[0].name == "m-Q8_0-MTP.gguf"
 
 
-def test_a_head_that_would_not_be_used_is_not_downloaded(hub):  # noqa: F811
+def test_a_head_that_would_not_be_used_is_downloaded_by_a_later_run(hub):  # noqa: F811
     hub.files["m-Q4_K_M.gguf"], hub.files["m-Q8_0-MTP.gguf"] = apart(HYBRID)
     with orlop.load("user/repo", context=64, threads=1, spec_type="none") as llm:
         assert [path.name for path in llm.file.paths[0].parent.iterdir()] == ["m-Q4_K_M.gguf"]
+    assert Model.open("user/repo", offline=True).with_drafter(AUTO).drafter is None
+    later = Model.open("user/repo", drafting=AUTO).with_drafter(AUTO)
+    assert later.drafter and later.drafter_file.paths[0].name == "m-Q8_0-MTP.gguf"
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_the_hub_is_asked_for_a_head_only_once(hub, has_head):  # noqa: F811
+    hub.files["m-Q4_K_M.gguf"] = apart(HYBRID)[0]
+    hub.files |= {"mtp-m.gguf": apart(HYBRID)[1]} if has_head else {}
+    Model.open("user/repo")
+    hub.asked.clear()
+    assert bool(Model.open("user/repo").with_drafter(AUTO).drafter) == has_head
+    assert not hub.asked.is_set()
 
 
 def test_the_wrong_kind_of_file_is_named():

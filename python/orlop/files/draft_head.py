@@ -1,5 +1,6 @@
 """Finds a model's draft (MTP) head where that is a file of its own, and joins the two."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -7,8 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from orlop.errors import Error
+from orlop.errors import DownloadError, Error
+from orlop.files.cache import cache_dir, keep
 from orlop.files.choice import quant_of
+from orlop.files.hub import Repository
 from orlop.files.metadata import Metadata
 from orlop.files.model import ModelFile, open_model, part_names
 from orlop.files.remote import HeaderOnly, Remote
@@ -69,13 +72,30 @@ def head_beside(model: ModelFile) -> ModelFile | None:
     return _first_suitable(model, names, lambda name: open_model(Path(name)))[1]
 
 
-def head_in_repository(model: ModelFile, remote: Remote) -> tuple[Remote, ModelFile] | None:
-    def part_of(name: str) -> Remote:
-        return Remote(remote.repository, part_names(name))
+def head_in_repository(model: ModelFile, repository: Repository) -> tuple[Remote, ModelFile] | None:
+    """The repository must have been listed. Raises DownloadError if a header cannot be read."""
 
-    names = filter(_NAMED.search, set(remote.repository.files) - set(remote.parts))
-    name, head = _first_suitable(model, names, lambda name: part_of(name).header())
+    def part_of(name: str) -> Remote:
+        return Remote(repository, part_names(name))
+
+    own = {path.name for path in model.paths}
+    names = (name for name in repository.files if Path(name).name not in own)
+    named = filter(_NAMED.search, names)
+    name, head = _first_suitable(model, named, lambda name: part_of(name).header())
     return None if head is None else (part_of(name), head)
+
+
+def fetch_head(model: ModelFile, repository: Repository) -> ModelFile | None:
+    """The head of a cached model. The hub is asked until it has given one, or shown it has none."""
+    key = hashlib.sha256(os.fsencode(model.paths[0])).hexdigest()[:32]
+    headless = cache_dir() / "headless" / key
+    if (head := head_beside(model)) or os.path.exists(headless):
+        return head
+    repository.list_files()
+    if found := head_in_repository(model, repository):
+        return open_model(found[0].fetch())
+    keep(headless, b"")
+    return None
 
 
 def _first_suitable(
@@ -88,9 +108,13 @@ def _first_suitable(
 
     files = sorted((name for name in names if name.lower().endswith(".gguf")), key=order)
     for name in files[:MAX_CANDIDATES]:
-        with suppress(Error):
+        try:
             if suits(head := read(name), model):
                 return name, head
+        except DownloadError:
+            raise
+        except Error:
+            continue
     return "", None
 
 

@@ -35,7 +35,7 @@ class Repository:
         if cached and (file or not may_be_companion(cached.name)):
             return cached
         try:
-            self._list()
+            self.list_files()
         except DownloadError:
             if cached := self._cached_gguf(quant, file):
                 return cached
@@ -80,7 +80,7 @@ class Repository:
         with self._plain_errors(), open_range(url, self._token, start, end) as (size_bytes, pieces):
             return b"".join(pieces), size_bytes
 
-    def _list(self) -> None:
+    def list_files(self) -> None:
         if self._offline:
             raise DownloadError(f"{self.name} is not in the cache; run once without --offline")
         from huggingface_hub import HfApi

@@ -68,6 +68,14 @@ def locate(
     return _from_repository(repository, match["quant"], hf_file)
 
 
+def repository_of(model: str | os.PathLike[str], found: Path) -> str | None:
+    """The repository that `model` names, if `found` is one of its cached files."""
+    match = _REPOSITORY.fullmatch(model) if isinstance(model, str) else None
+    if match and any(found.is_relative_to(at) for at, _ in hub.snapshots(match["repo"])):
+        return match["repo"]
+    return None
+
+
 def _from_repository(
     repository: hub.Repository, quant: str | None, file: str | None
 ) -> Path | Remote:

@@ -9,8 +9,9 @@ from typing import Any, Self
 from .. import models
 from ..errors import Error, UsageError
 from ..files import ModelFile, draft_head, open_model
+from ..files.hub import Repository
 from ..files.identity import check_unchanged
-from ..files.locate import locate
+from ..files.locate import locate, repository_of
 from ..files.remote import Remote
 from ..options.drafting import NEXTN, Drafting
 from ..progress import Progress, silent
@@ -49,30 +50,29 @@ class Model:
         """A GGUF file on Hugging Face is downloaded only if its header builds and passes `check`.
 
         With `header_only` it stays there, and can only be planned. A draft head that the
-        repository has for it comes along, unless `drafting` has no use for it.
+        repository has for it is fetched too, unless `drafting` has no use for it.
         """
         found = locate(checked_name(name), progress, offline, hf_file, hf_token)
         if isinstance(found, Remote):
             header = found.header()
             model = cls(header, DryRun(models.build(header)))
-            wants_head = header.architecture in models.WITH_NEXTN and not draft_head.has_block(
-                header
-            )
-            if drafting is not None:
-                wants_head &= drafting.nextn is not False and drafting.model is None
-            head = draft_head.head_in_repository(header, found) if wants_head else None
             if header_only:
+                wanted = _wants_head(header, drafting)
+                head = draft_head.head_in_repository(header, found.repository) if wanted else None
                 return replace(model, drafter_file=head[1]) if head else model
             model.dry_run.layer_costs(Settings(context=1, chunk=1))
             check(model)
             found = found.fetch()
-            if head is not None:
-                try:
-                    head[0].fetch()
-                except Error as error:
-                    log.warning(f"Going on without the model's draft head: {error}")
         file = open_model(found)
-        return cls(file, DryRun(models.build(file)))
+        model = cls(file, DryRun(models.build(file)))
+        origin = repository_of(name, found)
+        if origin and not (offline or header_only) and _wants_head(file, drafting):
+            try:
+                repository = Repository(origin, hf_token, offline, progress)
+                return replace(model, drafter_file=draft_head.fetch_head(file, repository))
+            except Error as error:
+                log.warning(f"Going on without any draft head from {origin}: {error}")
+        return model
 
     def check_unchanged(self) -> None:
         for file in filter(None, (self.file, self.drafter_file)):
@@ -132,6 +132,11 @@ class Model:
         if draft_head.is_head(file):
             return self._with_block(file)
         return replace(self, drafter=DryRun(models.build(file)), drafter_file=file)
+
+
+def _wants_head(file: ModelFile, drafting: Drafting | None) -> bool:
+    unused = drafting is not None and (drafting.nextn is False or drafting.model is not None)
+    return not unused and file.architecture in models.WITH_NEXTN and not draft_head.has_block(file)
 
 
 def checked_name(name: File) -> File:
