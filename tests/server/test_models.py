@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -154,6 +155,30 @@ def test_a_model_that_does_not_fit_stays_asleep_until_it_does(loaded):
         assert answer.status == 503 and "the card is full" in answer.text()
         assert site.call("/health") and site.call("/props")["is_sleeping"]
         assert site.call(CHAT, {"messages": HELLO})["choices"]
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_stream_is_kept_alive_while_its_model_wakes(loaded, path, fits):
+    def wake(progress):
+        assert heard.wait(30)
+        if not fits:
+            raise PlanError("the card is full")
+        site.engine.is_sleeping = False
+
+    heard = threading.Event()
+    body = {"input": "a"} if "responses" in path else {"messages": HELLO, "max_tokens": 9}
+    with hosted(loaded, keep_alive_s=0.01) as site:
+        site.engine.is_sleeping, site.engine.wake = True, wake
+        unstreamed = site.begin(path, body)
+        answer = site.send(path, body | {"stream": True})
+        lines = answer.lines()
+        assert (answer.status, next(lines), next(lines)) == (200, ":", ":")
+        heard.set()
+        events = [line for line in lines if line.startswith("data: {")]
+        assert ("the card is full" in events[-1]) != fits and (len(events) > 1) == fits
+        whole = Answer(unstreamed)
+        assert (whole.status, bool(whole.json().get("error"))) == (200 if fits else 503, not fits)
 
 
 def test_an_idle_model_sleeps_and_wakes_with_its_conversation():

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from . import body, metrics, model_routes, slots, status, text_routes
 from .config import ServerConfig
+from .early_stream import EarlyStream
 from .exchange import Exchange, Relay
 from .faults import HttpError, encode_in_slices, error_response, expected, json_response
 from .fields import Fields
@@ -105,7 +106,9 @@ class HttpApp:
         add("GET POST", UNIMPLEMENTED, _unimplemented)
         return Guard(api, self.settings.access)
 
-    async def _prepare(self, request: Request, work: Callable[[Service, bytes], T]) -> T:
+    async def _prepare(
+        self, request: Request, work: Callable[[Service, bytes], T], may_stream: bool = False
+    ) -> T:
         """Parsing, templates and grammars run off the loop, so that streams keep flowing.
 
         The request's model then stays loaded and awake until the reply has been sent.
@@ -113,7 +116,11 @@ class HttpApp:
         name = None if self.host.catalog else self.host.ready().name
         async with self._uploads.receive(request) as upload:
             name = name or await self._uploads.work(upload, partial(self._name, request))
-            await self.host.claim(name, request.scope["held"])
+            with ExitStack() as waiting:
+                if may_stream and (interval_s := self.settings.keep_alive_s):
+                    is_streamed = partial(self._uploads.work, upload, _is_streamed)
+                    waiting.enter_context(request.scope["send"].kept_alive(interval_s, is_streamed))
+                await self.host.claim(name, request.scope["held"])
             return await self._uploads.work(upload, partial(work, self.host.ready()))
 
     def _name(self, request: Request, data: bytes) -> str:
@@ -151,7 +158,7 @@ class HttpApp:
         def read(service: Service, data: bytes) -> Adapter:
             return adapter(service, _fields(request, data))
 
-        return Exchange(await self._prepare(request, read), self.relay)
+        return Exchange(await self._prepare(request, read, may_stream=True), self.relay)
 
     async def _view(self, view: Callable[[Service], Any], request: Request) -> Any:
         return view(await self._viewed(request))
@@ -175,6 +182,10 @@ def _fields(request: Request, data: bytes) -> Fields:
     return fields
 
 
+def _is_streamed(data: bytes) -> bool:
+    return body.parse(data).get("stream", bool, False)
+
+
 class _Endpoint:
     """`scope["held"]` is an ExitStack that closes once the response has been sent."""
 
@@ -182,8 +193,9 @@ class _Endpoint:
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        send = EarlyStream(send, scope["path"])
         with ExitStack() as held:
-            response = await self._respond(Request({**scope, "held": held}, receive))
+            response = await self._respond(Request({**scope, "held": held, "send": send}, receive))
             await response(scope, receive, send)
 
     async def _respond(self, request: Request) -> Response:

@@ -32,6 +32,7 @@ Frame = Json | bytes
 """An event of a stream, or bytes that are sent as they are."""
 Output = PromptProgress | PromptLogprobs | Token | Finished
 DONE = b"data: [DONE]\n\n"
+COMMENT = b":\n\n"
 ONLY_RAW = {"suffix": ("",), "n_indent": (0,), "t_max_predict_ms": (-1, 0)}
 
 
@@ -86,7 +87,7 @@ class Adapter(ABC):
 
     def keep_alive(self, silent_s: float) -> Iterable[Frame]:
         """`silent_s` is the time since anything but a keep-alive was sent."""
-        return [b":\n\n"]
+        return [COMMENT]
 
     def failure(self, error: Error) -> Iterable[Frame]:
         return [openai_error(error)]
