@@ -224,6 +224,9 @@ def test_keys_and_salts_share_nothing(tmp_path):
         assert reused("a") > 0
         wait_until(lambda: send("a", "/slots")[0]["n_past"] >= 100)
         assert send("b", "/slots")[0]["n_past"] == send("b", "/status")["slots"][0]["tokens"] == 0
+        assert (
+            send("a", "/slots")[0]["speculative"] is send("b", "/slots")[0]["speculative"] is True
+        )
         file = {"filename": "one"}
         assert send("a", "/slots/0?action=save", file)["n_saved"] >= 100
         for action in ("0?action=save", "0?action=erase", "1?action=restore"):

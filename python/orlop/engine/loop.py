@@ -54,6 +54,7 @@ class EngineLoop:
         self._parked: list[Snapshot] = []
         self._runner = Runner(runtime, self.scheduler, speculator)
         self.stats: Stats = runtime.stats()
+        self._speculates = speculator is not None
         self._runtime = runtime
         self._popularity = popularity
         self._max_tasks = None if queue is None else limits.slots + queue
@@ -148,7 +149,7 @@ class EngineLoop:
                     max_tokens=task.limit,
                     sampling=task.sampling,
                 )
-            views.append(view)
+            views.append(replace(view, speculative=self._speculates))
         return views
 
     def _count_seconds(self) -> None:

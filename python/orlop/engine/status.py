@@ -20,6 +20,8 @@ class SlotView:
     generated_tokens: int = 0
     max_tokens: int = 0
     sampling: Mapping[str, object] | None = None
+    speculative: bool = False
+    """Whether replies may be drafted, which is the same for all slots."""
 
 
 @dataclass(frozen=True)

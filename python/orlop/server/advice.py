@@ -35,7 +35,10 @@ def client_settings(url: str, name: str, context: int, has_key: bool) -> Iterato
 
 def client_warnings(name: str, context: int, trained_context: int) -> Iterator[str]:
     if context < MIN_AGENT_CONTEXT:
-        remedy = f"start orlop with -c {MIN_AGENT_CONTEXT} or more"
+        remedy = (
+            f"start orlop with -c {MIN_AGENT_CONTEXT} or more, and with -ctk q8_0 -ctv q8_0, "
+            "which halve the memory that it takes"
+        )
         if trained_context < MIN_AGENT_CONTEXT:
             remedy = "use a model with a longer context"
         yield (

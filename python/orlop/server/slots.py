@@ -20,7 +20,7 @@ def views(service: Service, owner: str) -> list[SlotView]:
     return [
         replace(view, cache_scope="")
         if generation.scope_owner(view.cache_scope) == owner
-        else SlotView(view.id, view.state, 0, view.request)
+        else SlotView(view.id, view.state, 0, request=view.request, speculative=view.speculative)
         for view in service.engine.slots()
     ]
 
@@ -36,6 +36,7 @@ def listing(service: Service, owner: str, fail_when_busy: bool) -> list[dict[str
             "id": view.id,
             "id_task": -1 if view.request is None else view.request,
             "n_ctx": service.engine.context,
+            "speculative": view.speculative,
             "n_past": view.tokens,
             "n_prompt_tokens": view.tokens,
             "n_prompt_tokens_cache": view.cached_tokens,
