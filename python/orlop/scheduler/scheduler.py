@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from .._core import PAGE_TOKENS, Runtime
-from ..errors import DeviceLostError, Error, FileError, StalledError
+from ..errors import DeviceLostError, Error, FileError, ReadError, StalledError
 from .batch import Batch, Entry, Output
 from .history import TEMPLATE_TOKENS, common_length
 from .host_cache import HostCache
 from .metrics import Metrics
 from .slots import Match, Slot, Slots
-from .task import Reason, T
+from .task import Reason, T, Task
 
 log = logging.getLogger("orlop.scheduler")
 
@@ -138,7 +138,8 @@ class Scheduler(Generic[T]):
                 self._end(task, result.end)
             elif task.generated == task.limit and task.computed >= task.prompt_length:
                 self._end(task, "limit")
-            elif isinstance(error, StalledError):
+            elif _is_retried(task, error):
+                task.reread = task.reread or isinstance(error, ReadError)
                 self._requeue(task)
                 self.changed = True
             elif error is not None:
@@ -291,7 +292,10 @@ class Scheduler(Generic[T]):
         self.changed = self.changed or bool(self.waiting)
 
     def _check_failure(self, batch: Batch[T], error: Error | None) -> None:
-        """A stall is no fault of the requests, so their tokens are computed again."""
+        """Raise what ends the engine. A drive's failures never do, however many there are."""
+        if isinstance(error, ReadError):
+            log.warning(f"A step failed: {error}")
+            return
         self._failed_steps = 0 if error is None else self._failed_steps + 1
         # Every later step would fail too on a dead context, or on a file that has changed.
         hopeless = isinstance(error, DeviceLostError | FileError)
@@ -320,6 +324,11 @@ class Scheduler(Generic[T]):
         if task.parked is not None:
             task.parked.held = False
         task.slot = task.parked = None
+
+
+def _is_retried(task: Task, error: Error | None) -> bool:
+    """A stall is no fault of the request, and a read that failed may have been for another one."""
+    return isinstance(error, StalledError) or (isinstance(error, ReadError) and not task.reread)
 
 
 def _entry(task: T, rows: int) -> Entry[T]:

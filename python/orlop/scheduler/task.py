@@ -33,6 +33,8 @@ class Task:
     cancelled: bool = False
     blocked: bool = False
     """It keeps its slot and sits steps out, until its next token can be sampled."""
+    reread: bool = False
+    """Its tokens have been computed again once, after a failed read."""
     end: Reason | Error | None = None
     computed: int = 0
     cached: int = 0

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from ..cancellation import check_cancelled
 from ..engine.request import PromptTooLongError, QueueFullError
-from ..errors import Error, FileError, TemplateError, UsageError, printable
+from ..errors import Error, FileError, ReadError, TemplateError, UsageError, printable
 
 log = logging.getLogger("orlop")
 
@@ -45,7 +45,7 @@ class HttpError(Error):
 def status_of(error: Error) -> int:
     if isinstance(error, HttpError):
         return error.status
-    if isinstance(error, QueueFullError):
+    if isinstance(error, QueueFullError | ReadError):
         return 503
     return 400 if isinstance(error, UsageError | TemplateError | FileError) else 500
 
