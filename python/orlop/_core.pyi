@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 MAX_CHUNK: int
 MAX_CONTEXT: int
 MAX_DECODE_ROWS: int  # of a decode or verify step
+MAX_ROWS_ON_DEMAND: int
 MAX_SEQUENCES: int
 PAGE_TOKENS: int
 PINNED_PER_TABLE_BYTE: int  # pinned host memory takes VRAM for its page tables

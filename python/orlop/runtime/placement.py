@@ -97,6 +97,11 @@ class Stage:
     """
     read_ahead: bool = False
     """Guesses each layer's experts a layer early in decode, and starts reading those."""
+    rows_on_demand: int | None = None
+    """A step of up to so many tokens asks for the experts that it picks. A larger one streams all.
+
+    None is 16 picks for each expert, and at most 256 tokens.
+    """
 
 
 def to_json(value: Settings | Stage) -> str:

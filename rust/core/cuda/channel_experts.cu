@@ -36,6 +36,13 @@ template <int LANES> DEVICE void post_row(const AskForExperts &p, u32 row) {
     }
 }
 
+// For more rows than one block has warps.
+KERNEL(1024, 1) post_inputs(PARAMS(AskForExperts) p) {
+    await_previous_kernel();
+    const u32 row = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    if (row < p.rows) post_row<32>(p, row);
+}
+
 KERNEL(1024, 1) ask_for_experts(PARAMS(AskForExperts) p) {
     await_previous_kernel();
     const Channel &channel = p.channel;
@@ -46,8 +53,8 @@ KERNEL(1024, 1) ask_for_experts(PARAMS(AskForExperts) p) {
     }
     if (channel.cpu_share && p.rows == 1) {
         post_row<0>(p, 0);
-    } else if (channel.cpu_share) {
-        for (u32 row = threadIdx.x / 32; row < p.rows; row += blockDim.x / 32) post_row<32>(p, row);
+    } else if (channel.cpu_share && p.rows <= blockDim.x / 32 && threadIdx.x / 32 < p.rows) {
+        post_row<32>(p, threadIdx.x / 32);
     }
     // The barriers extend thread 0's release and acquire to the whole block.
     __syncthreads();
@@ -66,6 +73,7 @@ struct FetchExperts {
     Channel channel;
     u32 bytes;
     float pace_ns_per_byte;
+    u64 row_bytes;
 };
 
 KERNEL(1024, 1) fetch_experts(PARAMS(FetchExperts) p) {
@@ -75,7 +83,7 @@ KERNEL(1024, 1) fetch_experts(PARAMS(FetchExperts) p) {
     const Fetch *fetches = (const Fetch *)(p.channel.state->table() + p.channel.experts);
     for (u32 i = 0; i < count; i++) grid_copy(fetches[i].to, fetches[i].from, p.bytes / 16);
     if (blockIdx.x == 0 && threadIdx.x == 0) {
-        const u64 paced = u64(p.pace_ns_per_byte * p.bytes * count);
+        const u64 paced = u64(p.pace_ns_per_byte * (u64(p.bytes) * count + p.row_bytes));
         while (paced && nanoseconds() - start < paced) {}
     }
 }

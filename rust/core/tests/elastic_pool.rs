@@ -130,7 +130,7 @@ impl Pool {
         assert!(owned.iter().all(|memory| BASE <= memory.start && memory.end <= self.slabs.top()));
         for (layer, &(experts, _)) in LAYERS.iter().enumerate().filter(|_| self.has_experts()) {
             for expert in 0..experts {
-                if let Some(home) = self.cache.home(layer, expert) {
+                if let Some(home) = self.cache.slot(layer, expert) {
                     assert_eq!(self.device[&home], Content::Expert { layer, expert });
                     assert!(self.cache.slots().any(|slot| slot.start == home));
                 }
@@ -216,20 +216,20 @@ impl Pool {
                 self.cache.spare_chosen(&mut victims);
                 let mut served = Vec::new();
                 for expert in choices.into_iter().map(|expert| expert as usize) {
-                    if self.cache.home(layer, expert).is_none()
+                    if self.cache.slot(layer, expert).is_none()
                         && !self.cache.is_arriving(layer, expert)
                         && let Some(slot) = self.cache.fetch(&mut victims, layer, expert)
                     {
                         self.device.insert(slot, Content::Expert { layer, expert });
                     }
-                    served.extend(self.cache.home(layer, expert).map(|home| (expert, home)));
+                    served.extend(self.cache.slot(layer, expert).map(|home| (expert, home)));
                 }
-                assert!(served.iter().all(|&(e, home)| self.cache.home(layer, e) == Some(home)));
+                assert!(served.iter().all(|&(e, home)| self.cache.slot(layer, e) == Some(home)));
             }
             Event::Admit { bytes } => {
-                for copy in self.cache.admit(bytes) {
-                    let content = Content::Expert { layer: copy.layer, expert: copy.expert };
-                    self.device.insert(copy.addr, content);
+                for (layer, expert, addr) in self.cache.admit(bytes) {
+                    let content = Content::Expert { layer, expert };
+                    self.device.insert(addr, content);
                 }
             }
         }

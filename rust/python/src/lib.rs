@@ -32,6 +32,8 @@ mod _core {
     #[pymodule_export]
     const MAX_DECODE_ROWS: usize = placement::MAX_DECODE_ROWS;
     #[pymodule_export]
+    const MAX_ROWS_ON_DEMAND: usize = placement::MAX_ROWS_ON_DEMAND;
+    #[pymodule_export]
     const MAX_SEQUENCES: usize = placement::MAX_SEQUENCES;
     #[pymodule_export]
     const PAGE_TOKENS: usize = orlop_cpu::PAGE_TOKENS;

@@ -3,6 +3,8 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ErrorKind {
     File,
+    /// A read of a file that is still the same failed. Trying again may well succeed.
+    Read,
     Unsupported,
     Usage,
     Context,

@@ -18,7 +18,9 @@ use crate::kernels::DeviceBatch;
 use crate::memory::pages::PageKind;
 use crate::model::lookup::TableRows;
 use crate::model::ops::Op;
-use crate::model::placement::{MAX_CHUNK, MAX_CONTEXT, MAX_SEQUENCES, Settings, StageSpec};
+use crate::model::placement::{
+    MAX_CHUNK, MAX_CONTEXT, MAX_ROWS_ON_DEMAND, MAX_SEQUENCES, Settings, StageSpec,
+};
 use crate::model::program::{Program, WeightId};
 use crate::offload::blocks::{
     Blocks, CacheLayer, ExpertLayer, OVERREAD_BYTES, Source, WeightBlock,
@@ -27,8 +29,8 @@ use crate::offload::channel::Channel;
 use crate::offload::experts::REMEMBERED_ROWS;
 use crate::offload::store::PageTable;
 
-/// Bounds the channel, and the time that a device waits for the CPU.
-const MAX_ROWS_ON_DEMAND: usize = 256;
+/// Unless the planner knows better, no larger step asks for its experts.
+const USUAL_ROWS_ON_DEMAND: usize = 256;
 
 /// See `orlop/runtime/dry_run.py`.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -337,7 +339,8 @@ impl Layout {
         // Alone, the link gains from asking only while many experts go unused. With the CPU's help
         // it gains until the CPU has a good many tokens for each.
         let picks_per_expert = if self.settings.cpu_takes_misses() { 16 } else { 2 };
-        let rows = (picks_per_expert * experts / used.max(1)).min(MAX_ROWS_ON_DEMAND);
+        let rows = (picks_per_expert * experts / used.max(1)).min(USUAL_ROWS_ON_DEMAND);
+        let rows = self.spec.rows_on_demand.map_or(rows, |rows| rows.min(MAX_ROWS_ON_DEMAND));
         self.rows_on_demand =
             rows.max(self.settings.max_decode_rows()).min(chunk).min(self.max_rows_reading());
         self.channel = Channel::new(experts, used, self.rows_on_demand, width);

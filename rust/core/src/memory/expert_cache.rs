@@ -197,10 +197,14 @@ impl ExpertCache {
 
     /// Lets `tokens` pass.
     pub fn age(&mut self, tokens: usize) {
+        (0..self.layers.len()).for_each(|layer| self.age_layer(layer, tokens));
+    }
+
+    pub fn age_layer(&mut self, layer: usize, tokens: usize) {
         let (quick, slow) = (QUICK_DECAY.powi(tokens as i32), SLOW_DECAY.powi(tokens as i32));
         // Flushing what is negligible keeps the counts clear of slow subnormal arithmetic.
         let decay = |count: f32, by: f32| if count * by > 1e-12 { count * by } else { 0.0 };
-        for entry in &mut self.entries {
+        for entry in &mut self.entries[self.layers[layer].keys.clone()] {
             (entry.quick, entry.slow) = (decay(entry.quick, quick), decay(entry.slow, slow));
         }
     }

@@ -9,6 +9,8 @@ use serde::{Deserialize, Deserializer, de};
 pub const MAX_DECODE_ROWS: usize = 16;
 pub const MAX_CHUNK: usize = 1 << 15;
 pub const MAX_CONTEXT: usize = (1 << 30) - 1;
+/// Bounds the channel, and the time that a device waits for the CPU.
+pub const MAX_ROWS_ON_DEMAND: usize = 2048;
 pub const MAX_SEQUENCES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
@@ -96,6 +98,7 @@ pub struct StageSpec {
     pub borrowed_weights: Vec<String>,
     pub host_experts_bytes: Option<usize>,
     pub read_ahead: bool,
+    pub rows_on_demand: Option<usize>,
 }
 
 impl StageSpec {

@@ -63,7 +63,7 @@ impl Weights {
 
     fn unreadable(&self, file: usize, error: &io::Error) -> Error {
         let path = self.program.files[file].display();
-        failure!(File, "cannot read {path}: {error}"; "check the file and its disk")
+        failure!(Read, "cannot read {path}: {error}"; "check the file and its disk")
     }
 
     /// Fails if a file has been written since it was opened. A write shows in the version before it

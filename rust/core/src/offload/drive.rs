@@ -19,6 +19,8 @@ const READERS: usize = 16;
 /// A read that a step waits for queues behind at most this many that nothing waits for.
 const MAX_BACKGROUND_READS: usize = 3;
 
+const MAX_SPIN: Duration = Duration::from_millis(2);
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
     Needed,
@@ -34,7 +36,12 @@ impl Pending {
         lock(&self.0.0).0 == 0
     }
 
+    /// A short wait never leaves the core, since waking up would take as long as the read.
     pub fn wait(&self) -> Result<()> {
+        let start = Instant::now();
+        while !self.is_done() && start.elapsed() < MAX_SPIN {
+            thread::yield_now();
+        }
         let state = self.0.1.wait_while(lock(&self.0.0), |(left, _)| *left > 0);
         state.map_or_else(|poisoned| poisoned.get_ref().1.clone(), |state| state.1.clone())
     }

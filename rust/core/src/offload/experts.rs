@@ -14,7 +14,7 @@ use crate::base::Addr;
 use crate::device::{Device, Stream};
 use crate::memory::ring::Ring;
 
-pub use misses::{Miss, MissHandler, Traffic};
+pub use misses::{MissHandler, Traffic};
 pub use read_ahead::ReadAhead;
 
 /// The routing of this many of a streamed step's last tokens is counted, so that decode starts

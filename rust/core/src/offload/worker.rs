@@ -6,19 +6,25 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use orlop_cpu::Pool;
 
 use super::channel::{Channel, Endpoint};
-use super::experts::{Miss, MissHandler, ReadAhead, Traffic};
+use super::experts::{MissHandler, ReadAhead, Traffic};
 use super::store::Store;
 use crate::base::{Addr, failure, lock, slice};
 use crate::device::{Device, SharedPool, Stream};
+use crate::model::placement::MAX_DECODE_ROWS;
 use crate::{Error, Result};
 
 /// How often a wait for the worker checks that the device is still at work.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The thread that waits for the worker is woken so many requests before a step's end, and spins
+/// from then on. Woken at the end, it would keep the next step waiting.
+const WARNING_REQUESTS: usize = 2;
+const MAX_SPIN: Duration = Duration::from_millis(1);
 
 /// What the device will ask for. A step's requests are known, in order, before it is launched.
 pub enum Request {
@@ -39,7 +45,8 @@ pub struct Worker {
     end: Endpoint,
     cancel: Arc<AtomicBool>,
     jobs: Option<Sender<Job>>,
-    outcomes: Receiver<Result<Traffic>>,
+    /// None says that a step is nearly over.
+    outcomes: Receiver<Option<Result<Traffic>>>,
     thread: Option<JoinHandle<()>>,
     busy: bool,
 }
@@ -52,6 +59,7 @@ struct Server {
     misses: MissHandler,
     read_ahead: ReadAhead,
     cancel: Arc<AtomicBool>,
+    outbox: Sender<Option<Result<Traffic>>>,
 }
 
 impl Server {
@@ -63,8 +71,13 @@ impl Server {
     fn serve(&mut self, (rows, requests): Job) -> Result<Traffic> {
         let (shared, header) = (self.store.clone(), self.end(0).header());
         let store = &mut *lock(&shared);
-        store.experts.age(rows);
-        for request in requests.iter() {
+        if rows <= MAX_DECODE_ROWS {
+            store.experts.age(rows);
+        }
+        for (index, request) in requests.iter().enumerate() {
+            if index + WARNING_REQUESTS == requests.len() {
+                let _ = self.outbox.send(None);
+            }
             let sequence = header.done.get().wrapping_add(1);
             match *request {
                 Request::CpuTask(ref task) => {
@@ -72,6 +85,11 @@ impl Server {
                     task(&mut lock(&self.threads));
                 }
                 Request::Experts { layer, prediction } => {
+                    // A prompt ages counts so much that, aged all at once, the experts of the layers
+                    // still to come would be evicted just before their turn.
+                    if rows > MAX_DECODE_ROWS {
+                        store.experts.age_layer(layer, rows);
+                    }
                     self.experts(store, sequence, (layer, rows), prediction)?;
                 }
             }
@@ -98,12 +116,14 @@ impl Server {
     ) -> Result<()> {
         let blocks = store.blocks.clone();
         let (spec, pairs) = (&blocks.experts[layer], rows * blocks.experts[layer].used);
-        let (end, victims) = (self.end(pairs), store.experts.victims(layer, pairs));
+        let (end, victims) =
+            (self.end(pairs), store.experts.victims(layer, pairs.min(2 * spec.experts)));
         self.await_post(sequence)?;
         let [fetched, for_cpu] = self.misses.answer(store, (layer, rows), end, victims)?;
-        let unread: Vec<_> =
-            fetched.iter().chain(&for_cpu).filter(|miss| miss.unread).map(Miss::expert).collect();
-        if !unread.is_empty() {
+        let (mut unread, mut ready): (Vec<_>, Vec<_>) =
+            for_cpu.into_iter().partition(|miss| miss.unread);
+        let mut fetched = fetched.iter().filter(|miss| miss.unread).peekable();
+        if !unread.is_empty() || fetched.peek().is_some() {
             end.header().reading.set(1);
         }
         // Once it has its answer, the device may go on to overwrite the choices.
@@ -115,24 +135,23 @@ impl Server {
         }
         end.header().answered.set(sequence);
 
-        let (late, ready): (Vec<_>, Vec<_>) = for_cpu.into_iter().partition(|miss| miss.unread);
-        if !ready.is_empty() {
-            self.misses.compute(spec, rows, end, (&ready, false), &mut lock(&self.threads));
+        fetched.try_for_each(|miss| store.await_read(layer, miss.expert))?;
+        // The CPU computes what has arrived while the drive brings the rest.
+        let mut add = false;
+        loop {
+            if unread.is_empty() {
+                end.header().reading.set(0);
+            }
+            if !ready.is_empty() {
+                self.misses.compute(spec, rows, end, (&ready, add), &mut lock(&self.threads));
+                add = true;
+            }
+            let Some(first) = unread.first() else { return Ok(()) };
+            store.await_read(layer, first.expert)?;
+            (ready, unread) =
+                unread.into_iter().partition(|miss| store.is_read(layer, miss.expert));
+            ready.iter().try_for_each(|miss| store.await_read(layer, miss.expert))?;
         }
-        if !unread.is_empty() {
-            unread.into_iter().try_for_each(|expert| store.await_read(layer, expert))?;
-            end.header().reading.set(0);
-        }
-        if !late.is_empty() {
-            self.misses.compute(
-                spec,
-                rows,
-                end,
-                (&late, !ready.is_empty()),
-                &mut lock(&self.threads),
-            );
-        }
-        Ok(())
     }
 }
 
@@ -146,7 +165,9 @@ impl Worker {
         misses: MissHandler,
     ) -> Self {
         let cancel = Arc::new(AtomicBool::new(false));
+        let ((jobs, inbox), (outbox, outcomes)) = (mpsc::channel(), mpsc::channel());
         let mut server = Server {
+            outbox,
             channel,
             store,
             threads,
@@ -154,7 +175,6 @@ impl Worker {
             read_ahead: ReadAhead::default(),
             cancel: cancel.clone(),
         };
-        let ((jobs, inbox), (outbox, outcomes)) = (mpsc::channel(), mpsc::channel());
         let thread = std::thread::spawn(move || {
             for job in inbox {
                 let outcome = catch_unwind(AssertUnwindSafe(|| server.serve(job)));
@@ -165,7 +185,7 @@ impl Worker {
                     header.reading.set(0);
                     header.failed.set(1);
                 }
-                let _ = outbox.send(outcome);
+                let _ = server.outbox.send(Some(outcome));
             }
         });
         // SAFETY: the caller's promise; only the header is used here.
@@ -183,15 +203,22 @@ impl Worker {
 
     /// Waits until the last request has been served. The device may still be running.
     pub fn finish(&mut self, device: &mut dyn Device) -> Result<Traffic> {
-        while self.busy {
+        let mut spin_until = Instant::now();
+        if self.busy {
             device.flush()?;
-            match self.outcomes.recv_timeout(CHECK_INTERVAL) {
+        }
+        while self.busy {
+            let spinning = Instant::now() < spin_until;
+            match self.outcomes.recv_timeout(if spinning { Duration::ZERO } else { CHECK_INTERVAL })
+            {
+                Ok(None) => spin_until = Instant::now() + MAX_SPIN,
+                Err(RecvTimeoutError::Timeout) if spinning => std::thread::yield_now(),
                 Err(RecvTimeoutError::Timeout) => {
                     self.cancel.store(device.is_idle(Stream::Compute)?, Ordering::Relaxed);
                 }
                 outcome => {
                     self.busy = false;
-                    return outcome.unwrap_or_else(|_| Err(stalled()));
+                    return outcome.ok().flatten().unwrap_or_else(|| Err(stalled()));
                 }
             }
         }
@@ -207,7 +234,7 @@ impl Worker {
     pub fn abandon(&mut self) {
         self.cancel.store(true, Ordering::Relaxed);
         if std::mem::take(&mut self.busy) {
-            let _ = self.outcomes.recv();
+            self.outcomes.iter().flatten().next();
         }
     }
 

@@ -112,7 +112,13 @@ impl Experts {
                 if tiered && !cpu_awaits_drive {
                     step.push(AwaitDrive(channel));
                 }
-                step.push(FetchExperts { channel, bytes: block_bytes as u32, pace_ns_per_byte });
+                let row_bytes = (2 * rows * width * 4) as u64 * u64::from(channel.cpu_share);
+                step.push(FetchExperts {
+                    channel,
+                    bytes: block_bytes as u32,
+                    pace_ns_per_byte,
+                    row_bytes,
+                });
             }
             Supply::Streamed { table, choices } => {
                 routing.table = table;

@@ -11,6 +11,9 @@ use crate::kernels::{Context, Gpu, Input, Kernel, Launch, Rows, Target, Unit};
 
 const FILE: &str = "channel_experts.cu";
 
+/// The rows that one block posts, a warp to each.
+const BLOCK_ROWS: usize = 32;
+
 /// What the router chose: a `u32` expert and a weight for each of `rows * used` pairs.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -63,8 +66,23 @@ impl Kernel for AskForExperts {
     }
 
     fn cuda(&self, _: Context, _: &Gpu) -> Vec<Launch> {
-        let threads = if self.choices.rows == 1 { 512 } else { 1024 };
-        vec![Unit::new(FILE).launch("ask_for_experts", [1, 1, 1], threads, self)]
+        let (unit, rows) = (Unit::new(FILE), self.choices.rows as usize);
+        let mut launches = Vec::new();
+        if self.channel.cpu_share != 0 && rows > BLOCK_ROWS {
+            launches.push(unit.launch(
+                "post_inputs",
+                [rows.div_ceil(BLOCK_ROWS), 1, 1],
+                1024,
+                self,
+            ));
+        }
+        launches.push(unit.launch(
+            "ask_for_experts",
+            [1, 1, 1],
+            if rows == 1 { 512 } else { 1024 },
+            self,
+        ));
+        launches
     }
 }
 
@@ -95,6 +113,8 @@ pub struct FetchExperts {
     /// Of one expert; a multiple of 16.
     pub bytes: u32,
     pub pace_ns_per_byte: f32,
+    /// The rows that cross the link for the CPU's sake, which an emulated link is charged for here.
+    pub row_bytes: u64,
 }
 
 impl Kernel for FetchExperts {
@@ -106,7 +126,8 @@ impl Kernel for FetchExperts {
             // SAFETY: the caller's promise; the cache gave each fetch a slot of its own.
             unsafe { slice_mut::<u8>(fetch.to, bytes).copy_from_slice(slice(fetch.from, bytes)) };
         }
-        let paced_ns = answer.counts.fetches as f32 * bytes as f32 * self.pace_ns_per_byte;
+        let paced_ns = (answer.counts.fetches as f32 * bytes as f32 + self.row_bytes as f32)
+            * self.pace_ns_per_byte;
         std::thread::sleep(Duration::from_nanos(paced_ns as u64).saturating_sub(start.elapsed()));
     }
 

@@ -8,13 +8,20 @@ use crate::Result;
 use crate::base::{Addr, HostAddr};
 use crate::kernels::{Rows, Target};
 use crate::memory::expert_cache::Victims;
+use crate::model::placement::MAX_DECODE_ROWS;
 use crate::offload::blocks::ExpertLayer;
 use crate::offload::channel::{Endpoint, Fetch};
 use crate::offload::split::{cpu_passes, link_share};
 use crate::offload::store::{Block, Location, Store};
 
-/// How far one layer's timing moves the estimate of the CPU's rate.
-const LEARNING_RATE: f64 = 0.02;
+/// How far one layer's timing moves the estimate of the CPU's rate, for each class of steps. A prompt
+/// has few steps to learn from, and its layers take long enough to be timed well.
+const LEARNING_RATES: [f64; 3] = [0.02, 0.02, 0.2];
+
+/// The CPU's kernels differ for one token, for a few and for a prompt.
+fn class(rows: usize) -> usize {
+    usize::from(rows > 1) + usize::from(rows > MAX_DECODE_ROWS)
+}
 
 /// What a step took from outside VRAM.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
@@ -40,17 +47,11 @@ impl std::ops::AddAssign for Traffic {
 }
 
 pub struct Miss {
-    expert: usize,
+    pub expert: usize,
     rows: usize,
     addr: HostAddr,
     /// Whether it is still on its way there from the file.
     pub unread: bool,
-}
-
-impl Miss {
-    pub fn expert(&self) -> usize {
-        self.expert
-    }
 }
 
 /// The CPU's time for some misses, in passes over one expert for one token.
@@ -60,8 +61,8 @@ fn passes(misses: &[Miss]) -> f64 {
 
 pub struct MissHandler {
     link_gbs: f64,
-    /// For steps of one token, and of several. None if the CPU takes no share.
-    cpu_gbs: Option<[f64; 2]>,
+    /// For each class of steps. None if the CPU takes no share.
+    cpu_gbs: Option<[f64; 3]>,
     /// A row for each pair that the CPU computes.
     results: Vec<f32>,
     pub traffic: Traffic,
@@ -69,7 +70,7 @@ pub struct MissHandler {
 
 impl MissHandler {
     pub fn new(link_gbs: f64, cpu_gbs: Option<f64>) -> Self {
-        let cpu_gbs = cpu_gbs.map(|gbs| [gbs; 2]);
+        let cpu_gbs = cpu_gbs.map(|gbs| [gbs; 3]);
         Self { link_gbs, cpu_gbs, results: Vec::new(), traffic: Traffic::default() }
     }
 
@@ -120,7 +121,7 @@ impl MissHandler {
         let free_slots = store.experts.spare_chosen(&mut victims);
         if let Some(cpu_gbs) = self.cpu_gbs {
             let seconds = |gbs: f64| block_bytes as f64 / (gbs * 1e9);
-            let cpu_s = seconds(cpu_gbs[(rows > 1) as usize]);
+            let cpu_s = seconds(cpu_gbs[class(rows)]);
             let costs_s: Vec<f64> =
                 misses.iter().map(|miss| cpu_passes(miss.rows) * cpu_s).collect();
             let count = link_share(&costs_s, passes(&for_cpu) * cpu_s, seconds(self.link_gbs));
@@ -155,17 +156,21 @@ impl MissHandler {
     ) {
         let (start, ExpertLayer { kernel, used, .. }) = (Instant::now(), layer);
         let (choices, weights) = (&*end.choices(rows * used), &*end.weights(rows * used));
-        let mut pairs = Vec::new();
+        // For each pair that the CPU computes, its row of the results.
+        let (mut places, mut count) = (vec![None; choices.len()], 0);
         let mut expert = |miss: &Miss| {
-            let first = pairs.len();
-            pairs.extend((0..choices.len()).filter(|&pair| choices[pair] as usize == miss.expert));
-            let rows = (first..pairs.len()).map(|i| ((pairs[i] / used) as u32, i as u32));
-            kernel.expert(0, miss.addr.host, rows.collect())
+            let pairs = (0..choices.len()).filter(|&pair| choices[pair] as usize == miss.expert);
+            let place = |pair: usize| {
+                places[pair] = Some(count);
+                count += 1;
+                ((pair / used) as u32, count as u32 - 1)
+            };
+            kernel.expert(0, miss.addr.host, pairs.map(place).collect())
         };
         let experts: Vec<Expert> = misses.iter().map(&mut expert).collect();
 
         let width = kernel.down.rows;
-        self.results.resize(self.results.len().max(pairs.len() * width), 0.0);
+        self.results.resize(self.results.len().max(count * width), 0.0);
         let results = Rows::packed(self.results.as_mut_ptr() as Addr, width);
         let (inputs, sums) = (end.inputs(kernel.up.columns), end.sums(width));
         // SAFETY: the arena and the channel outlive the worker, the device has posted the inputs and
@@ -178,18 +183,18 @@ impl MissHandler {
                 if !add {
                     sum.fill(0.0);
                 }
-                for (index, &pair) in pairs.iter().enumerate().filter(|&(_, p)| p / used == row) {
-                    let terms = sum.iter_mut().zip(results.row(index));
+                for pair in row * used..(row + 1) * used {
+                    let Some(place) = places[pair] else { continue };
+                    let terms = sum.iter_mut().zip(results.row(place));
                     terms.for_each(|(sum, x)| *sum += weights[pair] * x);
                 }
             });
         }
 
         let Some(rates) = &mut self.cpu_gbs else { return };
-        let (rate, bytes) =
-            (&mut rates[(rows > 1) as usize], passes(misses) * layer.block_bytes as f64);
+        let (rate, bytes) = (&mut rates[class(rows)], passes(misses) * layer.block_bytes as f64);
         // One stall, such as a thread that lost its core, must not shut the CPU out for good.
         let seen = (bytes / start.elapsed().as_secs_f64() / 1e9).clamp(*rate / 2.0, *rate * 2.0);
-        *rate += LEARNING_RATE * (seen - *rate);
+        *rate += LEARNING_RATES[class(rows)] * (seen - *rate);
     }
 }

@@ -8,7 +8,7 @@ use crate::kernels::route::MAX_USED;
 use crate::offload::store::{Block, Location, Store};
 
 /// Below this share of right guesses, reading ahead would add more bytes than it hides.
-const MIN_PRECISION: f32 = 0.6;
+const MIN_PRECISION: f32 = 0.65;
 
 /// How far one guess moves the estimate for its rank.
 const LEARNING_RATE: f32 = 0.01;

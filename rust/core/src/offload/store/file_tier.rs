@@ -63,6 +63,10 @@ impl Store {
         self.read_soon(layer, expert).ok_or_else(outgrown)
     }
 
+    pub fn is_read(&self, layer: usize, expert: usize) -> bool {
+        self.file.reads.get(&(layer, expert)).is_none_or(|(_, read)| read.is_done())
+    }
+
     /// Waits until an expert that was asked for is in its host slot.
     pub fn await_read(&mut self, layer: usize, expert: usize) -> Result<()> {
         let Some((_, pending)) = self.file.reads.remove(&(layer, expert)) else { return Ok(()) };
