@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,20 +18,55 @@ from orlop.files import open_model
 from orlop.machine.compile import compile_units
 from orlop.models import build as build_program
 from orlop.runtime import Cuda, DryRun, Virtual, start
+from orlop.scheduler.scheduler import MAX_FAILED_STEPS
+from planner.samples import rig_file
 from runtime.test_tiers import SETTINGS, TOKENS, tiered, write
+from served import Answer, Server, orlop
 from simulator import build
 
 FAILS, ENDS, SHORT, STALLS = range(1, 5)
 
 
-def test_a_bad_read_ends_in_a_wait_or_an_error_and_never_in_wrong_logits(backend, tmp_path):
-    if backend.name not in ("cpu", "cuda") or not shutil.which("g++"):
-        pytest.skip("needs g++, and is too slow for the simulator")
-    library = tmp_path / "reads.so"
-    build.gxx("-shared -fPIC", Path(__file__).with_name("reads.cpp"), "-o", library)
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    path = tmp_path_factory.mktemp("reads") / "reads.so"
+    build.gxx("-shared -fPIC", Path(__file__).with_name("reads.cpp"), "-o", path)
+    return path
+
+
+def test_a_bad_read_ends_in_a_wait_or_an_error_and_never_in_wrong_logits(
+    backend, library, tmp_path
+):
+    if backend.name not in ("cpu", "cuda"):
+        pytest.skip("too slow for the simulator")
     environment = {"LD_PRELOAD": str(library), "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", "faults.test_drive", write(tmp_path / "m.gguf"), backend.name]
     subprocess.run(command, env=os.environ | environment, check=True, timeout=600)
+
+
+def test_a_drive_that_fails_ends_requests_and_never_the_server(library, tmp_path):
+    always, once = tmp_path / "always", tmp_path / "once"
+    variables = (f"LD_PRELOAD={library}", f"READS_FAIL={always}", f"READS_FAIL_ONCE={once}")
+    rig = rig_file(12 << 20, host_gib=0.04)
+    arguments = (write(tmp_path / "m.gguf"), "--emulate", rig, "--exact", "-t", 1, "-c", 256)
+    body = {"prompt": TOKENS[:80], "temperature": 0, "n_predict": 8, "cache_prompt": False}
+    with Server(*arguments, program=["env", *variables, *orlop()]) as server:
+        expected = server.call("/completion", body)["tokens"]
+        once.touch()
+        together = [server.begin("/completion", body) for _ in range(2)]
+        assert [Answer(each).json()["tokens"] for each in together] == [expected] * 2
+        assert not once.exists()
+
+        always.touch()
+        for _ in range(MAX_FAILED_STEPS + 1):
+            error = server.send("/completion", body).json()["error"]
+            assert error["code"] == 503 and re.match(r"cannot read .*m\.gguf", error["message"])
+        assert server.call("/health") == {"status": "ok"}
+        always.unlink()
+        assert server.call("/completion", body)["tokens"] == expected
+        assert server.stop() == 0
 
 
 def variable(name):
