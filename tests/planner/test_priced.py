@@ -12,7 +12,7 @@ from orlop.planner.cost import CostModel
 from planner.samples import RIGS, hollow
 
 FLOAT_SUMS, _, HALF_SUMS, BYTES = price.TENSOR_OPS_PER_CLOCK
-PRICED_TPS = {"G1": 2980, "G2": 4750}
+PRICED_TPS = {"G1": 3044, "G2": 4961}
 
 
 def report(*launches):
