@@ -162,12 +162,17 @@ def test_codex(model, project):
         reply(*reads),
         reply(call("exec_command", cmd="echo last >> notes")),
         reply("The second task is done."),
+        reply("The third task is done."),
     ]
     quiet = ("-c", "check_for_update_on_startup=false", "-c", "analytics.enabled=false")
     options = (*quiet, "exec", "-s", "workspace-write")
     with agent("Codex", model, project, replies) as codex:
         assert "first task is done" in codex.run(*options, "Take notes.")
         assert "second task is done" in codex.run(*options, "resume", "--last", "Read on.")
+        compacting = ("-c", "model_auto_compact_token_limit=8000", "resume", "--last", "Go on.")
+        assert "third task is done" in codex.run(*options, *compacting)
         requests = codex.requests()
     check_the_work(project)
     check_the_cache(requests)
+    before, summary, _ = requests[-3:]
+    assert summary["kind"] == "summary" and summary["cached"] >= before["tokens"] - SLACK_TOKENS

@@ -252,3 +252,18 @@ def test_input_tokens_are_those_of_the_prompt(site, path):
     site.call(path, body)
     counted = site.call(f"{path}/input_tokens", body)
     assert counted["input_tokens"] == len(site.engine.requests[-1].prompt)
+
+
+def test_a_threads_summary_keeps_its_tools_in_the_prompt_and_may_call_none(site):
+    history = [
+        {"role": "user", "content": "Hello"},
+        {"type": "function_call", "name": "tides", "call_id": "a", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "High"},
+    ]
+    body = {"input": history, "prompt_cache_key": "thread", "tools": []}
+    with_tools = prompt_of(site, RESPONSES, body | {"tools": [{"type": "function", **TIDES}]})
+    assert prompt_of(site, RESPONSES, body) == with_tools
+    site.engine.says(call_text("tides", "{}"))
+    assert [item["type"] for item in site.call(RESPONSES, body)["output"]] == ["message"]
+    for other in ({"prompt_cache_key": "other"}, {"cache_salt": "a"}, {"input": history[:1]}):
+        assert TIDES["description"] not in prompt_of(site, RESPONSES, body | other)

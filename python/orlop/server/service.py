@@ -16,6 +16,7 @@ from .config import ServerConfig
 from .conversation import Conversation
 from .fields import Fields
 from .generation import OutputFormat
+from .thread_tools import ThreadTools
 from .unsupported import refuse_unsupported
 
 REPLY_ROOM_TOKENS = 256
@@ -35,6 +36,7 @@ class Service:
         self.engine = engine
         self.settings = settings
         self.trained_context = trained_context
+        self.thread_tools = ThreadTools()
         self.started = int(time.time())
         self.name = settings.aliases[0] if settings.aliases else engine.file.paths[0].name
 

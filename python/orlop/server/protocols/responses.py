@@ -45,7 +45,7 @@ class Responses(TurnAdapter):
         self._logprobs: list[Json] = []
         self._output_index = -1
         self._reasoning_tokens = self._tokens_placed = 0
-        return super().read(body)
+        return super().read(self.service.thread_tools.restore(body))
 
     def _response(self, status: str, **values: object) -> Json:
         return {
