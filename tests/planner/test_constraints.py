@@ -124,7 +124,9 @@ def test_chunks_flow_through_two_cards_at_once_unless_a_shared_link_holds_them_u
     apart, switched = (replace(gpu, switch=switch) for switch in (None, Switch("plx", 2)))
 
     def prefill_s(gpu, chunks):
-        layout = plan(EXPERTS, desktop(gpu, gpu), 16384, shares=(1, 1), chunk=512).layout
+        # With the CPU's help, such chunks would ask for their experts and not stream them.
+        limits = {"shares": (1, 1), "chunk": 512, "cpu_share": False}
+        layout = plan(EXPERTS, desktop(gpu, gpu), 16384, **limits).layout
         return sum(CostModel(layout, 1).prefill(512 * chunks).values()) / chunks
 
     assert prefill_s(apart, 8) < 0.8 * prefill_s(apart, 1)

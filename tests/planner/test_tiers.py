@@ -112,7 +112,7 @@ def test_the_tier_fills_the_host_and_the_memories_add_up(cards):
     assert 0 <= layout.host_spare_bytes < 100 * MIB
     assert layout.stages_host_bytes <= 2 * GIB - layout.process.full_reserve_bytes(layout.machine)
     cache_bytes = sum(device["expert_cache_bytes"] for device in table["devices"])
-    held_bytes = layout.arena_bytes + cache_bytes * 15 / 16
+    held_bytes = layout.arena_bytes + cache_bytes * 31 / 32
     all_bytes = sum(part.sizes.experts_bytes for part in layout.parts)
     assert held_bytes + table["disk"]["experts_bytes"] == pytest.approx(all_bytes, rel=0.02)
     assert all(part.gpu is not None for part in layout.parts)

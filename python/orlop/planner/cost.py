@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._core import MAX_ROWS_ON_DEMAND
 from ..options import Workload
+from ..options.planning import RANDOM_SKEW
+from . import on_demand
 from .drive import drive_miss_rate
 from .efficiency import EXPECTED, Efficiency
 from .layout import Layout
@@ -33,6 +36,7 @@ CAUSES = (
 
 PROMPT_SAMPLES = 8
 """A long prompt is priced at this many depths, since KV starts to spill on the way."""
+ROWS_STEP = 64
 EARLY_LAUNCH_ARCH = 90
 TURING_ARCH = 75
 """The first that starts a kernel while the one ahead is ending."""
@@ -61,8 +65,8 @@ class Times(NamedTuple):
     chunk_s: Figure
     chunk_bytes: Figure
     """What crosses its link for each chunk."""
-    chunk_drive_bytes: Figure
-    """The part of that which comes from the drive."""
+    chunk_host_s: Figure
+    """The time for which it keeps the drive, or the CPU's help, from the other stages."""
 
 
 class CostModel:
@@ -75,6 +79,8 @@ class CostModel:
     ) -> None:
         self.layout = layout
         self.skew = skew
+        self.prompt_skew = min(skew, RANDOM_SKEW)
+        """The cache follows a reply, but a prompt on a new subject finds less in it."""
         self.efficiency = efficiency
         self.known_hit_rate = known_hit_rate
         host, settings = layout.machine.host, layout.settings
@@ -83,6 +89,7 @@ class CostModel:
         routed = ((cost.experts, cost.experts_used) for cost in layout.costs if cost.experts)
         self._routed = max(routed, default=None)
         self._sums = cache(self._layer_sums)
+        self.rows_on_demand = cache(self._rows_on_demand)
         self._drive_s_per_byte = 1e-9 / (layout.machine.drive_gbs * efficiency.drive)
 
     def predict(self, workload: Workload) -> Prediction:
@@ -126,8 +133,8 @@ class CostModel:
                 for p in layout.parts
             ]
             times = [
-                Times(part.gpu, 0, sum(spent.values()), link_bytes, drive_bytes)
-                for part, (spent, link_bytes, drive_bytes) in zip(layout.parts, stages, strict=True)
+                Times(part.gpu, 0, sum(spent.values()), link_bytes, host_s)
+                for part, (spent, link_bytes, host_s) in zip(layout.parts, stages, strict=True)
             ]
             scale = self.pipeline_s(times, chunks) / sum(t.chunk_s for t in times) / samples
             for spent, _, _ in stages:
@@ -143,7 +150,7 @@ class CostModel:
         machine = self.layout.machine
         busy_s = [stage.chunk_s for stage in stages]
         busy_s.append(sum(stage.chunk_bytes for stage in stages) / machine.host.shared_gbs / 1e9)
-        busy_s.append(sum(stage.chunk_drive_bytes for stage in stages) * self._drive_s_per_byte)
+        busy_s.append(sum(stage.chunk_host_s for stage in stages))
         for switch in machine.switches:
             behind = (
                 s for s in stages if s.gpu is not None and machine.gpus[s.gpu].switch == switch
@@ -245,26 +252,96 @@ class CostModel:
         lent: float,
         displaces: bool = True,
     ) -> tuple[dict[str, Figure], Figure, Figure]:
-        """A stage's part in one chunk around `depth`, and its bytes from the link and the drive."""
+        """A stage's part in one chunk around `depth`, with `chunk_bytes` and `chunk_host_s`."""
         shape = (rows, 0, depth, head_share)
         seconds, expert_bytes, kv_bytes, _ = self._compute(gpu, start, end, *shape)
         if gpu is None:
             return seconds, 0.0, 0.0
         filled = (depth + rows / 2) / self.layout.settings.context
         use = memory.use(filled, lent * displaces)
-        link_bytes = (1 - use.cache_share) * memory.cached_share * expert_bytes
+        asks = rows <= self.rows_on_demand(gpu)
+        link_bytes = (not asks) * (1 - use.cache_share) * memory.cached_share * expert_bytes
         link_bytes = link_bytes + use.streamed_bytes + use.host_kv_share * kv_bytes
         stream_s = link_bytes * self._link_s_per_byte(gpu, pinned)
         # The link works on the next layer while this one computes.
         hidden_s = np.minimum(stream_s, seconds[VRAM] + seconds[GPU_ARITHMETIC])
         seconds[STREAMING] = stream_s - self.efficiency.prefill_overlap * hidden_s
-        drive_bytes = 0.0
-        if np.any(memory.off_host_bytes):
-            drive_bytes = memory.use(filled, lent).drive_share * memory.cached_share * expert_bytes
-            drive_s = drive_bytes * self._drive_s_per_byte
-            hidden_s = np.minimum(drive_s, sum(seconds.values()))
-            seconds[DRIVE] = drive_s - self.efficiency.prefill_overlap * hidden_s
-        return seconds, link_bytes, drive_bytes
+        drive_share = memory.use(filled, lent).drive_share if np.any(memory.off_host_bytes) else 0.0
+        if asks:
+            missing = 1 - use.cache_share
+            cached = (memory.cached_bytes, memory.cached_layers)
+            seconds[MISSES] = self._asking_s(gpu, rows, missing, *cached, pinned)
+            link_bytes = link_bytes + memory.cached_bytes * self._picked_share(rows, missing)
+            drive_bytes = memory.cached_bytes * self._picked_share(rows, drive_share)
+            seconds[DRIVE] = drive_bytes * self._drive_s_per_byte
+            # Stages that ask need the same CPU in every layer, so no overlap is counted on.
+            needs_cpu = self.layout.settings.cpu_share & (memory.cached_layers > 0)
+            return seconds, link_bytes, np.where(needs_cpu, sum(seconds.values()), seconds[DRIVE])
+        drive_s = drive_share * memory.cached_share * expert_bytes * self._drive_s_per_byte
+        hidden_s = np.minimum(drive_s, sum(seconds.values()))
+        seconds[DRIVE] = drive_s - self.efficiency.prefill_overlap * hidden_s
+        return seconds, link_bytes, drive_s
+
+    def _rows_on_demand(self, gpu: int) -> int:
+        """The largest chunk for which asking for experts beats streaming them.
+
+        It decides sizes, so it has to come before them, from a rough share of experts in VRAM.
+        """
+        layout, settings, cost = self.layout, self.layout.settings, self.layout.columns
+        if (part := layout.part_on(gpu)) and part.stage.rows_on_demand is not None:
+            return part.stage.rows_on_demand
+        if not self._routed:
+            return 0
+        best = on_demand.default_rows(*self._routed, settings.cpu_share)
+        all_bytes = float(cost["experts"] @ cost["expert_bytes"])
+        room_bytes = sum(max(layout.room_bytes(n), 0) for n in range(len(layout.machine.gpus)))
+        missing = float(np.clip(1 - (room_bytes - cost["dense_bytes"].sum()) / all_bytes, 0.1, 1))
+        # The runtime streams all but the smallest chunks if some experts are not pinned.
+        held_bytes = min(all_bytes, layout.machine.host.free_bytes)
+        if settings.pin_limit_bytes is not None and settings.pin_limit_bytes < 0.8 * held_bytes:
+            return best
+        whole = (all_bytes, np.count_nonzero(cost["experts"]))
+        stream_s = missing * all_bytes * self._link_s_per_byte(gpu, 1.0)
+        for rows in range(best + ROWS_STEP - best % ROWS_STEP, MAX_ROWS_ON_DEMAND + 1, ROWS_STEP):
+            busy = self._compute(gpu, 0, len(layout.costs), rows, 0, rows, 1.0)[0]
+            hidden_s = min(stream_s, busy[VRAM] + busy[GPU_ARITHMETIC])
+            waited_s = stream_s - self.efficiency.prefill_overlap * hidden_s
+            if self._asking_s(gpu, rows, missing, *whole, 1.0) >= waited_s:
+                break
+            best = rows
+        return best
+
+    def _picked_share(self, rows: float, rarest_share: Figure) -> Figure:
+        experts, used = self._routed or (1, 0)
+        return on_demand.picked_share(rarest_share, rows * used / experts, self.prompt_skew)
+
+    def _asking_s(
+        self,
+        gpu: int,
+        rows: float,
+        missing: Figure,
+        all_bytes: Figure,
+        layers: Figure,
+        pinned: Figure,
+    ) -> Figure:
+        """What a chunk waits for the experts that it asks for, where VRAM lacks this share."""
+        layout, efficiency, cost = self.layout, self.efficiency, self.layout.columns
+        experts, used = self._routed or (1, 0)
+        link_s = 1e-9 / (layout.machine.host_flow_gbs(gpu) * efficiency.fetch)
+        cpu_s = 1e-9 / self.cpu_gbs if layout.settings.cpu_share else math.inf
+        byte_flops = 2 * ratio(cost["expert_parameters"].sum(), cost["expert_bytes"].sum())
+        min_row_s = byte_flops / (self.cpu_flops * efficiency.cpu_extra_row_matmul)
+        row_s = max(efficiency.cpu_extra_row * cpu_s, min_row_s)
+        roads = on_demand.Roads(link_s, cpu_s, row_s, 1e-9 / layout.machine.host.shared_gbs)
+        inputs = (missing, rows * used / experts, self.prompt_skew)
+        byte_s = on_demand.wait_s_per_byte(*inputs, roads)
+        if np.any(pinned < 1):
+            pageable = roads._replace(link_s=float(self._link_s_per_byte(gpu, 0.0)))
+            byte_s = pinned * byte_s + (1 - pinned) * on_demand.wait_s_per_byte(*inputs, pageable)
+        # The CPU's inputs and outputs cross the link too.
+        rows_bytes = layout.settings.cpu_share * 2 * rows * layout.expert_row_bytes
+        layer_s = efficiency.exchange_s + rows_bytes * link_s
+        return all_bytes * byte_s + layers * layer_s
 
     def _compute(
         self,
@@ -394,9 +471,9 @@ class RequestCost:
         # prompt tie. The drive is too slow for that.
         where = (gpu, start, end, memory, pinned)
         shape = (self.depth - self.prompt / 2, self.prompt / self.chunks, 1 / self.chunks)
-        chunk, *moved_bytes = self.costs.stage_chunk(*where, *shape, self.lent, displaces=False)
+        chunk, *shared = self.costs.stage_chunk(*where, *shape, self.lent, displaces=False)
         decode = self.costs.stage_decode(*where, self.depth)
-        return Times(gpu, sum(decode.values()), sum(chunk.values()), *moved_bytes)
+        return Times(gpu, sum(decode.values()), sum(chunk.values()), *shared)
 
     def alone_s(self, times: Times) -> Figure:
         """What a stage adds if no other works beside it."""

@@ -21,9 +21,13 @@ def drive_miss_rate(drive_share: Figure, skew: float) -> Figure:
     return np.interp(drive_share, SHARES, _curve(skew))
 
 
+def popularity_sigma(skew: float) -> float:
+    """The standard deviation of the logarithm of an expert's popularity."""
+    normal, anchor = NormalDist(), max((1 - ANCHOR_SHARE) ** skew, 1e-12)
+    return normal.inv_cdf(1 - ANCHOR_SHARE) - normal.inv_cdf(anchor)
+
+
 @lru_cache(8)
 def _curve(skew: float) -> list[float]:
-    normal = NormalDist()
-    anchor = max((1 - ANCHOR_SHARE) ** skew, 1e-12)
-    sigma = normal.inv_cdf(1 - ANCHOR_SHARE) - normal.inv_cdf(anchor)
+    normal, sigma = NormalDist(), popularity_sigma(skew)
     return [0.0, *(normal.cdf(normal.inv_cdf(share) - sigma) for share in SHARES[1:-1]), 1.0]

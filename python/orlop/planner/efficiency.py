@@ -72,6 +72,10 @@ class Efficiency:
     cpu_expert_matmul: float = 0.60
     late_launch_s: float = 1.1e-6
     """What a launch adds on a card that cannot start it before the last one ends. Measured."""
+    cpu_extra_row: float = 0.2
+    """What each token after the first adds to the CPU's time for an expert."""
+    cpu_extra_row_matmul: float = 1.3
+    """The most that those tokens reach, over the CPU's rate on dense products. Measured."""
     drive: float = 0.90
     """Of the drive's rate with many reads in flight."""
     drive_latency_s: float = 150e-6

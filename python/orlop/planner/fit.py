@@ -87,9 +87,13 @@ class Fitter:
         self.tiered = tiered
         self.costs = tuple(model.layer_costs(settings))
         process = Process.running(model.program)
+        widths = (
+            max(each.rows, each.columns) for each in model.program.weights if each.experts > 1
+        )
         self.base = Layout(
             *(machine, settings, (), self.costs, 4 * model.program.values[0], process),
             driver_bytes=driver_reserve_bytes(self.costs, workload.sequences),
+            expert_row_bytes=4 * max(widths, default=0),
             checkpoints_bytes=checkpoints_bytes(
                 model.program, self.costs, host, workload.sequences
             ),
@@ -107,6 +111,7 @@ class Fitter:
         """The work done so far, in layers put through a dry run."""
 
         prices = CostModel(self.base, workload.skew)
+        self.rows_on_demand = prices.rows_on_demand
         self.request = cache(lambda chunk: RequestCost(prices, workload, chunk, context))
         self._at = cache(self._empty_layout)
         self.estimator = cache(
@@ -174,6 +179,7 @@ class Fitter:
             host_layers=weights.host_layers,
             host_kv_layers=banned,
             kv_slabs=kv_slabs,
+            rows_on_demand=self.rows_on_demand(gpu) if weights.cached_layers else None,
         )
         if host_experts_bytes is not None:
             return self._with_host_tier(gpu, stage, chunk, host_experts_bytes)

@@ -203,6 +203,8 @@ class Layout:
     """What the driver may take of each card, outside the pool."""
     checkpoints_bytes: int = 0
     """What a host tier leaves free for the host cache."""
+    expert_row_bytes: int = 0
+    """One token's input to a layer's experts, or their output."""
 
     @cached_property
     def columns(self) -> dict[str, Figure]:

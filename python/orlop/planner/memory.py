@@ -6,7 +6,7 @@ import numpy as np
 
 Figure = Any
 """A number, or an array of them."""
-COPIED_SHARE = 1 / 16
+COPIED_SHARE = 1 / 32
 """Of a tiered stage's VRAM cache, about this much has host copies, to be evicted at once."""
 
 

@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     decode_s: Figure
     chunk_s: Figure
     chunk_bytes: Figure
-    chunk_drive_bytes: Figure
+    chunk_host_s: Figure
     lacking_bytes: Figure
     host_bytes: Figure
     least_host_bytes: Figure

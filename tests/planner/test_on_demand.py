@@ -1,0 +1,65 @@
+"""Short prompts ask for their experts, and longer ones stream them."""
+
+from functools import cache
+from itertools import pairwise
+
+import pytest
+
+from orlop.machine import GIB, Gpu, Host, Machine
+from orlop.options.planning import RANDOM_SKEW
+from orlop.planner import Constraints, Workload, make_plan, on_demand
+from orlop.planner.cost import MISSES, STREAMING, CostModel
+from planner.samples import EXPERTS, card, desktop, hollow
+
+
+@cache
+def turn(link_gbs=13.0, pin_gib=None, **limits):
+    """The machine of the rows of an agent's turn."""
+    host = Host(86 * GIB, 6, 75, 136, 64.8, 858, pin_gib and pin_gib * GIB)
+    machine = Machine("H200", host, (Gpu("H200", 8 * GIB, GIB // 4, 4178, 1070, link_gbs, 6),))
+    plan = make_plan(hollow(EXPERTS).dry_run, machine, Workload(32768), Constraints(**limits))
+    return CostModel(plan.layout, RANDOM_SKEW)
+
+
+def crossover(costs):
+    return costs.layout.parts[0].stage.rows_on_demand
+
+
+MEASURED_S = {32: 0.086, 128: 0.181, 256: 0.26, 512: 0.354, 1024: 0.492, 2048: 0.709, 4096: 0.95}
+
+
+@pytest.mark.parametrize(("tokens", "seconds"), MEASURED_S.items())
+def test_the_measured_turns_are_predicted(tokens, seconds):
+    assert sum(turn().prefill(tokens).values()) == pytest.approx(seconds, rel=0.2)
+
+
+def test_the_time_rises_with_the_prompt_and_has_no_step_where_streaming_starts():
+    costs, rows = turn(54.0), crossover(turn(54.0))
+    asking, streamed = costs.prefill(rows), costs.prefill(rows + 1)
+    assert asking[MISSES] > 0 == asking[STREAMING] == streamed[MISSES]
+    assert sum(asking.values()) == pytest.approx(sum(streamed.values()), rel=0.1)
+    times = [sum(costs.prefill(2**n).values()) for n in range(13)]
+    assert all(a < b for a, b in pairwise(times))
+
+
+def test_a_slower_link_asks_for_longer_and_none_for_less_than_the_runtime_would():
+    assert crossover(turn(3.0)) > crossover(turn(54.0)) > crossover(turn(100.0)) >= 256
+    assert 32 <= crossover(turn(cpu_share=False)) < crossover(turn())
+    assert crossover(turn(pin_gib=4)) == 256
+
+
+def test_asking_never_costs_long_prompts_their_large_chunk():
+    for link_gbs in (3.0, 6.3):
+        machine = desktop(*[card(6, link_gbs=link_gbs)] * 2)
+        plan = make_plan(hollow(EXPERTS).dry_run, machine, Workload(32768), Constraints())
+        assert plan.layout.settings.chunk == turn(link_gbs).layout.settings.chunk == 8192
+
+
+def test_the_link_and_the_cpu_together_beat_either_alone():
+    roads = on_demand.Roads(link_s=2.0, cpu_s=1.0, cpu_row_s=0.2, memory_s=0.0)
+    both, link, cpu = (
+        on_demand.wait_s_per_byte(0.7, 8.0, RANDOM_SKEW, each)
+        for each in (roads, roads._replace(cpu_s=float("inf")), roads._replace(link_s=1e9))
+    )
+    assert link == pytest.approx(2 * on_demand.picked_share(0.7, 8.0, RANDOM_SKEW))
+    assert both < 1 / (1 / link + 1 / cpu)
