@@ -32,7 +32,7 @@ for command in (
 ):
     app.command()(with_groups(command))
 app.command("list")(cache.list_models)
-serve.register(app)
+app.command(cls=serve.ServeCommand)(with_groups(serve.serve))
 
 
 @app.callback(invoke_without_command=True)

@@ -2,24 +2,23 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from ..errors import printable
-from .options import Json, ModelSource, Planning, option
+from ..options.declare import option
+from .options import Json, ModelSource, Planning
 from .terminal import Meter
 
 
 def bench(
     source: ModelSource,
     planning: Planning,
-    prompt: Annotated[int, option("-p", "--prompt", min=1, help="Prompt tokens.")] = 4096,
-    generated: Annotated[int, option("-n", "--gen", min=1, help="Decode steps.")] = 256,
-    runs: Annotated[int, option("-r", "--runs", min=1, help="Runs to take the median of.")] = 3,
-    profile: Annotated[
-        bool, Option("--profile", help="Split a step into GPU, link, CPU, drive and waiting.")
-    ] = False,
+    prompt: int = option(4096, "-p --prompt", "Prompt tokens.", min=1),
+    generated: int = option(256, "-n --gen", "Decode steps.", min=1),
+    runs: int = option(3, "-r --runs", "Runs to take the median of.", min=1),
+    profile: bool = option(
+        False, "--profile", "Split a step into GPU, link, CPU, drive and waiting."
+    ),
     as_json: Json = False,
 ) -> None:
     """Measure prefill and decode, beside the prediction and the hardware's limit."""

@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 from ..errors import printable
 from .options import Json
-from .probe import DriveFile
+from .probe import DRIVE_FILE
 
 
-def doctor(model: DriveFile = None, as_json: Json = False) -> None:
+def doctor(model: Path | None = DRIVE_FILE, as_json: Json = False) -> None:
     """Show the driver, cards, links, CPU and drive, and what about them costs speed."""
     from .. import __version__
     from ..files.cache import cache_dir

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass, make_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass, make_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -12,7 +12,7 @@ from typer import Argument, Option
 from .. import text_files
 from ..errors import UsageError
 from ..options import Constraints, Drafting, Workload
-from ..options.declare import MAX_COUNT, options_of
+from ..options.declare import MAX_COUNT, option, options_of
 from ..options.planning import AGENT_CONTEXT, DEFAULT_SLOTS
 from ..paths import user_path
 from ..progress import Progress
@@ -31,14 +31,14 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
     }
     own = {name: parameter for name, parameter in parameters.items() if name not in groups}
-    flat = dict(own)
+    flat = {name: _parameter(name, p.annotation, p.default) for name, p in own.items()}
     for group in groups.values():
-        flat |= inspect.signature(group).parameters
+        flat |= {each.name: _parameter(each.name, each.type, each) for each in fields(group)}
 
     @functools.wraps(command)
     def gathered(**values: Any) -> None:
         built = {
-            name: group(**{field: values[field] for field in group.__dataclass_fields__})
+            name: group(**{each.name: values[each.name] for each in fields(group)})
             for name, group in groups.items()
         }
         command(**built, **{name: values[name] for name in own})
@@ -48,8 +48,15 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return gathered
 
 
-def option(*names: str, help: str, metavar: str = "N", **limits: Any) -> Any:
-    return Option(*names, help=help, metavar=metavar, **limits)
+def _parameter(name: str, kind: Any, default: Any) -> inspect.Parameter:
+    """What `option` declares, in typer's form."""
+    if isinstance(default, Field):
+        if it := default.metadata.get("option"):
+            shown = {"help": it.help, "metavar": None if kind is bool else it.metavar}
+            flag = Option(*it.flags, min=it.min, max=it.max, show_default=it.show_default, **shown)
+            kind = Annotated[kind, flag]
+        default = default.default
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
 
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -61,22 +68,19 @@ class ModelSource:
         str | None,
         Argument(metavar="MODEL", help="A GGUF file, user/repo[:quant], or a safetensors folder."),
     ] = None
-    model_option: Annotated[
-        str | None, option("-m", "--model", metavar="MODEL", help="Another way to name the model.")
-    ] = None
-    hf_repo: Annotated[
-        str | None,
-        option(
-            "-hf", "-hfr", "--hf-repo", metavar="REPO", help="user/repo[:quant] on Hugging Face."
-        ),
-    ] = None
-    hf_file: Annotated[
-        str | None, option("-hff", "--hf-file", metavar="FILE", help="A file of that repository.")
-    ] = None
-    hf_token: Annotated[
-        str | None, option("-hft", "--hf-token", metavar="TOKEN", help="For a gated repository.")
-    ] = None
-    offline: Annotated[bool, Option("--offline", help="Use only cached downloads.")] = False
+    model_option: str | None = option(
+        None, "-m --model", "Another way to name the model.", metavar="MODEL"
+    )
+    hf_repo: str | None = option(
+        None, "-hf -hfr --hf-repo", "user/repo[:quant] on Hugging Face.", metavar="REPO"
+    )
+    hf_file: str | None = option(
+        None, "-hff --hf-file", "A file of that repository.", metavar="FILE"
+    )
+    hf_token: str | None = option(
+        None, "-hft --hf-token", "For a gated repository.", metavar="TOKEN"
+    )
+    offline: bool = option(False, "--offline", "Use only cached downloads.")
 
     def name(self, default: str | None = None) -> str:
         repo = None if self.hf_repo is None else hub_name(self.hf_repo)
@@ -108,13 +112,10 @@ def flags_of(*owners: Any) -> Any:
         for name, it in options_of(owner).items():
             default = getattr(owner, name) if it.typed_default is None else it.typed_default
             default = default if type(default) is it.kind else None
-            metavar = None if it.kind is bool else it.metavar
-            # Where the help names the defaults, they differ between commands.
-            flag = Option(
-                *it.flags, help=it.help, metavar=metavar, show_default=name != "sequences"
-            )
             kind = it.kind | None if default is None else it.kind
-            columns.append((_key(owner, name), Annotated[kind, flag], default))
+            columns.append(
+                (_key(owner, name), kind, field(default=default, metadata={"option": it}))
+            )
     return make_dataclass("Flags", columns, frozen=True)
 
 
@@ -132,25 +133,20 @@ def _key(owner: Any, name: str) -> str:
 
 @dataclass(frozen=True)
 class Planning(flags_of(Workload, Constraints)):  # type: ignore[misc]
-    batch: Annotated[
-        int | None, option("-b", "--batch-size", help="Another ceiling on the tokens in one step.")
-    ] = None
-    batch_threads: Annotated[
-        int | None, option("-tb", "--threads-batch", help="Another ceiling on CPU threads.")
-    ] = None
-    host_experts: Annotated[
-        bool, Option("-cmoe", "--cpu-moe", help="Keep all experts in host memory.")
-    ] = False
-    host_kv: Annotated[
-        bool, Option("-nkvo", "--no-kv-offload", help="The same as --kv-gpu-layers 0.")
-    ] = False
-    emulate: Annotated[
-        str | None,
-        option("--emulate", metavar="RIG", help="Imitate a rig's capacities and link speeds."),
-    ] = None
-    saved_plan: Annotated[
-        str | None, option("--plan", metavar="FILE", help="Use the output of `orlop plan --json`.")
-    ] = None
+    batch: int | None = option(
+        None, "-b --batch-size", "Another ceiling on the tokens in one step."
+    )
+    batch_threads: int | None = option(
+        None, "-tb --threads-batch", "Another ceiling on CPU threads."
+    )
+    host_experts: bool = option(False, "-cmoe --cpu-moe", "Keep all experts in host memory.")
+    host_kv: bool = option(False, "-nkvo --no-kv-offload", "The same as --kv-gpu-layers 0.")
+    emulate: str | None = option(
+        None, "--emulate", "Imitate a rig's capacities and link speeds.", metavar="RIG"
+    )
+    saved_plan: str | None = option(
+        None, "--plan", "Use the output of `orlop plan --json`.", metavar="FILE"
+    )
 
     def job(
         self, machine: str | None = None, drafting: Drafting | None = None, serving: bool = False

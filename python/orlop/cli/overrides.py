@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
+from ..options.declare import option
 from ..progress import Progress
-from .options import ModelSource, one_of, option, read_text
+from .options import ModelSource, one_of, read_text
 from .serve_options import items
 
 if TYPE_CHECKING:
@@ -25,25 +26,22 @@ TYPES: dict[str, Any] = {
 class Overrides:
     """As in llama.cpp, a rope or YaRN number that is 0 or negative leaves the file's own."""
 
-    template: Annotated[
-        str | None, option("--chat-template", metavar="JINJA", help="chatml, or a template.")
-    ] = None
-    template_file: Annotated[
-        str | None, option("--chat-template-file", metavar="FILE", help="The same, from a file.")
-    ] = None
-    keys: Annotated[
-        list[str] | None,
-        option("--override-kv", metavar="KEY=TYPE:VALUE", help="Replace metadata. Repeatable."),
-    ] = None
-    scaling: Annotated[
-        str | None, option("--rope-scaling", metavar="KIND", help="none, linear or yarn.")
-    ] = None
-    scale: Annotated[float, option("--rope-scale", help="Stretch the context N times.")] = 0
-    frequency_scale: Annotated[float, option("--rope-freq-scale", help="1 / --rope-scale.")] = 0
-    base: Annotated[float, option("--rope-freq-base", help="The base of the frequencies.")] = 0
-    original: Annotated[int, option("--yarn-orig-ctx", help="The context before stretching.")] = 0
-    beta_fast: Annotated[float, option("--yarn-beta-fast", help="Where stretching starts.")] = 0
-    beta_slow: Annotated[float, option("--yarn-beta-slow", help="Where it is complete.")] = 0
+    template: str | None = option(
+        None, "--chat-template", "chatml, or a template.", metavar="JINJA"
+    )
+    template_file: str | None = option(
+        None, "--chat-template-file", "The same, from a file.", metavar="FILE"
+    )
+    keys: list[str] | None = option(
+        None, "--override-kv", "Replace metadata. Repeatable.", metavar="KEY=TYPE:VALUE"
+    )
+    scaling: str | None = option(None, "--rope-scaling", "none, linear or yarn.", metavar="KIND")
+    scale: float = option(0, "--rope-scale", "Stretch the context N times.")
+    frequency_scale: float = option(0, "--rope-freq-scale", "1 / --rope-scale.")
+    base: float = option(0, "--rope-freq-base", "The base of the frequencies.")
+    original: int = option(0, "--yarn-orig-ctx", "The context before stretching.")
+    beta_fast: float = option(0, "--yarn-beta-fast", "Where stretching starts.")
+    beta_slow: float = option(0, "--yarn-beta-slow", "Where it is complete.")
 
     def metadata(self) -> dict[str, Any]:
         """Checks what can be checked without the model."""

@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from ..errors import UsageError
-from .options import Json, ModelSource, Planning, option
+from ..options.declare import option
+from .options import Json, ModelSource, Planning
 from .outputs import output_path
 from .speculation import Speculation
 from .terminal import Meter, notice
@@ -18,22 +18,19 @@ def plan(
     source: ModelSource,
     planning: Planning,
     speculation: Speculation,
-    machine: Annotated[
-        str | None, option("--machine", metavar="RIG", help="Plan for a rig file, with no GPU.")
-    ] = None,
-    html: Annotated[
-        Path | None, option("--html", metavar="FILE", help="Also write the plan as a web page.")
-    ] = None,
-    cache_ram_mib: Annotated[
-        int,
-        option(
-            "-cram",
-            "--cache-ram",
-            metavar="MIB",
-            min=-1,
-            help="Count the host memory that `serve` keeps for idle sequences.",
-        ),
-    ] = 0,
+    machine: str | None = option(
+        None, "--machine", "Plan for a rig file, with no GPU.", metavar="RIG"
+    ),
+    html: Path | None = option(
+        None, "--html", "Also write the plan as a web page.", metavar="FILE"
+    ),
+    cache_ram_mib: int = option(
+        0,
+        "-cram --cache-ram",
+        "Count the host memory that `serve` keeps for idle sequences.",
+        metavar="MIB",
+        min=-1,
+    ),
     as_json: Json = False,
 ) -> None:
     """Show what goes where, why, and the predicted speed, without loading the model."""

@@ -2,33 +2,27 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from ..errors import RigError
-from .options import option
+from ..options.declare import option
 from .outputs import output_path
 from .terminal import notice
 
-DriveFile = Annotated[
-    Path | None,
-    option(
-        "-m",
-        "--model",
-        metavar="FILE",
-        help="Measure this file's drive, and not that of the largest cached model.",
-    ),
-]
+DRIVE_FILE = option(
+    None,
+    "-m --model",
+    "Measure this file's drive, and not that of the largest cached model.",
+    metavar="FILE",
+)
 
 
 def probe(
     invocation: typer.Context,
-    out: Annotated[
-        Path | None, option("--out", "-o", metavar="RIG", help="Also write the rig file here.")
-    ] = None,
-    threads: Annotated[int | None, option("-t", "--threads", min=1, help="CPU threads.")] = None,
-    model: DriveFile = None,
+    out: Path | None = option(None, "--out -o", "Also write the rig file here.", metavar="RIG"),
+    threads: int | None = option(None, "-t --threads", "CPU threads.", min=1),
+    model: Path | None = DRIVE_FILE,
 ) -> None:
     """Measure this machine and print its rig file."""
     from ..files.atomic import write_text

@@ -3,14 +3,13 @@
 import json
 import sys
 from dataclasses import asdict
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from ..errors import UsageError
 from ..interrupts import survivable
+from ..options.declare import option
 from .chat import Speaker, chat
-from .options import Json, ModelSource, Planning, option, read_text
+from .options import Json, ModelSource, Planning, read_text
 from .overrides import Overrides
 from .piped import with_piped_text
 from .sampling_options import SamplingOptions
@@ -26,29 +25,23 @@ def run(
     speculation: Speculation,
     overrides: Overrides,
     turn: TurnOptions,
-    prompt: Annotated[
-        str | None, option("-p", "--prompt", metavar="TEXT", help="It follows any piped text.")
-    ] = None,
-    max_tokens: Annotated[
-        int,
-        option("-n", "--n-predict", "--predict", min=-1, help="The most tokens; -1 is no limit."),
-    ] = -1,
-    system: Annotated[
-        str | None,
-        option("-sys", "--system", "--system-prompt", metavar="TEXT", help="A system message."),
-    ] = None,
-    stop: Annotated[
-        list[str] | None, option("--stop", metavar="TEXT", help="End the reply here. Repeatable.")
-    ] = None,
-    tools: Annotated[
-        str | None,
-        option("--tools", metavar="FILE", help="A JSON list of tools, in OpenAI's shape."),
-    ] = None,
-    tool_choice: Annotated[
-        str | None,
-        option("--tool-choice", metavar="CHOICE", help="auto, none, required, or a tool's name."),
-    ] = None,
-    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    prompt: str | None = option(None, "-p --prompt", "It follows any piped text.", metavar="TEXT"),
+    max_tokens: int = option(
+        -1, "-n --n-predict --predict", "The most tokens; -1 is no limit.", min=-1
+    ),
+    system: str | None = option(
+        None, "-sys --system --system-prompt", "A system message.", metavar="TEXT"
+    ),
+    stop: list[str] | None = option(
+        None, "--stop", "End the reply here. Repeatable.", metavar="TEXT"
+    ),
+    tools: str | None = option(
+        None, "--tools", "A JSON list of tools, in OpenAI's shape.", metavar="FILE"
+    ),
+    tool_choice: str | None = option(
+        None, "--tool-choice", "auto, none, required, or a tool's name.", metavar="CHOICE"
+    ),
+    raw: bool = option(False, "--raw", "Skip the chat template."),
     as_json: Json = False,
 ) -> None:
     """Answer a prompt, or chat on a terminal. Without MODEL, a small starter model answers."""

@@ -1,10 +1,10 @@
 """The flags for sampling, which `run` and `serve` share."""
 
 from dataclasses import make_dataclass
-from typing import Annotated, Any
+from typing import Any
 
+from ..options.declare import option
 from ..options.sampling import SETTINGS
-from .options import option
 
 
 def _read_breakers(group: Any) -> None:
@@ -18,8 +18,8 @@ def _group() -> Any:
     fields = []
     for name, setting in SETTINGS.items():
         kind, metavar = setting.typed
-        flag = option(*setting.flags.split(), metavar=metavar, help=setting.help)
-        fields.append((name, Annotated[kind | None, flag], None))
+        flag = option(None, setting.flags, setting.help, metavar=metavar)
+        fields.append((name, kind | None, flag))
     return make_dataclass("Flags", fields, namespace={"__post_init__": _read_breakers}, frozen=True)
 
 

@@ -1,4 +1,4 @@
-"""`orlop serve`: the HTTP server. Add it to the application with `register`."""
+"""`orlop serve`: the HTTP server."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from ..errors import TemplateError, UsageError, joined
 from ..progress import Progress
 from ..server.config import ServerConfig
 from .log import server_log
-from .options import ModelSource, Planning, with_groups
+from .options import ModelSource, Planning
 from .outputs import output_path
 from .overrides import Overrides
 from .sampling_options import SamplingOptions
@@ -45,10 +45,6 @@ class ServeCommand(TyperCommand):
             log.warning(notice)
         ctx.meta["refusals"] = translation.refusals
         return super().parse_args(ctx, ["-np", "-1", *translation.arguments])
-
-
-def register(app: typer.Typer) -> None:
-    app.command(cls=ServeCommand)(with_groups(serve))
 
 
 def serve(

@@ -4,15 +4,14 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from ..errors import UsageError
 from ..options import Serving
+from ..options.declare import option
 from ..paths import user_path
 from ..server.config import MAX_QUEUED, REASONING_FORMATS, Access
-from .options import ModelSource, flags_of, one_of, option, read_text, typed_for
+from .options import ModelSource, flags_of, one_of, read_text, typed_for
 from .turn_options import TurnOptions
 
 
@@ -24,28 +23,22 @@ def items(lists: Iterable[str] | None) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Network:
-    host: Annotated[str, option("--host", metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1"
-    port: Annotated[int, option("--port", min=0, max=65535, help="0 takes a free one.")] = 8080
-    api_keys: Annotated[
-        list[str] | None, option("--api-key", metavar="LIST", help="Keys that clients must send.")
-    ] = None
-    api_key_file: Annotated[
-        str | None, option("--api-key-file", metavar="FILE", help="More keys, one on each line.")
-    ] = None
-    no_auth: Annotated[bool, Option("--no-auth", help="Let other machines in without a key.")] = (
-        False
+    host: str = option("127.0.0.1", "--host", "Where to listen.", metavar="ADDRESS")
+    port: int = option(8080, "--port", "0 takes a free one.", min=0, max=65535)
+    api_keys: list[str] | None = option(
+        None, "--api-key", "Keys that clients must send.", metavar="LIST"
     )
-    host_names: Annotated[
-        list[str] | None,
-        option("--allow-host", metavar="LIST", help="Names that this machine is reached by."),
-    ] = None
-    origins: Annotated[
-        list[str] | None,
-        option("--cors-origins", metavar="LIST", help="Web pages that may call the server."),
-    ] = None
-    prefix: Annotated[
-        str, option("--api-prefix", metavar="PATH", help="Put every route under this path.")
-    ] = ""
+    api_key_file: str | None = option(
+        None, "--api-key-file", "More keys, one on each line.", metavar="FILE"
+    )
+    no_auth: bool = option(False, "--no-auth", "Let other machines in without a key.")
+    host_names: list[str] | None = option(
+        None, "--allow-host", "Names that this machine is reached by.", metavar="LIST"
+    )
+    origins: list[str] | None = option(
+        None, "--cors-origins", "Web pages that may call the server.", metavar="LIST"
+    )
+    prefix: str = option("", "--api-prefix", "Put every route under this path.", metavar="PATH")
 
     def access(self) -> Access:
         keys = items(self.api_keys)
@@ -70,32 +63,24 @@ class Network:
 
 @dataclass(frozen=True)
 class Operation:
-    aliases: Annotated[
-        list[str] | None, option("-a", "--alias", metavar="LIST", help="The model's name.")
-    ] = None
-    metrics: Annotated[bool, Option("--metrics", help="Serve /metrics for Prometheus.")] = False
-    slots: Annotated[bool, Option("--slots/--no-slots", help="Serve /slots.")] = True
-    slot_save_path: Annotated[
-        str | None, option("--slot-save-path", metavar="FOLDER", help="Where slots are saved.")
-    ] = None
-    timeout_s: Annotated[
-        float, option("-to", "--timeout", metavar="S", help="For a client that stalls.")
-    ] = 3600
-    ping_s: Annotated[
-        float, option("--sse-ping-interval", metavar="S", help="Between keep-alives; -1 is off.")
-    ] = 10
-    sleep_idle_s: Annotated[
-        float,
-        option("--sleep-idle-seconds", metavar="S", help="Free the model's memory when idle."),
-    ] = -1
-    models_dir: Annotated[
-        str | None,
-        option("--models-dir", metavar="FOLDER", help="Load its models as requests name them."),
-    ] = None
-    verbose: Annotated[bool, Option("-v", "--verbose", "--log-verbose", help="Log more.")] = False
-    log_file: Annotated[
-        str | None, option("--log-file", metavar="FILE", help="Also write the log here.")
-    ] = None
+    aliases: list[str] | None = option(None, "-a --alias", "The model's name.", metavar="LIST")
+    metrics: bool = option(False, "--metrics", "Serve /metrics for Prometheus.")
+    slots: bool = option(True, "--slots/--no-slots", "Serve /slots.")
+    slot_save_path: str | None = option(
+        None, "--slot-save-path", "Where slots are saved.", metavar="FOLDER"
+    )
+    timeout_s: float = option(3600, "-to --timeout", "For a client that stalls.", metavar="S")
+    ping_s: float = option(
+        10, "--sse-ping-interval", "Between keep-alives; -1 is off.", metavar="S"
+    )
+    sleep_idle_s: float = option(
+        -1, "--sleep-idle-seconds", "Free the model's memory when idle.", metavar="S"
+    )
+    models_dir: str | None = option(
+        None, "--models-dir", "Load its models as requests name them.", metavar="FOLDER"
+    )
+    verbose: bool = option(False, "-v --verbose --log-verbose", "Log more.")
+    log_file: str | None = option(None, "--log-file", "Also write the log here.", metavar="FILE")
 
     def slot_folder(self) -> Path | None:
         return _folder("--slot-save-path", self.slot_save_path)
@@ -124,26 +109,22 @@ class Caching(flags_of(Serving)):  # type: ignore[misc]
 class Replies(TurnOptions):
     """Defaults that a request can override."""
 
-    n_predict: Annotated[
-        int | None,
-        option("-n", "--n-predict", "--predict", min=-1, help="The most tokens; -1 is no limit."),
-    ] = None
-    stop: Annotated[
-        list[str] | None,
-        option("-r", "--reverse-prompt", "--stop", metavar="TEXT", help="End a reply here."),
-    ] = None
-    logit_bias: Annotated[
-        list[str] | None,
-        option("-l", "--logit-bias", metavar="ID+BIAS", help="As in 15043+1 or 15043-inf."),
-    ] = None
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Never end at an end token.")] = False
-    cache_prompt: Annotated[
-        bool, Option("--cache-prompt/--no-cache-prompt", help="Reuse what was computed before.")
-    ] = True
-    reasoning_format: Annotated[
-        str | None,
-        option("--reasoning-format", metavar="FORMAT", help="`none` leaves it in chat's content."),
-    ] = None
+    n_predict: int | None = option(
+        None, "-n --n-predict --predict", "The most tokens; -1 is no limit.", min=-1
+    )
+    stop: list[str] | None = option(
+        None, "-r --reverse-prompt --stop", "End a reply here.", metavar="TEXT"
+    )
+    logit_bias: list[str] | None = option(
+        None, "-l --logit-bias", "As in 15043+1 or 15043-inf.", metavar="ID+BIAS"
+    )
+    ignore_eos: bool = option(False, "--ignore-eos", "Never end at an end token.")
+    cache_prompt: bool = option(
+        True, "--cache-prompt/--no-cache-prompt", "Reuse what was computed before."
+    )
+    reasoning_format: str | None = option(
+        None, "--reasoning-format", "`none` leaves it in chat's content.", metavar="FORMAT"
+    )
 
     def fields(self) -> dict[str, Any]:
         given = super().fields()

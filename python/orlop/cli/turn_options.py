@@ -3,10 +3,11 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 from ..errors import UsageError
-from .options import one_of, option, read_text
+from ..options.declare import option
+from .options import one_of, read_text
 from .serve_line import FALSE, TRUE
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -14,31 +15,26 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 @dataclass(frozen=True)
 class TurnOptions:
-    grammar: Annotated[
-        str | None, option("--grammar", metavar="GBNF", help="Replies follow this grammar.")
-    ] = None
-    grammar_file: Annotated[
-        str | None, option("--grammar-file", metavar="FILE", help="The same, from a file.")
-    ] = None
-    json_schema: Annotated[
-        str | None, option("-j", "--json-schema", metavar="JSON", help="Replies fit this schema.")
-    ] = None
-    json_schema_file: Annotated[
-        str | None,
-        option("-jf", "--json-schema-file", metavar="FILE", help="The same, from a file."),
-    ] = None
-    chat_template_kwargs: Annotated[
-        str | None, option("--chat-template-kwargs", metavar="JSON", help="Template variables.")
-    ] = None
-    reasoning: Annotated[
-        str, option("-rea", "--reasoning", metavar="MODE", help="on, off or auto.")
-    ] = "auto"
-    reasoning_effort: Annotated[
-        str | None, option("--reasoning-effort", metavar="LEVEL", help="From none to max.")
-    ] = None
-    reasoning_budget: Annotated[
-        int | None, option("--reasoning-budget", min=-1, help="The most tokens of reasoning.")
-    ] = None
+    grammar: str | None = option(None, "--grammar", "Replies follow this grammar.", metavar="GBNF")
+    grammar_file: str | None = option(
+        None, "--grammar-file", "The same, from a file.", metavar="FILE"
+    )
+    json_schema: str | None = option(
+        None, "-j --json-schema", "Replies fit this schema.", metavar="JSON"
+    )
+    json_schema_file: str | None = option(
+        None, "-jf --json-schema-file", "The same, from a file.", metavar="FILE"
+    )
+    chat_template_kwargs: str | None = option(
+        None, "--chat-template-kwargs", "Template variables.", metavar="JSON"
+    )
+    reasoning: str = option("auto", "-rea --reasoning", "on, off or auto.", metavar="MODE")
+    reasoning_effort: str | None = option(
+        None, "--reasoning-effort", "From none to max.", metavar="LEVEL"
+    )
+    reasoning_budget: int | None = option(
+        None, "--reasoning-budget", "The most tokens of reasoning.", min=-1
+    )
 
     def fields(self) -> dict[str, Any]:
         """By the names that a request uses."""

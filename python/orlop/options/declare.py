@@ -1,4 +1,4 @@
-"""Declares a dataclass's field as an option."""
+"""Declares a dataclass's field, or a command's parameter, as an option."""
 
 import operator
 from collections.abc import Callable
@@ -25,6 +25,11 @@ class Option:
     """From what is typed to the field's value."""
     typed_default: Any = None
     """What the command line shows, if that is not the field's default."""
+    show_default: bool = True
+    """False where the help names the defaults, since they differ between commands."""
+    min: int | None = None
+    max: int | None = None
+    """These two are for an option that only the command line has, and checks."""
 
 
 def option(default: Any, flags: str, help: str, **more: Any) -> Any:

@@ -40,6 +40,7 @@ class Workload(Options):
         label="the number of sequences",
         low=1,
         high=256,
+        show_default=False,
     )
     k_type: str = option("f16", "-ctk --cache-type-k", "Keys: f16, q8_0 or q4_0.", **TYPE)
     v_type: str = option("f16", "-ctv --cache-type-v", "Values: f16, q8_0 or q4_0.", **TYPE)
