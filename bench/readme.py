@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from orlop.cli.charts import figure
+from bars import figure
 from report import read_results, table, with_block
 from rows import HERE, ROWS, model_for
 

@@ -14,7 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from orlop.cli.charts import bar_chart, figure, line_chart
+from bars import bar_chart, figure
+from orlop.cli.charts import line_chart
 from orlop.engine.benchmark import Size, speeds
 from orlop.errors import Error
 from orlop.loading import Model

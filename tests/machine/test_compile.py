@@ -94,12 +94,6 @@ def test_failures_are_one_line(unit, arch, cause):
     assert "\n" not in str(failure.value)
 
 
-def test_resource_report():
-    report = compiler.resource_report(UNIT, 90)
-    assert "registers" in report
-    assert "spill" in report
-
-
 def test_a_define_may_hold_commas(folder):
     (folder / "list.cu").write_text("constexpr int A[] = {LIST}; static_assert(A[2] == 7);")
     assert build(Unit("list.cu", (("LIST", "5,6,7"),)))[1] == 1

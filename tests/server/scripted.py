@@ -92,7 +92,7 @@ class ScriptedEngine:
         listener(PromptProgress(total, CACHED, total, 0.5, 0))
         for character in text:
             listener(Token(0, character))
-        listener(Finished(reason, "", stop_text, None, total, CACHED, len(text), 0, 0.5, 2, 0))
+        listener(Finished(reason, "", stop_text, None, total, CACHED, len(text), 0.5, 2, 0))
 
 
 @contextlib.contextmanager

@@ -82,7 +82,7 @@ def speak(site, text):
     wait_until(lambda: site.engine.listeners)
     for character in text:
         site.engine.listeners[0](Token(ord(character), character, Logprobs(-1.0, [(7, -0.5)])))
-    site.engine.listeners[0](Finished("end", "", None, 0, 9, 0, len(text), 0, 1, 1, 0))
+    site.engine.listeners[0](Finished("end", "", None, 0, 9, 0, len(text), 1, 1, 0))
 
 
 def test_log_probabilities_arrive_with_their_text(site):

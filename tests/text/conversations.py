@@ -77,3 +77,7 @@ def follows(grammar, tokenizer, text):
     matcher = grammar.matcher()
     ids = [*tokenizer.encode_inside(text, special=True), min(tokenizer.end_ids)]
     return all(allowed(matcher, token) and matcher.accept(token) for token in ids)
+
+
+def reply_to(turn, text):
+    return read(turn.parser(hold_calls=True), [text], None)

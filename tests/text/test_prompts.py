@@ -11,7 +11,7 @@ from orlop.text import ChatTemplate, Reasoning, prepare_turn
 from orlop.text.chat import BUILT_IN_TEMPLATES
 from orlop.text.dialect import dialect_of
 from orlop.text.events import Reply
-from text.conversations import CHATML, TOOLS, calling, calls_of, result, said, template
+from text.conversations import CHATML, TOOLS, calling, calls_of, reply_to, result, said, template
 from text.replies import FORMATS
 from text.vocabularies import make, pieces
 
@@ -134,10 +134,10 @@ def test_deferred_and_allowed_tools():
     deferred = [TOOLS[0], {"function": {**TOOLS[1]["function"], "defer_loading": True}}]
     turn = prepare_turn(template(), [ASK], tools=deferred)
     assert turn.ids == prepare_turn(template(), [ASK], tools=TOOLS[:1]).ids
-    assert calls_of(turn.parse('<tool_call>{"name": "ping"}</tool_call>')) == [("ping", {})]
+    assert calls_of(reply_to(turn, '<tool_call>{"name": "ping"}</tool_call>')) == [("ping", {})]
     turn = prepare_turn(template(), [ASK], tools=TOOLS, allowed_tools=set())
     assert turn.ids == prepare_turn(template(), [ASK], tools=TOOLS).ids
-    assert not turn.parse('<tool_call>{"name": "ping"}</tool_call>').calls
+    assert not reply_to(turn, '<tool_call>{"name": "ping"}</tool_call>').calls
     with pytest.raises(UsageError, match="'other'"):
         prepare_turn(template(), [ASK], tools=TOOLS, allowed_tools={"other"})
 
@@ -201,7 +201,7 @@ def test_a_last_thought_is_continued(source, thinks, last, end, reply):
     messages = [ASK, {"role": "assistant", **last}]
     turn = prepare_turn(template(source), messages, reasoning=Reasoning(thinks))
     assert turn.text == f"<|im_start|>user Ask<|im_end|><|im_start|>assistant {end}"
-    assert turn.parse(" a</think>b") == reply
+    assert reply_to(turn, " a</think>b") == reply
 
 
 def test_the_generation_prompt_and_continuing_can_be_turned_off():

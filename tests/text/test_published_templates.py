@@ -9,7 +9,7 @@ import pytest
 
 from orlop.text import ChatTemplate, Reasoning, prepare_turn
 from orlop.text.dialect import dialect_of
-from text.conversations import ARGUMENTS, TOOLS, calling, calls_of, follows, result, said
+from text.conversations import ARGUMENTS, TOOLS, calling, calls_of, follows, reply_to, result, said
 from text.vocabularies import make
 
 FOLDER = os.environ.get("ORLOP_TEST_TEMPLATES")
@@ -98,7 +98,7 @@ def test_a_rendered_call_reads_back_and_renders_the_same_again(name):
         text = "</think>" + after[turn.text.rindex("<think>") :].removeprefix("<think></think>")
     for end in [*ENDS, *(["<|end|>"] if re.search("Phi|Apriel", name) else [])]:
         text = text.partition(end)[0]
-    reply = turn.parse(text.partition("function result")[0])
+    reply = reply_to(turn, text.partition("function result")[0])
     assert calls_of(reply) == [("edit", ARGUMENTS)]
     assert (reply.reasoning, reply.content) == ("Why" if "Why" in after else "", "")
     assert prompt(reply.calls[0].arguments, reply.reasoning) == after

@@ -8,7 +8,7 @@ from orlop.files import STARTER_MODEL, open_model, resolve
 from orlop.text import ChatTemplate, Reasoning, Tokenizer, prepare_turn
 from orlop.text.dialect import dialect_of
 from orlop.text.piece_cache import PieceCache
-from text.conversations import CHATML, TOKENIZER, TOOLS, calling, result, said, template
+from text.conversations import CHATML, TOKENIZER, TOOLS, calling, reply_to, result, said, template
 from text.vocabularies import make
 
 ASK = said("user", "Ask")
@@ -109,7 +109,9 @@ def test_a_template_without_tools_gets_them_as_text():
     system, _, call, answer = shown(LOOP, PLAIN, tools=TOOLS)
     assert all(json.dumps(tool["function"]) in system for tool in TOOLS)
     assert answer == "user <tool_response>\nPong\n</tool_response>"
-    reply = prepare_turn(template(PLAIN), [ASK], tools=TOOLS).parse(call.removeprefix("assistant "))
+    reply = reply_to(
+        prepare_turn(template(PLAIN), [ASK], tools=TOOLS), call.removeprefix("assistant ")
+    )
     assert [call.name for call in reply.calls] == ["ping"]
 
 
@@ -155,7 +157,7 @@ def test_reasoning_options():
 def test_a_last_assistant_message_is_continued():
     turn = prepare_turn(template(PLAIN + "<think>"), [ASK, said("assistant", "It is")])
     assert turn.text.endswith("<|im_end|><think></think>It is")
-    assert turn.parse(" so.").content == " so."
+    assert reply_to(turn, " so.").content == " so."
 
 
 def test_checkpoints_are_where_messages_start():

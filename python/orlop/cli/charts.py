@@ -1,4 +1,4 @@
-"""Line and bar charts as SVG, with no script and nothing to fetch."""
+"""Line charts as SVG, with no script and nothing to fetch."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,6 @@ from ..errors import printable
 COLOURS = ("#2a78d6", "#d9662b", "#1b9e77", "#9467bd", "#c2417f")
 WIDTH, HEIGHT = 640, 320
 LEFT, RIGHT, TOP, BOTTOM = 56, 24, 52, 44
-BAR_MARGIN = 80
 
 Point = tuple[float, float]
 
@@ -39,17 +38,17 @@ def line_chart(
         return round(floor - y / y_ticks[-1] * (floor - TOP), 1)
 
     shapes = [
-        _text((LEFT + WIDTH - RIGHT) / 2, HEIGHT - 6, x_label),
-        _text(0, 36, y_label, "start"),
+        svg_text((LEFT + WIDTH - RIGHT) / 2, HEIGHT - 6, x_label),
+        svg_text(0, 36, y_label, "start"),
     ]
     for y in y_ticks:
         shapes.append(f'<path d="M{LEFT} {up(y)}H{WIDTH - RIGHT}" stroke="#8884"/>')
-        shapes.append(_text(LEFT - 8, up(y) + 4, f"{y:g}", "end"))
-    shapes += [_text(across(x), floor + 18, f"{x:.9g}") for x in x_ticks]
+        shapes.append(svg_text(LEFT - 8, up(y) + 4, f"{y:g}", "end"))
+    shapes += [svg_text(across(x), floor + 18, f"{x:.9g}") for x in x_ticks]
     for row, (name, x) in enumerate(marks.items()):
         shapes.append(f'<path d="M{across(x)} {TOP}V{floor}" stroke="#888" stroke-dasharray="4"/>')
         side, anchor = (-5, "end") if across(x) > WIDTH / 2 else (5, "start")
-        shapes.append(_text(across(x) + side, floor - 8 - 15 * row, name, anchor))
+        shapes.append(svg_text(across(x) + side, floor - 8 - 15 * row, name, anchor))
     for index, (name, line) in enumerate(lines.items()):
         colour = COLOURS[index % len(COLOURS)]
         path = " ".join(f"{across(x)},{up(y)}" for x, y in line)
@@ -60,43 +59,15 @@ def line_chart(
             for x, y in line
         ]
         if len(lines) > 1:
-            shapes.append(_text(index * WIDTH // len(lines), 14, f"● {name}", "start", colour))
-    return _svg(shapes, HEIGHT, f"{y_label} against {x_label}")
+            shapes.append(svg_text(index * WIDTH // len(lines), 14, f"● {name}", "start", colour))
+    return svg(shapes, HEIGHT, f"{y_label} against {x_label}")
 
 
-def bar_chart(bars: Mapping[str, Mapping[str, float]], label: str) -> str:
-    """For each name, a bar in each group that it has a value for. All share one scale."""
-    groups = dict.fromkeys(group for values in bars.values() for group in values)
-    largest = max((value for values in bars.values() for value in values.values()), default=0)
-    scale = (WIDTH - 2 * BAR_MARGIN) / (largest or 1)
-    shapes, y = [_text(0, 36, label, "start")], TOP
-    for index, name in enumerate(bars):
-        colour = COLOURS[index % len(COLOURS)]
-        shapes.append(_text(index * WIDTH // len(bars), 14, f"● {name}", "start", colour))
-    for group in groups:
-        shapes.append(_text(BAR_MARGIN - 8, y + 10, group, "end"))
-        for index, values in enumerate(bars.values()):
-            if group in values:
-                width, colour = round(values[group] * scale, 1), COLOURS[index % len(COLOURS)]
-                shapes += [
-                    f'<path d="M{BAR_MARGIN} {y}h{width}v11h-{width}z" fill="{colour}"/>',
-                    _text(round(BAR_MARGIN + width + 5), y + 10, figure(values[group]), "start"),
-                ]
-                y += 13
-        y += 9
-    return _svg(shapes, y, label)
-
-
-def figure(value: float) -> str:
-    """Three significant digits, or all those before the point."""
-    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-def _text(x: float, y: float, words: str, anchor: str = "middle", fill: str = "#777") -> str:
+def svg_text(x: float, y: float, words: str, anchor: str = "middle", fill: str = "#777") -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{fill}">{safe(words)}</text>'
 
 
-def _svg(shapes: Sequence[str], height: int, label: str) -> str:
+def svg(shapes: Sequence[str], height: int, label: str) -> str:
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" role="img" '
         f'aria-label="{safe(label)}" font-family="sans-serif" '

@@ -131,7 +131,6 @@ class Generation(Task):
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached,
             generated_tokens=self.generated,
-            queued_s=started - self.queued_at,
             prefill_s=first_token - started,
             decode_s=now - first_token,
             slot=self.last_slot,

@@ -137,7 +137,6 @@ class Finished:
     """Those of the prompt that were not computed again."""
     generated_tokens: int
     """The number of `Token` events."""
-    queued_s: float
     prefill_s: float
     decode_s: float
     slot: int | None

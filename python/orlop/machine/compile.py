@@ -101,18 +101,12 @@ def compile_units(units: Sequence[Unit], arch: int, progress: Progress = silent)
             }
             for done, job in enumerate(as_completed(jobs), 1):
                 unit = jobs[job]
-                cubins[unit], _ = job.result()
+                cubins[unit] = job.result()
                 keep(paths[unit], hashlib.sha256(cubins[unit]).digest() + cubins[unit])
                 progress(_ACTIVITY, done, len(missing))
         finally:
             pool.shutdown(cancel_futures=True)
     return [cubins[unit] for unit in units]
-
-
-def resource_report(unit: Unit, arch: int) -> str:
-    """What ptxas says of each kernel's registers, stack and spills."""
-    source = Source.gather(unit, _sources())
-    return _compile(source, source.texts(), arch, "--ptxas-options=--verbose")[1]
 
 
 def compiler_version() -> str:
@@ -150,8 +144,7 @@ def _version(package: str) -> str:
         raise DeviceError(f"the package {package} is missing; {_REINSTALL}") from None
 
 
-def _compile(source: Source, texts: Mapping[str, str], arch: int, *extra: str) -> tuple[bytes, str]:
-    """The cubin and the compiler's log."""
+def _compile(source: Source, texts: Mapping[str, str], arch: int) -> bytes:
     file = source.unit.file
     headers = {path.encode(): text.encode() for path, text in texts.items() if path != file}
     with _loading():
@@ -163,7 +156,7 @@ def _compile(source: Source, texts: Mapping[str, str], arch: int, *extra: str) -
     if status:
         raise DeviceError(f"the kernel compiler did not start ({status.name}); {_REINSTALL}")
     try:
-        options = [f"--gpu-architecture=sm_{arch}", *_OPTIONS, *source.define_options(), *extra]
+        options = [f"--gpu-architecture=sm_{arch}", *_OPTIONS, *source.define_options()]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         raw_log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, raw_log)
@@ -175,7 +168,7 @@ def _compile(source: Source, texts: Mapping[str, str], arch: int, *extra: str) -
             raise failure
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin), log
+        return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -93,7 +93,6 @@ class Scheduler(Generic[T]):
         if isinstance(work, Command):
             self.commands.append(work)
         else:
-            work.queued_at = self._clock()
             self.waiting.append(work)
             self.metrics.requests += 1
         self.changed = True

@@ -43,7 +43,6 @@ class Task:
     parked: Parked | None = None
     breaks: list[int] = field(default_factory=list)
     """Where chunks are still to end for a checkpoint, in order."""
-    queued_at: float = 0.0
     started_at: float | None = None
     first_token_at: float | None = None
 

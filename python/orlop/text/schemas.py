@@ -11,7 +11,6 @@ MAX_DEPTH = 128
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 _BRANCHES = ("anyOf", "oneOf", "allOf")
-_DEFINITIONS = ("$defs", "definitions")
 
 
 def check_data(value: Any, what: str) -> None:
@@ -61,40 +60,6 @@ def types_of(schema: Any, root: Schema) -> set[str]:
                 target = target.get(key) if isinstance(target, Mapping) else None
             waiting.append(target)
     return found
-
-
-def standalone(schema: Any, root: Schema) -> Schema:
-    """Return a part of `root` with the definitions that it may refer to."""
-    definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-    return {**definitions, **schema} if isinstance(schema, Mapping) else {}
-
-
-def closed(schema: Any) -> Any:
-    """Allow only the listed keys of an object that does not say, or a model invents more."""
-    if not isinstance(schema, Mapping) or any(key in schema for key in (*_BRANCHES, "$ref")):
-        return schema
-    result = dict(schema)
-    if "items" in schema:
-        result["items"] = closed(schema["items"])
-    if isinstance(listed := schema.get("properties"), Mapping):
-        result["properties"] = {key: closed(part) for key, part in listed.items()}
-        if listed and required(schema) <= set(listed) and "patternProperties" not in schema:
-            result.setdefault("additionalProperties", False)
-    return result
-
-
-def loosened(schema: Any) -> Schema:
-    """Keep only the keywords that every grammar can express."""
-    if not isinstance(schema, Mapping):
-        return {}
-    result = {key: schema[key] for key in ("type", "enum", "const", "required") if key in schema}
-    if "items" in schema:
-        result["items"] = loosened(schema["items"])
-    if listed := properties(schema):
-        result["properties"] = {key: loosened(part) for key, part in listed.items()}
-    if branches := _list(schema.get("anyOf") or schema.get("oneOf")):
-        result["anyOf"] = list(map(loosened, branches))
-    return result
 
 
 def _list(value: Any) -> list[Any]:

@@ -13,7 +13,6 @@ from orlop.errors import TemplateError, UsageError
 from orlop.text.chat import ChatTemplate, Messages, Tools
 from orlop.text.continuation import State, end_prompt, take_begun
 from orlop.text.dialect import EFFORTS, Dialect, Message, dialect_of, keeping_reasoning
-from orlop.text.events import Reply, collect
 from orlop.text.formats import THINK
 from orlop.text.grammar import Grammar, Thinking, ToolChoice, reply_grammar
 from orlop.text.history import describe_tools, fit_history
@@ -60,11 +59,6 @@ class Turn:
     def parser(self, *, hold_calls: bool = False) -> ReplyParser:
         """With `hold_calls`, a call's events wait for its end, however long it is."""
         return self._parser(hold_calls=hold_calls)
-
-    def parse(self, text: str, *, cut: bool | None = None) -> Reply:
-        """Read a whole reply. `cut` says whether a limit ended it, if that is known."""
-        parser = self.parser(hold_calls=True)
-        return collect(parser.push(text) + parser.finish(cut))
 
     def decoder(self, stop: Sequence[str] = ()) -> ReplyDecoder:
         """Return a decoder for which `stop` strings count only in the answer."""
