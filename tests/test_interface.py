@@ -13,7 +13,7 @@ import orlop
 from orlop import cli, errors
 from orlop.engine import Engine
 from orlop.engine.reply import Completion
-from orlop.engine.sampling import SETTINGS
+from orlop.options.sampling import SETTINGS
 from orlop.planner import Plan
 from orlop.server.app import HttpApp
 from orlop.server.config import ServerConfig

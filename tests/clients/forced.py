@@ -67,12 +67,12 @@ def force(replies, record):
 
         forced = replace(request, grammar=Forced(engine.tokenizer, text, request.grammar))
         try:
-            ticket = submit(engine, forced, listen)
+            generation = submit(engine, forced, listen)
         except PromptTooLongError:
             note(kind="overflow")
             raise
         del replies[: kind == "turn"]
-        return ticket
+        return generation
 
     Engine.submit = forced_submit
 

@@ -42,7 +42,7 @@ class Call:
             # A tiny model's text hardly depends on its context, but these do, in every bit.
             options["logprobs"] = 0
         self.events, self._queue = [], SimpleQueue()
-        self.ticket = engine.submit(Request(prompt, max_tokens, **options), self._queue.put)
+        self.generation = engine.submit(Request(prompt, max_tokens, **options), self._queue.put)
 
     def next(self):
         self.events.append(self._queue.get(timeout=PATIENCE_S))

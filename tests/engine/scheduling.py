@@ -9,7 +9,7 @@ from orlop.engine.generation import Generation
 from orlop.engine.request import Failed, Finished, Request
 from orlop.engine.runner import Runner
 from orlop.engine.speculation import Speculator
-from orlop.loading import Drafting
+from orlop.options import Drafting
 from orlop.scheduler import Limits, Scheduler
 
 

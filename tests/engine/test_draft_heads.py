@@ -13,7 +13,8 @@ from engine.test_speculation import NEXTN, always_worth_it, with_block  # noqa: 
 from files.conftest import private_cache  # noqa: F401
 from files.local_hub import hub  # noqa: F401
 from orlop.errors import UsageError
-from orlop.loading import Drafting, Job, Model, make_job_plan
+from orlop.loading import Job, Model, make_job_plan
+from orlop.options import Drafting
 from orlop.planner import Constraints, Workload
 from planner.samples import RIGS, card, desktop, folder, tiny
 from synth_gguf.models import PRESETS, shrink

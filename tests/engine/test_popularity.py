@@ -68,7 +68,7 @@ def test_a_damaged_file_is_ignored_and_replaced(starts, tmp_path, damage):
 def test_an_idle_engine_saves_them_now_and_then(starts, tmp_path, monkeypatch):
     monkeypatch.setattr(popularity, "SAVE_PERIOD_S", 0)
     saved = SimpleQueue()
-    monkeypatch.setattr(popularity, "keep", lambda *_: saved.put(llm.metrics().running))
+    monkeypatch.setattr(popularity, "keep_checked", lambda *_: saved.put(llm.metrics().running))
     with load(tiny(EXPERTS)) as llm:
         assert Call(llm, words(1, 12)).reply
         assert saved.get(timeout=PATIENCE_S) == 0

@@ -1,7 +1,8 @@
 import pytest
 
-from orlop.engine.sampling import SETTINGS, Sampling, resolve_sampling
+from orlop.engine.sampling import resolve_sampling
 from orlop.errors import UsageError
+from orlop.options.sampling import SETTINGS, Sampling
 
 
 def test_the_argument_wins_then_the_file_then_the_default():

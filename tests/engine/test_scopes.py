@@ -5,7 +5,7 @@ import pytest
 from engine.loading import DENSE, KINDS, Call, load, words
 from engine.scheduling import Bench, text
 from orlop.errors import FileError, UsageError
-from orlop.loading import Drafting
+from orlop.options import Drafting
 from planner.samples import tiny
 
 SECRET = words(0, 150)
@@ -52,8 +52,8 @@ def test_a_drafter_reads_again_what_it_read_for_another_scope():
         drafter = llm._loop._runner._speculator._drafter
         first = Call(llm, SECRET, 1, cache_scope="a")
         assert first.reply
-        drafter.draft({first.ticket: 1}, lambda: 0.0)
-        assert drafter.backlog(first.ticket) == 0
+        drafter.draft({first.generation: 1}, lambda: 0.0)
+        assert drafter.backlog(first.generation) == 0
         second = Call(llm, SECRET, 1, cache_scope="b")
         assert second.reply
-        assert drafter.backlog(second.ticket) == 151
+        assert drafter.backlog(second.generation) == 151

@@ -25,7 +25,7 @@ from engine.loading import (
 from orlop.engine import loop
 from orlop.engine.request import Failed, Finished, PromptTooLongError, QueueFullError, Request
 from orlop.errors import DeviceError, StalledError, UsageError
-from orlop.text.grammar import Grammar
+from orlop.text.grammar import raw_grammar
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,11 @@ def test_status_answers_during_a_step_and_the_queue_is_bounded(monkeypatch):
         with pytest.raises(QueueFullError):
             Call(llm, words(2, 20))
         (slot,), metrics = llm.slots(), llm.metrics()
-        assert (slot.state, slot.request, slot.prompt_tokens) == ("prefill", running.ticket.id, 20)
+        assert (slot.state, slot.request, slot.prompt_tokens) == (
+            "prefill",
+            running.generation.id,
+            20,
+        )
         assert (metrics.running, metrics.waiting, llm.stats()["decode_tokens"]) == (1, 1, 0)
         assert llm.health() is None
         monkeypatch.setattr(loop, "HUNG_S", -100)
@@ -147,8 +151,8 @@ def test_a_client_that_leaves_stops_within_a_chunk_and_can_resume(cold, monkeypa
     with load(preset, 256, chunk=64) as llm:
         reading, queued = Call(llm, prompt), Call(llm, words(1, 200))
         gate.wait()
-        reading.ticket.cancel()
-        queued.ticket.cancel()
+        reading.generation.cancel()
+        queued.generation.cancel()
         gate.open()
         assert (reading.end.reason, queued.end.reason, queued.end.slot) == (
             "cancelled",
@@ -238,7 +242,7 @@ def test_clients_that_come_and_go_leak_nothing(cold, preset):
         call = Call(llm, prompt, dice.randrange(40))
         if dice.random() < 0.3:
             call.next()
-            call.ticket.cancel()
+            call.generation.cancel()
         return prompt, call.reply
 
     with load(preset, 256, slots=4, chunk=64, cache_ram_mib=4) as llm:
@@ -286,7 +290,7 @@ def test_a_real_grammar_shapes_the_reply_and_a_broken_one_fails_alone(llm):
     neighbour, broken = Call(llm, words(0, 9), 20), Call(llm, [400], grammar=Script([401]))
     assert isinstance(broken.end.error, UsageError)
     assert len(neighbour.reply) == 20
-    grammar = Grammar.from_gbnf(llm.tokenizer, 'root ::= "yes" | "no"')
+    grammar = raw_grammar(llm.tokenizer, gbnf='root ::= "yes" | "no"')
     assert Call(llm, [400], 9, grammar=grammar.matcher()).text in ("yes", "no")
 
 
@@ -330,8 +334,8 @@ def test_a_listener_that_raises_cancels_its_request(llm, monkeypatch):
         events.put(event)
         raise RuntimeError
 
-    ticket = llm.submit(Request([400], ignore_eos=True), listener)
-    while not ticket.cancelled:
+    generation = llm.submit(Request([400], ignore_eos=True), listener)
+    while not generation.cancelled:
         time.sleep(0.001)
     gate.open()
     while not isinstance(event := events.get(timeout=PATIENCE_S), Finished):

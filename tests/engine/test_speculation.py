@@ -14,14 +14,15 @@ from orlop.engine.speculation import Speculator
 from orlop.engine.speculation import drafter as drafters
 from orlop.engine.speculation.prices import Prices
 from orlop.errors import DeviceError, PlanError, UsageError
-from orlop.loading import Drafting, Job, Model, make_job_plan
+from orlop.loading import Job, Model, make_job_plan
 from orlop.machine import GIB
+from orlop.options import Drafting
 from orlop.options.drafting import MAX_TOKENS
 from orlop.planner import Constraints, Workload
 from orlop.planner.drafter import CHUNK
 from orlop.planner.uses import memory_bars
 from orlop.runtime import Cpu, Settings, Stage, start
-from orlop.text.grammar import Grammar
+from orlop.text.grammar import raw_grammar
 from planner.samples import EXPERTS, card, desktop, folder, hollow, rig_file, tiny
 from synth_gguf.models import PRESETS
 from synth_gguf.write import write_model, write_tiny
@@ -160,7 +161,7 @@ def test_a_grammar_holds_inside_a_draft():
     texts = []
     for drafting in (OFF, LOOKUP, by_model(DENSE)):
         with load(DENSE, 512, drafting=drafting) as engine:
-            grammar = Grammar.from_schema(engine.tokenizer, schema).matcher()
+            grammar = raw_grammar(engine.tokenizer, schema).matcher()
             call = Call(engine, PROMPT, 300, grammar=grammar, ignore_eos=False)
             texts.append(call.text)
             assert (call.end.drafted_tokens > 0) == (drafting != OFF)

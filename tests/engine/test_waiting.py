@@ -8,7 +8,7 @@ import pytest
 from engine.loading import DENSE, PATIENCE_S, Call, Gate, Script, load, words
 from orlop.engine import loop
 from orlop.engine.speculation.prices import Prices
-from orlop.loading import Drafting
+from orlop.options import Drafting
 
 
 class Slow(Script):
@@ -46,7 +46,7 @@ def test_a_request_is_cancelled_without_waiting_for_its_mask():
     with load(DENSE, 256) as llm:
         call = Call(llm, [400], 9, grammar=script)
         assert script.reached.wait(PATIENCE_S)
-        call.ticket.cancel()
+        call.generation.cancel()
         assert (call.end.reason, len(Call(llm, [400]).reply)) == ("cancelled", 4)
     script.passes.release()
 

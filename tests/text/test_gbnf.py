@@ -4,10 +4,9 @@ import random
 import pytest
 
 from orlop.errors import UsageError
-from orlop.text import Grammar
-from orlop.text.grammar import compiler, lexemes
-from orlop.text.grammar.answers import gbnf_lark
+from orlop.text.grammar import compiler, lexemes, raw_grammar
 from orlop.text.grammar.gbnf import MAX_NESTING
+from orlop.text.grammar.turn import gbnf_lark
 from text.conversations import TOKENIZER, allowed, follows
 from text.vocabularies import make
 
@@ -16,7 +15,7 @@ LETTERS = "aéè"
 
 
 def accepts(source, text):
-    return follows(Grammar.from_gbnf(TOKENIZER, source), TOKENIZER, text)
+    return follows(raw_grammar(TOKENIZER, gbnf=source), TOKENIZER, text)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +35,7 @@ def test_notation(rules, good, bad):
 
 def test_no_space_comes_first_under_sentencepiece():
     tokenizer = make(["\u2581"], ["</s>"], model="llama", eos_token_id=257)
-    grammar = Grammar.from_gbnf(tokenizer, 'root ::= "yes" | "no" [0-9]+')
+    grammar = raw_grammar(tokenizer, gbnf='root ::= "yes" | "no" [0-9]+')
     assert follows(grammar, tokenizer, "yes") and follows(grammar, tokenizer, "no12")
     assert not follows(grammar, tokenizer, "no")
 
@@ -139,7 +138,7 @@ def test_the_language_is_exactly_the_grammars(grammars, max_steps, monkeypatch):
             for name, depth in (("root", 3), ("x", 2), ("y", 2))
         }
         source = "\n".join(f"{name} ::= {written(body)}" for name, body in rules.items())
-        grammar = Grammar.from_gbnf(TOKENIZER, source)
+        grammar = raw_grammar(TOKENIZER, gbnf=source)
         found = {text for text in texts if follows(grammar, TOKENIZER, text)}
         assert found == sentences(rules, 4), source
 
@@ -152,7 +151,7 @@ def test_a_grammar_that_grows_too_costly_fails_and_does_not_end_the_reply(monkey
 
 def test_slow_steps_are_taken_outside_the_gil_with_the_same_result(monkeypatch):
     monkeypatch.setattr(compiler, "_SLOW_STEP_SECONDS", -1)
-    matcher = Grammar.from_gbnf(TOKENIZER, 'root ::= "abc"').matcher()
+    matcher = raw_grammar(TOKENIZER, gbnf='root ::= "abc"').matcher()
     assert all(map(matcher.accept, b"abc")) and matcher.complete and not matcher.accept(ord("d"))
 
 
@@ -176,7 +175,7 @@ def test_a_dead_end_fails_and_does_not_end_the_reply():
 )
 def test_a_bad_grammar_is_refused_in_one_line(source):
     with pytest.raises(UsageError, match=r"\Athe grammar .*; correct its GBNF\Z"):
-        Grammar.from_gbnf(TOKENIZER, source)
+        raw_grammar(TOKENIZER, gbnf=source)
 
 
 def test_the_limit_on_nesting_is_stated():
@@ -192,11 +191,11 @@ def test_large_grammars_work():
     words = " | ".join(f'"w{number}"' for number in range(3000))
     assert accepts(f'root ::= "(" root ")" | word " " word\nword ::= {words}', "(w29 w2999)")
     rules = "".join(f"r{at} ::= r{at + 1} r{at + 1}\n" for at in range(60))
-    matcher = Grammar.from_gbnf(TOKENIZER, f'root ::= r0\n{rules}r60 ::= "a"').matcher()
+    matcher = raw_grammar(TOKENIZER, gbnf=f'root ::= r0\n{rules}r60 ::= "a"').matcher()
     assert allowed(matcher, ord("a")) and not allowed(matcher, ord("b"))
 
 
 def test_a_grammar_too_deep_to_compile_does_not_end_the_process():
     rules = "".join(f"r{at} ::= {'(' * 15}r{at + 1}{')?' * 15}\n" for at in range(990))
     with pytest.raises(UsageError, match="too deep"):
-        Grammar.from_gbnf(TOKENIZER, f'root ::= r0\n{rules}r990 ::= "a"')
+        raw_grammar(TOKENIZER, gbnf=f'root ::= r0\n{rules}r990 ::= "a"')

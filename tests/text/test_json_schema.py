@@ -5,7 +5,7 @@ import re
 import pytest
 
 from orlop.errors import UsageError
-from orlop.text import Grammar
+from orlop.text.grammar import raw_grammar
 from text.constraints import Validator, sample, value_near, whole_schema
 from text.conversations import TOKENIZER, follows
 
@@ -13,7 +13,7 @@ AGE = {"type": "integer", "minimum": 200, "maximum": 210}
 
 
 def fitting(schema, values, strict=True):
-    grammar = Grammar.from_schema(TOKENIZER, schema, strict=strict)
+    grammar = raw_grammar(TOKENIZER, schema, strict=strict)
     texts = (json.dumps(value, ensure_ascii=False) for value in values)
     return [json.loads(text) for text in texts if follows(grammar, TOKENIZER, text)]
 
@@ -25,7 +25,7 @@ def test_what_is_accepted_is_what_a_validator_accepts():
         schema = whole_schema(chance)
         validator, values = Validator(schema), [value_near(chance, schema) for _ in range(25)]
         try:
-            grammar = Grammar.from_schema(TOKENIZER, schema, strict=True)
+            grammar = raw_grammar(TOKENIZER, schema, strict=True)
         except UsageError as error:
             if "no value fits" in str(error):
                 assert not any(map(validator.is_valid, values)), schema
@@ -104,7 +104,7 @@ def test_only_the_keyword_that_cannot_be_enforced_is_relaxed(odd, caplog):
 )
 def test_an_invalid_schema_is_refused_by_name(schema, named):
     with pytest.raises(UsageError, match=re.escape(named)) as raised:
-        Grammar.from_schema(TOKENIZER, schema)
+        raw_grammar(TOKENIZER, schema)
     assert "\n" not in str(raised.value)
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from orlop.errors import UsageError
-from orlop.text import Grammar, Reasoning, formats, prepare_turn
+from orlop.text import Reasoning, formats, prepare_turn
+from orlop.text.grammar import raw_grammar
 from text.constraints import HELLO, permits, sample
 from text.conversations import (
     CHATML,
@@ -19,7 +20,7 @@ END = min(TOKENIZER.end_ids)
 
 
 def test_a_schema_is_enforced_and_completes():
-    grammar = Grammar.from_schema(TOKENIZER, NUMBERED)
+    grammar = raw_grammar(TOKENIZER, NUMBERED)
     assert all(json.loads(sample(grammar, TOKENIZER, seed))["n"] in (1, 2) for seed in range(5))
     matcher = grammar.matcher()
     assert matcher.mask().dtype == np.uint32

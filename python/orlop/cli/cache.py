@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument
 
@@ -40,12 +40,7 @@ def pull(source: ModelSource) -> None:
             path = Overrides().open(source, {}, meter).file.paths[0]
         else:
             # A file that is asked for by name may be a companion, which does not open as a model.
-            how: dict[str, Any] = {
-                "offline": source.offline,
-                "hf_token": source.hf_token,
-                "progress": meter,
-            }
-            path = resolve(source.name(), hf_file=source.hf_file, **how)
+            path = resolve(source.name(), progress=meter, **source.hub)
     show(f"{path}\n", sys.stdout)
 
 

@@ -82,6 +82,10 @@ class ModelSource:
     )
     offline: bool = option(False, "--offline", "Use only cached downloads.")
 
+    @property
+    def hub(self) -> dict[str, Any]:
+        return {"offline": self.offline, "hf_file": self.hf_file, "hf_token": self.hf_token}
+
     def name(self, default: str | None = None) -> str:
         repo = None if self.hf_repo is None else hub_name(self.hf_repo)
         names = [name for name in (self.model, self.model_option, repo) if name is not None]
@@ -95,8 +99,7 @@ class ModelSource:
         """`how` is for `Model.open`."""
         from ..loading import Model
 
-        how |= {"offline": self.offline, "hf_file": self.hf_file, "hf_token": self.hf_token}
-        return Model.open(self.name(default), progress, **how)
+        return Model.open(self.name(default), progress, **self.hub, **how)
 
     def add_drafter(
         self, model: "Model", job: "Job", progress: Progress, header_only: bool = False

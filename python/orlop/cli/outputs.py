@@ -9,6 +9,7 @@ import typer
 
 from ..errors import UsageError
 from ..paths import user_path
+from .terminal import notice
 
 SNIFFED_BYTES = 64
 _TEXT_WITH_ZEROS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -23,6 +24,16 @@ def output_path(invocation: typer.Context, parameter: str) -> Path | None:
     if problem := os.path.isfile(path) and _worth_keeping(path, list(others.values())):
         raise UsageError(f"{path} is {problem}, so it is not written to; name another file")
     return path
+
+
+def write_output(path: Path, text: str) -> None:
+    from ..files.atomic import write_text
+
+    try:
+        write_text(path, text)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}; name another file") from error
+    notice(f"Wrote {path}.")
 
 
 def _worth_keeping(path: Path, arguments: list[object]) -> str | None:

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import typer
 
-from ..errors import UsageError
 from ..options.declare import option
 from .options import Json, ModelSource, Planning
-from .outputs import output_path
+from .outputs import output_path, write_output
 from .speculation import Speculation
-from .terminal import Meter, notice
+from .terminal import Meter
 
 
 def plan(
@@ -47,15 +46,9 @@ def plan(
     advised = html is not None or not as_json
     changes = best_changes(model.dry_run, result, job.constraints) if advised else []
     if html is not None:
-        from ..files.atomic import write_text
         from .plan_page import plan_page
 
-        page = plan_page(model.file.name, result, changes)
-        try:
-            write_text(html, page)
-        except OSError as error:
-            raise UsageError(f"cannot write {html}: {error.strerror}; name another file") from error
-        notice(f"Wrote {html}.")
+        write_output(html, plan_page(model.file.name, result, changes))
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     else:

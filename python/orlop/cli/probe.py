@@ -1,14 +1,11 @@
 """`orlop probe`: measure this machine."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import typer
 
-from ..errors import RigError
 from ..options.declare import option
-from .outputs import output_path
-from .terminal import notice
+from .outputs import output_path, write_output
 
 DRIVE_FILE = option(
     None,
@@ -25,19 +22,12 @@ def probe(
     model: Path | None = DRIVE_FILE,
 ) -> None:
     """Measure this machine and print its rig file."""
-    from ..files.atomic import write_text
     from ..machine import drive, probe, rig_text
 
     out = output_path(invocation, "out")
     read = drive.measure_anew(model)
     machine = probe.probe(threads, fresh=True)
-    text = rig_text(
-        replace(machine, host=replace(machine.host, disk_gbs=read[1] if read else None))
-    )
+    text = rig_text(machine.with_host(disk_gbs=read[1] if read else None))
     if out is not None:
-        try:
-            write_text(out, text)
-        except OSError as error:
-            raise RigError(f"cannot write {out}: {error.strerror}; name another file") from error
-        notice(f"Wrote {out}.")
+        write_output(out, text)
     print(text, end="")

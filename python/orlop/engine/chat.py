@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import UsageError
-from ..text import ChatTemplate, Grammar, Reasoning, Tokenizer, prepare_turn
+from ..options.sampling import Sampling
+from ..text import ChatTemplate, Reasoning, Tokenizer, prepare_turn
+from ..text.chat import Messages
 from ..text.dialect import EFFORTS
+from ..text.grammar import raw_grammar
 from .request import Request
-from .sampling import Sampling, check_sampling
-
-Messages = Sequence[Mapping[str, Any]]
+from .sampling import check_sampling
 
 
 class ReplyOptions(Sampling, total=False):
@@ -61,13 +62,7 @@ def with_prompt(
     for name in sorted(CHAT_ONLY):
         if options.get(name) is not None:
             raise UsageError(f"{name} needs the chat template; give messages, not a raw prompt")
-    schema, gbnf, grammar = options.get("json_schema"), options.get("grammar"), None
-    if schema is not None and gbnf:
-        raise UsageError("there is both a JSON schema and a grammar; pass only one")
-    if schema is not None:
-        grammar = Grammar.from_schema(tokenizer, schema)
-    elif gbnf:
-        grammar = Grammar.from_gbnf(tokenizer, gbnf)
+    grammar = raw_grammar(tokenizer, options.get("json_schema"), options.get("grammar"))
     return replace(request, prompt=ids, grammar=grammar.matcher() if grammar else None)
 
 

@@ -20,12 +20,14 @@ from ..progress import Progress
 from ..scheduler import Command, Metrics
 from ..scheduler.slots import Slot
 from ..text import ChatTemplate, Tokenizer
+from ..text.chat import Messages
 from ..text.events import ContentDelta
-from .chat import ChatOptions, Messages, ReplyOptions, plain_request, with_messages, with_prompt
+from .chat import ChatOptions, ReplyOptions, plain_request, with_messages, with_prompt
+from .generation import Generation
 from .intake import Intake
 from .loop import EngineLoop
 from .reply import Completion, Reply
-from .request import Listener, Request, Ticket
+from .request import Listener, Request
 from .sleep import Kept
 from .slot_file import SlotFiles
 from .startup import start_loop
@@ -193,7 +195,7 @@ class Engine:
             self._loop.check_open()
         return with_ratios(self._loop.stats)
 
-    def submit(self, request: Request, listener: Listener) -> Ticket:
+    def submit(self, request: Request, listener: Listener) -> Generation:
         """Queue a request without waiting. Events may arrive before this returns.
 
         Raises PromptTooLongError, QueueFullError, UsageError, or DeviceError when unhealthy.
@@ -219,8 +221,6 @@ class Engine:
         A bad slot number raises UsageError at once. The future may fail with FileError, or with
         UsageError if the slot belongs to another scope. Only this scope can restore the file.
         """
-        self._intake.check_slot(slot)
-        self._loop.check_open()
 
         def save() -> SlotFile:
             began, slots = time.perf_counter(), self._loop.scheduler.slots
@@ -228,12 +228,10 @@ class Engine:
             size_bytes = self._files.write(path, snapshot)
             return SlotFile(len(snapshot.history.tokens), size_bytes, time.perf_counter() - began)
 
-        return self._in_background(save)
+        return self._in_background(slot, save)
 
     def restore_slot(self, slot: int, path: Path, cache_scope: Hashable = "") -> Future[SlotFile]:
         """A link, or a missing, damaged or foreign file, gives FileError and changes nothing."""
-        self._intake.check_slot(slot)
-        self._loop.check_open()
 
         def restore() -> SlotFile:
             began, slots = time.perf_counter(), self._loop.scheduler.slots
@@ -242,7 +240,7 @@ class Engine:
             self._on_slot(slot, lambda idle: slots.install(idle, snapshot), count).result()
             return SlotFile(count, size_bytes, time.perf_counter() - began)
 
-        return self._in_background(restore)
+        return self._in_background(slot, restore)
 
     def erase_slot(self, slot: int, cache_scope: Hashable = "") -> Future[int]:
         """Forget a slot's sequence, and count its tokens."""
@@ -255,13 +253,12 @@ class Engine:
 
     def _ids(self, prompt: str | Iterable[int]) -> Sequence[int]:
         if isinstance(prompt, str):
-            ids, first = self.tokenize(prompt), self.tokenizer.bos_id
-            if self.tokenizer.add_bos and first is not None and ids[:1] != [first]:
-                ids.insert(0, first)
-            return ids
+            return self.tokenizer.with_start(self.tokenize(prompt))
         return self._intake.ids(prompt)
 
-    def _in_background(self, work: Callable[[], T]) -> Future[T]:
+    def _in_background(self, slot: int, work: Callable[[], T]) -> Future[T]:
+        self._intake.check_slot(slot)
+        self._loop.check_open()
         try:
             return self._file_work.submit(work)
         except RuntimeError:

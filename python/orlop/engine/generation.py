@@ -67,6 +67,7 @@ class Generation(Task):
         self.sampler.set_bias(list({**self.bias, **bans}.items()))
 
     def cancel(self) -> None:
+        """From any thread, at any time. Work stops after the current step, and its KV is kept."""
         self.cancelled = True
         self.wake()
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 from ..errors import Error, UsageError
+from ..text.grammar import Matcher
 from .generation import Generation
-from .request import Constraint
 
 MAX_THREADS = 32
 WAIT_SHARE = 0.1
@@ -53,7 +53,7 @@ class Masks:
         return not task.blocked
 
 
-def _advance(task: Generation, grammar: Constraint, token: int | None, wake: bool = False) -> None:
+def _advance(task: Generation, grammar: Matcher, token: int | None, wake: bool = False) -> None:
     if task.cancelled:
         return
     began = time.perf_counter()
@@ -65,7 +65,7 @@ def _advance(task: Generation, grammar: Constraint, token: int | None, wake: boo
         task.wake()
 
 
-def _accept(grammar: Constraint, token: int | None) -> None:
+def _accept(grammar: Matcher, token: int | None) -> None:
     if token is not None and not grammar.accept(token):
         cause = f" ({grammar.error})" if grammar.error else ""
         raise UsageError(f"the grammar cannot follow the reply any further{cause}; simplify it")

@@ -2,33 +2,13 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import ContextError, Error
 from ..scheduler.task import Reason
 from ..text import Turn
+from ..text.grammar import Matcher
 
 MAX_LOGPROBS = 100
-
-
-class Constraint(Protocol):
-    """A grammar's state for one reply. One thread at a time calls it."""
-
-    error: str | None
-    """Why `accept` refused a token."""
-
-    @property
-    def idle(self) -> bool:
-        """Whether `mask` and the next `accept` take next to no time."""
-
-    def mask(self) -> NDArray[np.uint32] | None:
-        """The tokens that may come next, as bit `id % 32` of word `id // 32`. None allows all."""
-
-    def accept(self, token: int) -> bool:
-        """Called with each sampled token but an end token. False fails the request."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +33,8 @@ class Request:
     """Report each token's log-probability, and this many of the likeliest tokens."""
     post_sampling: bool = False
     """Whether `logprobs` are of the distribution that is drawn from, and not the model's own."""
-    grammar: Constraint | None = None
+    grammar: Matcher | None = None
+    """One thread at a time calls it, with each sampled token but an end token."""
     checkpoints: Sequence[int] = ()
     """Lengths of the prompt's prefixes that a later prompt may branch from, such as the end of
     the system prompt and of the last user message. Only the first and the last are taken."""
@@ -127,7 +108,7 @@ class Token:
 @dataclass(frozen=True)
 class Finished:
     reason: Reason
-    """An end token, a stop string, `max_tokens`, the end of the context, or `Ticket.cancel`."""
+    """An end token, a stop string, `max_tokens`, the end of the context, or `Generation.cancel`."""
     text: str
     """What was still held back. The reply is the `Token` texts and then this."""
     stop_text: str | None
@@ -156,14 +137,6 @@ Event = PromptProgress | PromptLogprobs | Token | Finished | Failed
 Listener = Callable[[Event], None]
 """The engine's thread calls it between steps, so it must only hand the event on. The last
 event is always one `Finished` or one `Failed`. A listener that raises cancels its request."""
-
-
-class Ticket(Protocol):
-    @property
-    def id(self) -> int: ...
-
-    def cancel(self) -> None:
-        """From any thread, at any time. Work stops after the current step, and its KV is kept."""
 
 
 class PromptTooLongError(ContextError):

@@ -9,10 +9,8 @@ from typing import Any
 
 from .. import _core
 from ..errors import UsageError
-from ..options.sampling import SETTINGS, Sampling
+from ..options.sampling import SETTINGS
 from ..text import Tokenizer
-
-__all__ = ["SETTINGS", "Sampling", "check_sampling", "make_sampler", "resolve_sampling"]
 
 _WINDOWS = ("repeat_last_n", "dry_penalty_last_n")
 _pieces: "weakref.WeakKeyDictionary[Tokenizer, _core.Pieces]" = weakref.WeakKeyDictionary()

@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 
 from .. import _core
-from ..loading import Drafting, Job, Model
+from ..loading import Job, Model
 from ..loading.host_budget import UNCAPPED_BYTES, plan_around_cache, with_cache
 from ..loading.popularity import Popularity
 from ..loading.start import start
-from ..options import Serving
+from ..options import Drafting, Serving
 from ..planner import Plan
 from ..progress import Progress
 from ..scheduler import Limits

@@ -14,7 +14,7 @@ class SlotView:
     cache_scope: Hashable = ""
     """Whose sequence it is."""
     request: int | None = None
-    """The ticket's id. This and what follows describe the request in progress."""
+    """The id of the request in progress, which the fields below describe."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

@@ -1,9 +1,10 @@
 """Where orlop keeps what it can make again."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -30,6 +31,19 @@ def keep(target: Path, content: bytes) -> None:
             draft.write_bytes(content)
     except OSError as error:
         _warn_unwritable(target.parent, error.strerror)
+
+
+def keep_checked(target: Path, content: bytes) -> None:
+    keep(target, hashlib.sha256(content).digest() + content)
+
+
+def read_checked(path: Path) -> bytes:
+    """What `keep_checked` stored, or nothing if the file is missing or damaged."""
+    with suppress(OSError), path.open("rb") as file:
+        digest, content = file.read(hashlib.sha256().digest_size), file.read()
+        if hashlib.sha256(content).digest() == digest:
+            return content
+    return b""
 
 
 @cache

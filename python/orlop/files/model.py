@@ -43,6 +43,9 @@ class ModelFile:
     name: str
     size_bytes: int
 
+    def damaged(self, problem: str) -> FileError:
+        return FileError(f"{self.paths[0]}: {problem}; download or convert the model again")
+
     def read(self, name: str) -> NDArray[np.float32]:
         """Return a whole tensor as floats. Meant for small ones, such as rope factors."""
         tensor = self.tensors.get(name)

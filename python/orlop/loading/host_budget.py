@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from ..errors import PlanError
-from ..machine import MIB, Machine
+from ..machine import MIB
 from ..planner import Plan
 from .job import Job, announced, plan_with_drive
 from .model import Model
@@ -28,7 +28,8 @@ def plan_around_cache(model: Model, job: Job, cache_mib: int | None) -> tuple[Pl
     plan_alone = cache(lambda: plan_with_drive(model, job, machine))
     if cache_mib is not None and 0 < cache_mib * MIB < machine.host.free_bytes:
         with suppress(PlanError):
-            plan = plan_with_drive(model, job, _without(machine, cache_mib * MIB))
+            smaller = machine.with_host(free_bytes=machine.host.free_bytes - cache_mib * MIB)
+            plan = plan_with_drive(model, job, smaller)
             if not plan.layout.drive_experts_bytes or plan_alone().layout.tiered:
                 return announced(plan), cache_mib * MIB
     return announced(plan_alone()), None
@@ -48,10 +49,5 @@ def with_cache(plan: Plan, cache_mib: int | None, charged_bytes: int | None) -> 
             log.warning(
                 f"--cache-ram {cache_mib} does not fit, so the cache gets {spare_bytes // MIB} MiB."
             )
-    machine = _without(layout.machine, spare_bytes)
+    machine = layout.machine.with_host(free_bytes=layout.machine.host.free_bytes - spare_bytes)
     return replace(plan, layout=replace(layout, machine=machine, cache_bytes=spare_bytes))
-
-
-def _without(machine: Machine, cache_bytes: int) -> Machine:
-    free_bytes = machine.host.free_bytes - cache_bytes
-    return replace(machine, host=replace(machine.host, free_bytes=free_bytes))

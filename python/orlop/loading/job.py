@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Self
@@ -73,8 +73,7 @@ def plan_with_drive(model: Model, job: Job, machine: Machine) -> Plan:
         return plan_quietly(model, job, machine)
 
     def plan_at(disk_gbs: float | None) -> Plan:
-        host = replace(machine.host, disk_gbs=disk_gbs)
-        return plan_quietly(model, job, replace(machine, host=host))
+        return plan_quietly(model, job, machine.with_host(disk_gbs=disk_gbs))
 
     plan = plan_at(known_gbs := drive.known_gbs(model.file.paths))
     if known_gbs is None and plan.layout.tiered and (gbs := drive.measure_gbs(model.file.paths)):

@@ -10,18 +10,17 @@ from numpy.typing import NDArray
 
 from .. import _core
 from ..errors import Error
-from ..files.cache import cache_dir, keep
+from ..files.cache import cache_dir, keep_checked, read_checked
 from ..files.identity import weight_samples
 from ..planner.layout import Layout
 from .model import Model
 
 SAVE_PERIOD_S = 300.0
 COUNT = np.dtype("<f4")
-DIGEST_BYTES = 32
 
 
 class Popularity:
-    """One model's file: every layer's counts in a row, and then their SHA-256.
+    """One model's file: every layer's counts in a row.
 
     Layers whose experts this run does not cache keep the counts of an earlier one.
     """
@@ -36,13 +35,10 @@ class Popularity:
 
     def _read(self, count: int) -> NDArray[np.float32]:
         """All zero if the file is missing or damaged."""
-        size_bytes = count * COUNT.itemsize
-        with suppress(OSError), self._path.open("rb") as file:
-            content, digest = file.read(size_bytes), file.read(DIGEST_BYTES + 1)
-            if len(content) == size_bytes and hashlib.sha256(content).digest() == digest:
-                counts = np.frombuffer(content, COUNT)
-                if np.all(np.isfinite(counts) & (counts >= 0)):
-                    return counts.copy()
+        if len(content := read_checked(self._path)) == count * COUNT.itemsize:
+            counts = np.frombuffer(content, COUNT)
+            if np.all(np.isfinite(counts) & (counts >= 0)):
+                return counts.copy()
         return np.zeros(count, COUNT)
 
     def rows(self, layout: Layout) -> list[list[float]]:
@@ -60,8 +56,8 @@ class Popularity:
                 if row:
                     counts[span] = row
         if not np.array_equal(counts, self._counts):
-            self._counts, content = counts, counts.tobytes()
-            keep(self._path, content + hashlib.sha256(content).digest())
+            self._counts = counts
+            keep_checked(self._path, counts.tobytes())
 
     def save_if_due(self, runtime: _core.Runtime) -> None:
         if time.monotonic() >= self._saved_at + SAVE_PERIOD_S:

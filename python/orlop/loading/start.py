@@ -68,7 +68,7 @@ def _plan_for_pin_limit(model: Model, job: Job, loaded: Plan, limit_bytes: int) 
     """None unless it is clearly faster than what has been loaded."""
     layout = loaded.layout
     job = replace(job, workload=replace(job.workload, context=layout.settings.context))
-    machine = _with_pin_limit(_uncharged(layout, layout.machine), limit_bytes)
+    machine = _uncharged(layout, layout.machine).with_host(pin_limit_bytes=limit_bytes)
     with suppress(PlanError):
         plan = plan_quietly(model, job, machine)
         if plan.predicted.request_s * MIN_RELOAD_GAIN < loaded.predicted.request_s:
@@ -110,14 +110,14 @@ def _retreat(
     machine = layout.machine
     if error.memory == "host" or not layout.on_gpu:
         free_bytes = layout.host_needed_bytes - round(share * layout.stages_host_bytes)
-        return job, replace(machine, host=replace(machine.host, free_bytes=free_bytes))
+        return job, machine.with_host(free_bytes=free_bytes)
     if error.memory == "pinned" and share < 1:
         # A card whose staging memory is refused has pinned nothing, and so has found no limit.
         limit_bytes = min(error.pinned_bytes or layout.pinned_bytes // 8, layout.pinned_bytes - 1)
         if limit_bytes < layout.staging_bytes:
             chunk = max(layout.settings.chunk // 4, layout.settings.sequences)
             job = replace(job, constraints=replace(job.constraints, chunk=chunk))
-        return job, _with_pin_limit(machine, max(limit_bytes, 0))
+        return job, machine.with_host(pin_limit_bytes=max(limit_bytes, 0))
     gpus = list(machine.gpus)
     for part in layout.parts:
         if part.gpu is not None and _may_have_refused(gpu := gpus[part.gpu], error):
@@ -129,10 +129,6 @@ def _retreat(
 
 def _may_have_refused(gpu: Gpu, error: OutOfMemoryError) -> bool:
     return not isinstance(gpu.device, runtime.Cuda) or error.device in (None, gpu.device.ordinal)
-
-
-def _with_pin_limit(machine: Machine, limit_bytes: int) -> Machine:
-    return replace(machine, host=replace(machine.host, pin_limit_bytes=limit_bytes))
 
 
 def _uncharged(layout: Layout, machine: Machine) -> Machine:

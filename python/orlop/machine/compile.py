@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .. import _core
 from ..errors import DeviceError
-from ..files.cache import cache_dir, keep
+from ..files.cache import cache_dir, keep_checked, read_checked
 from ..progress import Progress, silent
 from ..runtime import Unit
 from ..runtime.tables import GRID_TYPES, grid
@@ -24,7 +24,6 @@ _ACTIVITY = "Compiling kernels"
 _OPTIONS = ("--std=c++17", "--no-cache")
 _REINSTALL = "reinstall orlop with its dependencies"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|\w)', re.MULTILINE)
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def compile_units(units: Sequence[Unit], arch: int, progress: Progress = silent)
     folder = cache_dir() / "kernels"
     context = (arch, _OPTIONS, _version("nvidia-cuda-nvrtc"))
     paths = {unit: folder / source.key(*context) for unit, source in sources.items()}
-    cubins = {unit: cubin for unit, path in paths.items() if (cubin := _load(path))}
+    cubins = {unit: cubin for unit, path in paths.items() if (cubin := read_checked(path))}
     missing = [unit for unit in sources if unit not in cubins]
     if missing:
         progress(_ACTIVITY, 0, len(missing))
@@ -102,7 +101,7 @@ def compile_units(units: Sequence[Unit], arch: int, progress: Progress = silent)
             for done, job in enumerate(as_completed(jobs), 1):
                 unit = jobs[job]
                 cubins[unit] = job.result()
-                keep(paths[unit], hashlib.sha256(cubins[unit]).digest() + cubins[unit])
+                keep_checked(paths[unit], cubins[unit])
                 progress(_ACTIVITY, done, len(missing))
         finally:
             pool.shutdown(cancel_futures=True)
@@ -171,12 +170,3 @@ def _compile(source: Source, texts: Mapping[str, str], arch: int) -> bytes:
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def _load(path: Path) -> bytes | None:
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        return None
-    checksum, cubin = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-    return cubin if hashlib.sha256(cubin).digest() == checksum else None

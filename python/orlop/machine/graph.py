@@ -1,8 +1,8 @@
 """Memories, processors and the links between them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..runtime import Cuda, Virtual
 
@@ -119,3 +119,6 @@ class Machine:
         card = self.gpus[gpu]
         link_gbs = min(card.link_gbs, (card.switch or card).link_gbs)
         return min(link_gbs + min(cpu_gbs, self.host.bandwidth_gbs), self.host.shared_gbs)
+
+    def with_host(self, **changes: Any) -> "Machine":
+        return replace(self, host=replace(self.host, **changes))

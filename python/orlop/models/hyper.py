@@ -26,10 +26,7 @@ class Hyper:
         return self._file.metadata.get(f"{self._file.architecture}.{key}")
 
     def refuse(self, key: str, problem: str) -> FileError:
-        return FileError(
-            f"{self._file.paths[0]}: {self._file.architecture}.{key} {problem}; "
-            "download or convert the model again"
-        )
+        return self._file.damaged(f"{self._file.architecture}.{key} {problem}")
 
     def _scalar(self, key: str, default: object) -> Any:
         value = self.raw(key)

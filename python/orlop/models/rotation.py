@@ -7,7 +7,7 @@ under `prism.hadamard`, and nothing else would show that their results are wrong
 
 from typing import Any
 
-from ..errors import FileError, UnsupportedError
+from ..errors import UnsupportedError
 from ..files import ModelFile
 
 PREFIX = "prism.hadamard."
@@ -50,11 +50,8 @@ class Rotation:
     def _list(self, key: str, kind: type) -> list[Any]:
         values = self._get(key) or []
         if not isinstance(values, list) or not all(isinstance(each, kind) for each in values):
-            raise self._damaged(f"{PREFIX}{key} is not a list of the right kind")
+            raise self._file.damaged(f"{PREFIX}{key} is not a list of the right kind")
         return values
-
-    def _damaged(self, problem: str) -> FileError:
-        return FileError(f"{self._file.paths[0]}: {problem}; download or convert the model again")
 
     def unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(
@@ -65,12 +62,14 @@ class Rotation:
     def signs(self, width: int) -> list[int] | None:
         """Those of all inputs of this width, or None if the file flips none."""
         if width % self.size:
-            raise self._damaged(f"its rotation of {self.size} does not divide a width of {width}")
+            raise self._file.damaged(
+                f"its rotation of {self.size} does not divide a width of {width}"
+            )
         if self._get("sign_mode") == "identity":
             return None
         widths, values = self._list("sign_widths", int), self._list("sign_values", int)
         start = sum(widths[: widths.index(width)]) if width in widths else len(values)
         signs = values[start : start + width]
         if sum(widths) != len(values) or len(signs) != width or not set(signs) <= {-1, 1}:
-            raise self._damaged(f"its rotation lacks the signs for a width of {width}")
+            raise self._file.damaged(f"its rotation lacks the signs for a width of {width}")
         return signs

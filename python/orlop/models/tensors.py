@@ -24,9 +24,7 @@ class Tensors:
         return name in self.file.tensors
 
     def refuse(self, name: str, problem: str) -> FileError:
-        return FileError(
-            f"{self.file.paths[0]}: tensor {name} {problem}; download or convert the model again"
-        )
+        return self.file.damaged(f"tensor {name} {problem}")
 
     def info(self, name: str) -> TensorInfo:
         tensor = self.file.tensors.get(name)

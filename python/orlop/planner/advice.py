@@ -77,10 +77,10 @@ def _trials(plan: Plan) -> Iterator[tuple[str, Machine, Workload]]:
         larger = with_gpu(index, free_bytes=gpu.free_bytes + MORE_VRAM_GIB * GIB)
         yield f"{MORE_VRAM_GIB} GiB more VRAM on {name}", larger, workload
     if layout.pinned_share < 1:
-        yield "No pin limit", replace(machine, host=replace(host, pin_limit_bytes=None)), workload
+        yield "No pin limit", machine.with_host(pin_limit_bytes=None), workload
     if layout.tiered and 1.5 * machine.drive_gbs < FAST_DRIVE_GBS:
-        faster = replace(machine, host=replace(host, disk_gbs=FAST_DRIVE_GBS))
+        faster = machine.with_host(disk_gbs=FAST_DRIVE_GBS)
         yield f"A drive of {FAST_DRIVE_GBS:g} GB/s", faster, workload
     if layout.tiered or layout.host_needed_bytes > 0.9 * host.free_bytes:
-        roomier = replace(host, free_bytes=host.free_bytes + MORE_HOST_GIB * GIB)
-        yield f"{MORE_HOST_GIB} GiB more host memory", replace(machine, host=roomier), workload
+        roomier = machine.with_host(free_bytes=host.free_bytes + MORE_HOST_GIB * GIB)
+        yield f"{MORE_HOST_GIB} GiB more host memory", roomier, workload

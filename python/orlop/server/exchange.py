@@ -13,7 +13,8 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..engine.request import Event, Failed, Finished, PromptLogprobs, PromptTooLongError, Ticket
+from ..engine.generation import Generation
+from ..engine.request import Event, Failed, Finished, PromptLogprobs, PromptTooLongError
 from ..errors import Error
 from .conversation import Json
 from .faults import HttpError, encode, encode_in_slices, error_response, expected, log_refusal
@@ -80,7 +81,7 @@ class Exchange(Response):
         self._scores = any(
             it.logprobs is not None or it.prompt_logprobs is not None for it in adapter.requests
         )
-        self._tickets: list[Ticket] = []
+        self._generations: list[Generation] = []
         self._inbox: list[tuple[int, Event]] = []
         self._arrived = asyncio.Event()
 
@@ -108,8 +109,8 @@ class Exchange(Response):
             self._cancel()
 
     def _cancel(self) -> None:
-        for ticket in self._tickets:
-            ticket.cancel()
+        for generation in self._generations:
+            generation.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = None
@@ -140,7 +141,7 @@ class Exchange(Response):
                 raise refusal
             for index, request in enumerate(adapter.requests):
                 listener = partial(self._relay.post, self, index)
-                self._tickets.append(adapter.service.engine.submit(request, listener))
+                self._generations.append(adapter.service.engine.submit(request, listener))
         except PromptTooLongError as error:
             if not adapter.streams_overflow:
                 raise
@@ -171,7 +172,7 @@ class Exchange(Response):
                 else:
                     frames += written
                 if index in adapter.stopped:
-                    self._tickets[index].cancel()
+                    self._generations[index].cancel()
                 if not unfinished:
                     yield [*frames, *adapter.closing()]
                     return

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..cancellation import check_cancelled
 from ..engine.request import MAX_LOGPROBS
-from ..engine.sampling import SETTINGS, check_sampling
+from ..engine.sampling import check_sampling
 from ..errors import UsageError
+from ..options.sampling import SETTINGS
 from ..text import Tokenizer
 from .fields import Fields
 

@@ -6,14 +6,16 @@ from typing import Any
 from starlette.requests import Request
 
 from . import status
+from .faults import HttpError
 from .host import ModelHost
 
 
 async def health(host: ModelHost, request: Request) -> Any:
     """Requests are taken, and wait, while a model wakes or takes another's place."""
-    if host.changing or (host.catalog and host.service is None):
-        return {"status": "ok"}
-    return status.health(host.ready())
+    waits = host.changing or (host.catalog and host.service is None)
+    if not waits and (problem := host.ready().engine.health()):
+        raise HttpError(503, problem)
+    return {"status": "ok"}
 
 
 async def listing(host: ModelHost, request: Request) -> Any:

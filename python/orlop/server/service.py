@@ -9,7 +9,7 @@ from typing import Any
 from ..engine import Engine
 from ..engine.request import PromptTooLongError, Request
 from ..errors import TemplateError, UsageError
-from ..text.grammar import Grammar
+from ..text.grammar import raw_grammar
 from ..text.turn import Reasoning, Turn, prepare_turn
 from . import generation
 from .config import ServerConfig
@@ -102,18 +102,14 @@ class Service:
         self._refuse_hopeless(request, sum(lengths), len(prompt) - len(lengths))
         ids = list(generation.token_ids(list(prompt), tokenizer))
         if prompt and isinstance(prompt[0], str) and body.get("add_special_tokens", bool, True):
-            ids = self.with_start_token(ids)
+            ids = tokenizer.with_start(ids)
         if not ids:
             raise UsageError("the prompt is empty; send at least one token")
         if len(ids) > self.engine.context:
             # The engine would say so only after a request's other prompts had been counted.
             raise self._too_long(request, len(ids))
         output = self._output_format(body, generation.output_format(body.child("response_format")))
-        grammar = None
-        if output.schema is not None:
-            grammar = Grammar.from_schema(tokenizer, output.schema, strict=output.strict)
-        elif output.gbnf:
-            grammar = Grammar.from_gbnf(tokenizer, output.gbnf)
+        grammar = raw_grammar(tokenizer, output.schema, output.gbnf, output.strict)
         return [
             replace(each, prompt=ids, grammar=grammar.matcher() if grammar else None)
             for each in _choices(request, count)
@@ -122,11 +118,6 @@ class Service:
     def refuse_hopeless_text(self, body: Fields, characters: int) -> None:
         """For a route that tokenizes its prompt itself."""
         self._refuse_hopeless(self._request(body), characters)
-
-    def with_start_token(self, ids: list[int]) -> list[int]:
-        first = self.engine.tokenizer.bos_id
-        wanted = self.engine.tokenizer.add_bos and ids[:1] != [first]
-        return [first, *ids] if wanted and first is not None else ids
 
     def with_defaults(self, body: Fields) -> Fields:
         return Fields({**self.settings.defaults, **body.values})

@@ -1,23 +1,14 @@
 """Routes that describe the server. None of them waits for the engine."""
 
 from dataclasses import asdict
-from typing import Any
 
 from .. import __version__
 from ..engine.sampling import resolve_sampling
 from ..errors import TemplateError
 from . import generation, slots
-from .faults import HttpError
+from .conversation import Json
 from .fields import Fields
 from .service import Service
-
-Json = dict[str, Any]
-
-
-def health(service: Service) -> Json:
-    if problem := service.engine.health():
-        raise HttpError(503, problem)
-    return {"status": "ok"}
 
 
 def models(service: Service) -> Json:

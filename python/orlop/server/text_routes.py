@@ -39,7 +39,7 @@ def _token_ids(service: Service, body: Fields) -> list[int]:
     # `list` would keep the GIL until the last of what may be millions.
     ids = [id for id in generation.token_ids(items, service.engine.tokenizer, special)]  # noqa: C416
     starts = body.get(body.first("add_special", "add_special_tokens"), bool, name == "prompt")
-    return service.with_start_token(ids) if starts else ids
+    return service.engine.tokenizer.with_start(ids) if starts else ids
 
 
 def tokenize(service: Service, body: Fields) -> dict[str, list[Any]]:

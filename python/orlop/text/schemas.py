@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from orlop.errors import UsageError
 
@@ -64,3 +65,13 @@ def types_of(schema: Any, root: Schema) -> set[str]:
 
 def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def pointed_at(root: Any, fragment: str) -> Any:
+    """Return the part of `root` that a JSON pointer names, or None."""
+    for step in unquote(fragment).split("/")[1:]:
+        if isinstance(root, list):
+            root = {str(index): item for index, item in enumerate(root)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        root = root.get(key) if isinstance(root, Mapping) else None
+    return root

@@ -194,6 +194,11 @@ class Tokenizer:
         parts = self.control_pattern.split(text) if special else [text]
         return self._encode_parts(parts, self._literal_pattern)
 
+    def with_start(self, ids: list[int]) -> list[int]:
+        """Put the start token first, if the model expects it and it is not there yet."""
+        wanted = self.add_bos and ids[:1] != [self.bos_id]
+        return [self.bos_id, *ids] if wanted and self.bos_id is not None else ids
+
     def encode_parts(self, parts: list[str]) -> list[int]:
         """Tokenize plain text (at even indices) and the markers between (at odd ones)."""
         return self._encode_parts(parts, self._text_pattern)

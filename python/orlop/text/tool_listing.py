@@ -15,14 +15,13 @@ from orlop.errors import TemplateError
 from orlop.text.chat import ChatTemplate
 from orlop.text.formats import to_json
 from orlop.text.schemas import Schema, properties
-from orlop.text.tool_schemas import Inliner
+from orlop.text.tool_schemas import UNIONS, Inliner
 
 Tool = dict[str, Any]
 
 MAX_CACHED_CHARACTERS = 1 << 15
 
 _KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum")
-_UNIONS = ("anyOf", "oneOf")
 
 
 def fit_tool(template: ChatTemplate, tool: Tool) -> Tool:
@@ -49,7 +48,7 @@ def _fitted(reference: "weakref.ref[ChatTemplate]", text: str) -> str:
     schema: dict[str, Any] = {"type": "object", "properties": {}}
     schema |= inliner.inline(given)
     lost = _lost_parameters(template, function, schema)
-    whole = inliner.whole and lost is not None and not any(key in schema for key in _UNIONS)
+    whole = inliner.whole and lost is not None and not any(key in schema for key in UNIONS)
     # If the template fails on some detail, it gets less of each parameter.
     for lessen in (_without_default, _outline):
         if lost is None:
@@ -108,7 +107,7 @@ def _renamed(schema: Any, rename: Callable[[Any], str], enums: bool = False) -> 
         result["items"] = _renamed(schema["items"], rename, enums)
     if enums and isinstance(schema.get("enum"), list):
         result["enum"] = list(map(rename, schema["enum"]))
-    for key in _UNIONS if enums else ():
+    for key in UNIONS if enums else ():
         if isinstance(schema.get(key), list):
             result[key] = [{**branch, "title": rename(key)} for branch in schema[key]]
     return result

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from orlop.text.grammar.strings import matches, whole_match
-from orlop.text.schemas import Schema, properties, required, type_of, types_of
+from orlop.text.schemas import Schema, pointed_at, properties, required, type_of, types_of
 
 MAX_INLINED_NODES = 2000
 MAX_INLINED_DEPTH = 16
 
-_UNIONS = ("anyOf", "oneOf")
+UNIONS = ("anyOf", "oneOf")
 _RESOLVED = ("$ref", "allOf", "$defs", "definitions")
 
 
@@ -19,7 +18,7 @@ class Parameters:
 
     def __init__(self, schema: Schema) -> None:
         self._root = schema
-        self._parts = list(_parts(schema, schema, ("allOf", *_UNIONS)))
+        self._parts = list(_parts(schema, schema, ("allOf", *UNIONS)))
         self.listed = {key for part in self._parts for key in properties(part)}
         self.required = {key for part in _parts(schema, schema) for key in required(part)}
 
@@ -81,13 +80,13 @@ class Inliner:
             result["items"] = self.inline(result["items"], trail)
         if "const" in result:
             result["enum"] = [result.pop("const")]
-        for key in _UNIONS:
+        for key in UNIONS:
             if isinstance(result.get(key), list):
                 branches = [self.inline(branch, trail) for branch in result.pop(key)]
                 result = _union(branches, key) | result
         if isinstance(result.get("type"), str):
             return result
-        types = types_of({key: result.get(key) for key in ("type", "enum", *_UNIONS)}, {})
+        types = types_of({key: result.get(key) for key in ("type", "enum", *UNIONS)}, {})
         implied = {"properties": "object", "items": "array"}
         return _with_type(result, types or {implied[key] for key in implied if key in result})
 
@@ -129,10 +128,4 @@ def _parts(schema: Any, root: Schema, branches: tuple[str, ...] = ("allOf",)) ->
         for key in branches:
             waiting += part[key] if isinstance(part.get(key), list) else []
         if isinstance(path := part.get("$ref"), str) and path.startswith("#"):
-            target: Any = root
-            for step in unquote(path).split("/")[1:]:
-                if isinstance(target, list):
-                    target = {str(index): item for index, item in enumerate(target)}
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target.get(key) if isinstance(target, Mapping) else None
-            waiting.append(target)
+            waiting.append(pointed_at(root, path))

@@ -94,11 +94,8 @@ def prepare_turn(
     `check_length` gets the prompt's count of characters, and may raise to spare the tokenizer.
     Bad input raises UsageError or TemplateError.
     """
-    tokenizer, dialect, reasoning = (
-        template.tokenizer,
-        dialect_of(template),
-        reasoning or Reasoning(),
-    )
+    tokenizer, dialect = template.tokenizer, dialect_of(template)
+    reasoning = reasoning or Reasoning()
     history, offered = plain_messages(messages), plain_tools(tools)
     choice = ToolChoice.read(_allowed(offered, allowed_tools), tool_choice, parallel_tool_calls)
     if (gbnf and not choice.required) or not choice.schemas:

@@ -61,7 +61,7 @@ class Infiller:
         markers = self._markers
         ids = [*self._other_files(files), *markers["pre"], *self._ids(prefix)]
         ids += [*markers["suf"], *self._ids(suffix), *markers["mid"]]
-        requests = self._service.raw_requests(body, self._service.with_start_token(ids), count)
+        requests = self._service.raw_requests(body, self._tokenizer.with_start(ids), count)
         ends = {token for role in ("pre", "suf", "pad", "rep", "sep") for token in markers[role]}
         return [replace(request, stop_ids=request.stop_ids | ends) for request in requests]
 

@@ -115,7 +115,7 @@ def not_a_call(format: CallFormat, tools: Mapping[str, Schema]) -> str:
         starts += [rf"{_arguments_first(format)}\{{{SPACE}({'|'.join(keys)})"] * bool(keys)
         opens = rf"[\n ]{_first_open(format)}({'|'.join(starts)})"
     else:
-        markers = f"({'|'.join(escape(m) for m in (format.trigger, format.short_open) if m)})"
+        markers = _markers(format)
         opens = rf"\n{markers}| {markers}([^ {_MENTION}]| \W)"
     return f"start: TEXT\nTEXT: {ANY_TEXT} & ~(/{opens}/ {ANY_TEXT})"
 

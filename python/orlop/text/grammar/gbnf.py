@@ -1,7 +1,8 @@
 """Reads GBNF, llama.cpp's grammar notation."""
 
 import re
-from collections import deque
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 
 from orlop.errors import UsageError
 from orlop.text.grammar.expressions import (
@@ -76,19 +77,14 @@ def _split_rules(source: str) -> dict[str, _Tokens]:
 
 def _used_first(uses: dict[str, set[str]]) -> list[str]:
     """Put each rule after those that it uses. Rules that depend on a cycle come last."""
-    waiting = {rule: used - {rule} for rule, used in uses.items()}
-    users: dict[str, list[str]] = {rule: [] for rule in uses}
-    for rule, used in waiting.items():
-        for other in used:
-            users[other].append(rule)
-    order, ready = [], deque(rule for rule, used in waiting.items() if not used)
-    while ready:
-        order.append(rule := ready.popleft())
-        for user in users[rule]:
-            waiting[user].remove(rule)
-            if not waiting[user]:
-                ready.append(user)
-    return order + [rule for rule, used in waiting.items() if used]
+    sorter = TopologicalSorter({rule: used - {rule} for rule, used in uses.items()})
+    with suppress(CycleError):
+        sorter.prepare()
+    order: list[str] = []
+    while ready := sorter.get_ready():
+        order += ready
+        sorter.done(*ready)
+    return list(dict.fromkeys([*order, *uses]))
 
 
 def _expression(tokens: _Tokens, inline: dict[str, Expression]) -> Expression:

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from orlop.errors import UsageError
-from orlop.text.schemas import check_data
+from orlop.text.schemas import check_data, pointed_at
 
 log = logging.getLogger("orlop")
 
@@ -195,13 +195,7 @@ class _Reader:
         resource = self._resources[address] if address else resource
         if anchored := self._anchors.get((id(resource), fragment)):
             return anchored
-        first, *steps = unquote(fragment).split("/")
-        target: Any = None if first else resource
-        for step in steps:
-            if isinstance(target, list):
-                target = {str(at): item for at, item in enumerate(target)}
-            step = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(step) if isinstance(target, dict) else None
+        target = None if unquote(fragment).partition("/")[0] else pointed_at(resource, fragment)
         if target is None:
             self._invalid(f"'$ref' at {node.path!r:.200} names nothing: {reference!r:.80}")
             return Node(reference)

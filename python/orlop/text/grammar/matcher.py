@@ -4,14 +4,11 @@ import codecs
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Self
 
 from orlop.errors import UsageError
 from orlop.text.formats import ReasoningFormat
-from orlop.text.grammar.answers import gbnf_lark, schema_lark
-from orlop.text.grammar.compiler import Bitmask, Parse, Vocabulary, all_but, only
+from orlop.text.grammar.compiler import Bitmask, Parse, all_but, only
 from orlop.text.grammar.watcher import CallGrammar, CallWatcher, is_left_free
-from orlop.text.schemas import Schema
 from orlop.text.tokenizer import Tokenizer
 
 _MAX_GAP_TOKENS = 2
@@ -40,20 +37,6 @@ class Grammar:
     calls: CallGrammar | None = None
     """Constrains the calls that open in free text."""
     banned: frozenset[int] = frozenset()
-
-    @classmethod
-    def from_schema(cls, tokenizer: Tokenizer, schema: Schema, *, strict: bool = False) -> Self:
-        """With `strict`, a keyword that cannot be enforced raises UsageError."""
-        return cls._from_lark(tokenizer, schema_lark(schema, strict))
-
-    @classmethod
-    def from_gbnf(cls, tokenizer: Tokenizer, source: str) -> Self:
-        return cls._from_lark(tokenizer, gbnf_lark(source))
-
-    @classmethod
-    def _from_lark(cls, tokenizer: Tokenizer, lark: str) -> Self:
-        answer = Vocabulary.of(tokenizer, tokenizer.end_ids).compile(lark)
-        return cls(tokenizer, tokenizer.end_ids, answer)
 
     def matcher(self) -> "Matcher":
         return Matcher(self)

@@ -1,4 +1,4 @@
-"""Works out the constraint on one reply of a conversation."""
+"""Works out the constraint on one reply."""
 
 import functools
 import logging
@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from orlop.errors import UsageError
-from orlop.text.formats import CallFormat
-from orlop.text.grammar.answers import gbnf_lark, write_schema
+from orlop.text.formats import HERMES, CallFormat
 from orlop.text.grammar.calls import CallWriter, cue, markup, not_a_call
 from orlop.text.grammar.compiler import Parse, Vocabulary
+from orlop.text.grammar.gbnf import read_gbnf
 from orlop.text.grammar.keywords import InvalidSchemaError, Relaxations, schema_text
 from orlop.text.grammar.lark import Rules, either, literal
+from orlop.text.grammar.lexemes import write_grammar
 from orlop.text.grammar.matcher import Grammar, Thinking
 from orlop.text.grammar.shapes import SchemaTooLargeError, read_shape
-from orlop.text.grammar.values import SPACE
+from orlop.text.grammar.values import SPACE, ValueWriter
 from orlop.text.grammar.watcher import CallGrammar
 from orlop.text.schemas import Schema
 from orlop.text.tokenizer import Tokenizer
@@ -109,10 +110,35 @@ def reply_grammar(
         if choice.required or schema is not None:
             rules, starts = written.rules.copy(), [written.calls]
     if schema is not None and not choice.required:
-        starts.append(f"{literal(prefix)} {write_schema(rules, schema, strict)}")
+        starts.append(f"{literal(prefix)} {_write_schema(rules, schema, strict)}")
     lark = rules.text(either(starts)) if starts else gbnf and gbnf_lark(gbnf, prefix)
     answer = vocabulary.compile(lark, markers) if lark else None
     return Grammar(tokenizer, end_ids, answer, thinking, calls, banned)
+
+
+def raw_grammar(
+    tokenizer: Tokenizer,
+    schema: Schema | None = None,
+    gbnf: str | None = None,
+    strict: bool = False,
+) -> Grammar | None:
+    """For a prompt without a template, whose reply has neither calls nor reasoning."""
+    plain = (HERMES, ToolChoice({}), None, tokenizer.end_ids)
+    return reply_grammar(tokenizer, *plain, schema=schema, strict=strict, gbnf=gbnf)
+
+
+def gbnf_lark(source: str, prefix: str = "") -> str:
+    rules = Rules()
+    return rules.text(f"{literal(prefix)} {write_grammar(read_gbnf(source), rules)}")
+
+
+def _write_schema(rules: Rules, schema: Any, strict: bool) -> str:
+    """Keys come in the schema's order, so that one can hold the working for the next."""
+    relaxations = Relaxations("the JSON schema", strict)
+    shape = read_shape(schema_text(schema, relaxations.subject), relaxations)
+    name = ValueWriter(rules, ordered=True).write(shape, relaxations)
+    relaxations.log()
+    return name
 
 
 class _WrittenCalls(NamedTuple):
