@@ -50,12 +50,10 @@ def read(head, pieces):
     format, reasoning = FORMATS[head[0] % len(FORMATS)], REASONING[head[1] % len(REASONING)]
     parser = ReplyParser(format, {} if head[2] >= 240 else SCHEMAS, reasoning, **options)
     events = [event for piece in pieces for event in parser.push(piece)] + parser.finish()
-    index, inside = 0, False
+    inside = False
     for event in events:
         assert inside == isinstance(event, ArgumentsDelta | CallEnd)
-        assert getattr(event, "index", index) == index
         inside = isinstance(event, CallStart | ArgumentsDelta)
-        index += isinstance(event, CallEnd)
     assert not inside
     return collect(events)
 

@@ -64,9 +64,9 @@ def test_a_cut_call_is_never_reported_as_whole(name):
 def test_a_long_argument_streams(name):
     text, reader = reply_with(name, [("edit", {"path": "abc" * 100 + "def"})]), parser(name)
     events = reader.push(text[: text.index("def")])
-    assert events[0] == CallStart(0, "edit")
+    assert events[0] == CallStart("edit")
     assert "".join(event.text for event in events[1:]) == '{"path": "' + "abc" * 100
-    assert reader.push("de") == [ArgumentsDelta(0, "de")]
+    assert reader.push("de") == [ArgumentsDelta("de")]
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4", "harmony"])

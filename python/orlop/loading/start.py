@@ -91,10 +91,8 @@ def _start(
     )
     try:
         if model.drafter is not None and (drafter := layout.drafter) is not None:
-            settings, stages = (
-                replace(drafter.settings, threads=settings.threads),
-                [drafter.part.stage],
-            )
+            settings = replace(drafter.settings, threads=settings.threads)
+            stages = [drafter.part.stage]
             runtime.start(model.drafter, settings, stages, compiler.compile_units, progress, loaded)
         model.check_unchanged()
     except BaseException:

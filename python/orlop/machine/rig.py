@@ -29,26 +29,27 @@ class Key(NamedTuple):
     advice: str = "check the unit"
 
 
+# Each key is a field of Host or Gpu, which has `_bytes` in place of `_gib`.
 HOST_KEYS = {
     "free_gib": Key(1e-6, 16384, required=True),
     "cores": Key(1, 2048, required=True, whole=True),
     "bandwidth_gbs": Key(0.01, 10000, required=True),
-    "pin_limit_gib": Key(0, 16384),
     "shared_gbs": Key(0.01, 20000),
     "matvec_gbs": Key(0.001, 10000),
     "matmul_gflops": Key(0.001, 1e6),
+    "pin_limit_gib": Key(0, 16384),
     "disk_gbs": Key(0.001, 500),
 }
 GPU_KEYS = {
     "free_gib": Key(0, 2048, required=True),
+    "overhead_gib": Key(0, 16),
     "bandwidth_gbs": Key(0.01, 50000, required=True),
     "tflops": Key(0.001, 20000),
-    "multiprocessors": Key(1, 2048, whole=True),
-    "clock_ghz": Key(0.1, 10),
     "link_gbs": Key(0.001, 2000, required=True),
     "pageable_link_gbs": Key(0.001, 2000),
-    "overhead_gib": Key(0, 16),
     "arch": Key(75, 299, whole=True, advice="spell compute capability 8.9 as 89"),
+    "multiprocessors": Key(1, 2048, whole=True),
+    "clock_ghz": Key(0.1, 10),
 }
 SWITCH_KEYS = {"link_gbs": GPU_KEYS["link_gbs"]}
 MAX_GPUS = 8
@@ -111,17 +112,10 @@ def _host(table: dict[str, Any]) -> Host:
     _check_names("[host]", table, HOST_KEYS)
     values = _numbers("[host]", table, HOST_KEYS)
     cores, bandwidth_gbs = values["cores"], values["bandwidth_gbs"]
-    pin_limit_gib = values.get("pin_limit_gib")
-    return Host(
-        free_bytes=round(values["free_gib"] * GIB),
-        cores=int(cores),
-        bandwidth_gbs=bandwidth_gbs,
-        shared_gbs=values.get("shared_gbs", bandwidth_gbs),
-        matvec_gbs=values.get("matvec_gbs", min(bandwidth_gbs, cores * CORE_MATVEC_GBS)),
-        matmul_gflops=values.get("matmul_gflops", cores * CORE_MATMUL_GFLOPS),
-        pin_limit_bytes=None if pin_limit_gib is None else round(pin_limit_gib * GIB),
-        disk_gbs=values.get("disk_gbs"),
-    )
+    values.setdefault("shared_gbs", bandwidth_gbs)
+    values.setdefault("matvec_gbs", min(bandwidth_gbs, cores * CORE_MATVEC_GBS))
+    values.setdefault("matmul_gflops", cores * CORE_MATMUL_GFLOPS)
+    return Host(**values)
 
 
 def _gpu(where: str, table: dict[str, Any], switches: dict[str, Switch]) -> Gpu:
@@ -134,27 +128,15 @@ def _gpu(where: str, table: dict[str, Any], switches: dict[str, Switch]) -> Gpu:
     if not isinstance(display := table.get("display", False), bool):
         raise RigError(f"display in {where} is {display!r}; write true or false, without quotes")
     values = _numbers(where, table, GPU_KEYS)
-    arch, multiprocessors = (
-        int(values[key]) if key in values else None for key in ("arch", "multiprocessors")
-    )
     if "tflops" not in values:
-        if not (multiprocessors and "clock_ghz" in values):
+        if not ("multiprocessors" in values and "clock_ghz" in values):
             raise RigError(f"{where} lacks tflops; add it")
-        values["tflops"] = peak_tflops(arch, multiprocessors, values["clock_ghz"])
-    return Gpu(
-        name=name,
-        free_bytes=round(values["free_gib"] * GIB),
-        overhead_bytes=round(values.get("overhead_gib", OVERHEAD_GIB) * GIB),
-        bandwidth_gbs=values["bandwidth_gbs"],
-        tflops=values["tflops"],
-        link_gbs=values["link_gbs"],
-        pageable_link_gbs=values.get("pageable_link_gbs", min(values["link_gbs"], PAGEABLE_GBS)),
-        switch=None if switch is None else switches[switch],
-        arch=arch,
-        display=display,
-        multiprocessors=multiprocessors,
-        clock_ghz=values.get("clock_ghz"),
-    )
+        values["tflops"] = peak_tflops(
+            values.get("arch"), values["multiprocessors"], values["clock_ghz"]
+        )
+    values.setdefault("overhead_bytes", round(OVERHEAD_GIB * GIB))
+    values.setdefault("pageable_link_gbs", min(values["link_gbs"], PAGEABLE_GBS))
+    return Gpu(name, switch=None if switch is None else switches[switch], display=display, **values)
 
 
 def _check_names(where: str, table: dict[str, Any], known: Iterable[str]) -> None:
@@ -172,8 +154,9 @@ def _text(where: str, value: object) -> str:
     return value
 
 
-def _numbers(where: str, table: dict[str, Any], keys: dict[str, Key]) -> dict[str, float]:
-    values = {}
+def _numbers(where: str, table: dict[str, Any], keys: dict[str, Key]) -> dict[str, Any]:
+    """By the names of their fields."""
+    values: dict[str, Any] = {}
     for name, key in keys.items():
         value = table.get(name)
         if value is None:
@@ -188,45 +171,33 @@ def _numbers(where: str, table: dict[str, Any], keys: dict[str, Key]) -> dict[st
             )
         elif key.whole and value % 1:
             raise RigError(f"{name} in {where} is {value}; write a whole number")
+        elif name.endswith("_gib"):
+            values[name.replace("_gib", "_bytes")] = round(value * GIB)
         else:
-            values[name] = float(value)
+            values[name] = int(value) if key.whole else float(value)
     return values
 
 
 def rig_tables(machine: Machine) -> dict[str, Any]:
     """The contents of a machine's rig file."""
-    host = machine.host
-    limit = {} if host.pin_limit_bytes is None else {"pin_limit_gib": host.pin_limit_bytes / GIB}
     return {
         "name": machine.name,
-        "host": {
-            "free_gib": host.free_bytes / GIB,
-            "cores": host.cores,
-            "bandwidth_gbs": host.bandwidth_gbs,
-            "shared_gbs": host.shared_gbs,
-            "matvec_gbs": host.matvec_gbs,
-            "matmul_gflops": host.matmul_gflops,
-            **limit,
-            **({"disk_gbs": host.disk_gbs} if host.disk_gbs else {}),
-        },
+        "host": _table(machine.host, HOST_KEYS),
         "gpu": [
-            {
-                "name": gpu.name,
-                "free_gib": gpu.free_bytes / GIB,
-                "overhead_gib": gpu.overhead_bytes / GIB,
-                "bandwidth_gbs": gpu.bandwidth_gbs,
-                "tflops": gpu.tflops,
-                "link_gbs": gpu.link_gbs,
-                "pageable_link_gbs": gpu.pageable_link_gbs,
-                **({"arch": gpu.arch} if gpu.arch else {}),
-                **({"multiprocessors": gpu.multiprocessors} if gpu.multiprocessors else {}),
-                **({"clock_ghz": gpu.clock_ghz} if gpu.clock_ghz else {}),
-                **({"display": True} if gpu.display else {}),
-                **({"switch": gpu.switch.name} if gpu.switch else {}),
-            }
+            {"name": gpu.name, **_table(gpu, GPU_KEYS)}
+            | ({"display": True} if gpu.display else {})
+            | ({"switch": gpu.switch.name} if gpu.switch else {})
             for gpu in machine.gpus
         ],
         "switch": [vars(switch) for switch in machine.switches],
+    }
+
+
+def _table(owner: Host | Gpu, keys: dict[str, Key]) -> dict[str, float]:
+    return {
+        name: value / GIB if name.endswith("_gib") else value
+        for name in keys
+        if (value := getattr(owner, name.replace("_gib", "_bytes"))) is not None
     }
 
 

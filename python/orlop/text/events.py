@@ -21,19 +21,16 @@ class ContentDelta:
 class CallStart:
     """Only this call's `ArgumentsDelta` events come between this and its `CallEnd`."""
 
-    index: int
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class ArgumentsDelta:
-    index: int
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallEnd:
-    index: int
     complete: bool
     """Whether the deltas join to a JSON object. A cut or malformed call is never closed up."""
 
@@ -75,14 +72,13 @@ def collect(events: Iterable[Event]) -> Reply:
 
 
 class EventWriter:
-    """Numbers the calls, and drops the white space that only separates the parts of a reply."""
+    """Drops the white space that only separates the parts of a reply."""
 
     def __init__(
         self, *, hold_calls: bool = True, one_call: bool = False, trim_start: bool = False
     ) -> None:
         self._hold_calls, self._one_call = hold_calls, one_call
         self._events: list[Event] = []
-        self._index = 0
         self._surplus = False
         """Whether further calls are dropped, since only one was allowed."""
         self._call: list[Event] | None = None
@@ -119,11 +115,11 @@ class EventWriter:
             self._events.append(ContentDelta("".join(self._spaces)))
 
     def start_call(self, name: str) -> None:
-        self._call, self._characters = [CallStart(self._index, name)], 0
+        self._call, self._characters = [CallStart(name)], 0
 
     def arguments(self, text: str) -> None:
         if text and self._call is not None:
-            self._call.append(ArgumentsDelta(self._index, text))
+            self._call.append(ArgumentsDelta(text))
             self._characters += len(text)
             if self._characters > MAX_HELD_CHARACTERS and not self._hold_calls:
                 self._send_call()
@@ -131,8 +127,7 @@ class EventWriter:
     def end_call(self, complete: bool = True) -> None:
         self._send_call()
         if self._call is self._events:
-            self._events.append(CallEnd(self._index, complete))
-            self._index += 1
+            self._events.append(CallEnd(complete))
         self._call = None
         self._surplus |= self._one_call and complete
         self.divide()
