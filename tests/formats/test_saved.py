@@ -11,6 +11,7 @@ from orlop.engine import slot_file
 from orlop.errors import FileError
 from orlop.machine import GIB, Gpu, Host, Machine, Switch, read_rig
 from orlop.planner.plan import FORMAT
+from served import Server
 
 SETTINGS = ("context", "chunk", "output_device", "sequences", "cache_type_k", "cache_type_v")
 PLACES = ("device", "experts_cached", "dense_on_host", "kv_on_host")
@@ -45,6 +46,25 @@ def test_a_slot_file_that_names_no_owner_opens_under_no_key_of_several():
     kind = next(iter(MODELS))
     with engine(kind) as llm, pytest.raises(FileError, match="too old to say which API key"):
         llm.restore_slot(0, SAVED / f"{kind}-1.slot", "second key").result()
+
+
+def test_a_slot_file_that_names_no_owner_migrates_to_a_key_and_a_salt(tmp_path):
+    old = SAVED / "windowed-1.slot"
+    with orlop.load(model("windowed"), context=256, emulate=SAVED / "rig-1.toml") as llm:
+        llm.assign_slot_file(old, tmp_path / "keyed", api_key="a")
+        llm.assign_slot_file(old, tmp_path / "salted", api_key="a", cache_salt="s")
+    options = ("--emulate", SAVED / "rig-1.toml", "--api-key", "a,b", "--slot-save-path", tmp_path)
+    with Server(model("windowed"), "-c", 256, *options) as server:
+
+        def send(path, key, **body):
+            return server.send(path, body, headers={"x-api-key": key}).json()
+
+        for name, salt in ("keyed", {}), ("salted", {"cache_salt": "s"}):
+            assert "error" in send("/slots/0?action=restore", "b", filename=name, **salt)
+            restored = send("/slots/0?action=restore", "a", filename=name, **salt)
+            assert restored["n_restored"] == len(PROMPT)
+            reply = send("/completion", "a", prompt=[*PROMPT, 5], n_predict=1, **salt)
+            assert reply["timings"]["cache_n"] == len(PROMPT)
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))

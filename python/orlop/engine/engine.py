@@ -1,5 +1,6 @@
 """A loaded model."""
 
+import hashlib
 import threading
 import time
 import weakref
@@ -241,6 +242,15 @@ class Engine:
             return SlotFile(count, size_bytes, time.perf_counter() - began)
 
         return self._in_background(slot, restore)
+
+    def assign_slot_file(
+        self, source: str | Path, target: str | Path, *, api_key: str = "", cache_salt: str = ""
+    ) -> None:
+        """Copy a slot file that is nobody's to a salt, or to one of a server's several keys."""
+        owner = hashlib.sha256(api_key.encode()).hexdigest() if api_key else ""
+        snapshot, _ = self._files.read(Path(source), "")
+        snapshot.history.scope = f"{owner}:{cache_salt}" if cache_salt else owner
+        self._files.write(Path(target), snapshot)
 
     def erase_slot(self, slot: int, cache_scope: Hashable = "") -> Future[int]:
         """Forget a slot's sequence, and count its tokens."""
