@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use orlop_core::compile::costs::layer_costs;
-use orlop_core::compile::layout::Layout;
+use orlop_core::compile::layout::StageLayout;
 use orlop_core::compile::step::kernels_needed;
 use orlop_core::device::driver::Card;
 use orlop_core::kernels::Gpu;
@@ -20,8 +20,8 @@ type UnitName = (&'static str, Vec<(&'static str, String)>);
 pub struct Program(pub Arc<orlop_core::model::program::Program>);
 
 impl Program {
-    fn layout(&self, settings: &str, stage: &str) -> PyResult<Layout> {
-        Layout::new(self.0.clone(), from_json(settings)?, from_json(stage)?).map_err(raise)
+    fn layout(&self, settings: &str, stage: &str) -> PyResult<StageLayout> {
+        StageLayout::new(self.0.clone(), from_json(settings)?, from_json(stage)?).map_err(raise)
     }
 }
 

@@ -78,7 +78,7 @@ impl Counter {
     }
 }
 
-pub struct Layout {
+pub struct StageLayout {
     pub program: Arc<Program>,
     pub settings: Settings,
     pub spec: StageSpec,
@@ -124,7 +124,7 @@ pub fn survey<'a>(
     Ok((usage, step))
 }
 
-impl Layout {
+impl StageLayout {
     pub fn new(program: Arc<Program>, settings: Settings, spec: StageSpec) -> Result<Self> {
         let Settings { context, chunk, sequences, .. } = settings;
         ensure!(

@@ -23,7 +23,7 @@ use crate::model::placement::Settings;
 use crate::model::program::{Cache, Program, RESIDUAL, Weight, WeightId};
 use crate::offload::channel::Channel;
 use crate::offload::prefetch::{Access, Accesses};
-use crate::offload::worker::Request;
+use crate::offload::worker::HostRequest;
 
 pub use journal::Commit;
 pub use reads::{OpUsage, Reads};
@@ -125,15 +125,15 @@ pub struct Lowering<'a> {
     pub channel: Channel,
     /// The part of the channel that CPU tasks use.
     pub task_rows: HostAddr,
-    pub requests: Vec<Request>,
+    pub requests: Vec<HostRequest>,
     pub commits: Vec<Commit>,
     /// The journal lies above `top`.
     pub journal_bytes: usize,
     /// Operations so far, and the access of the latest.
     ops: usize,
     access: Option<&'a Access>,
-    supply: Supply,
-    usage: Usage,
+    pub supply: Supply,
+    pub usage: Usage,
     values: HashMap<usize, Addr>,
     /// Memory is handed out downwards from `top`, so that a step can be lowered before the memory
     /// at the end of the pool is borrowed for it.
@@ -211,14 +211,6 @@ impl<'a> Lowering<'a> {
     pub fn push(&mut self, kernel: impl Kernel + 'static) {
         self.scratch_bytes = self.scratch_bytes.max(kernel.scratch_bytes(self.settings.exact));
         self.actions.push(Action::Run(Arc::new(kernel)));
-    }
-
-    pub fn usage(&mut self) -> &mut Usage {
-        &mut self.usage
-    }
-
-    pub fn expert_supply(&self) -> Supply {
-        self.supply
     }
 
     /// A value is allocated when the layer first names it.
@@ -315,11 +307,6 @@ impl<'a> Lowering<'a> {
             bias_stride,
             scale_stride,
         })
-    }
-
-    /// The number of different tokens.
-    pub fn token_ids(&self) -> usize {
-        self.program.token_ids()
     }
 
     /// Packed rows in the staging memory, which the host fills before each step.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use super::layout::Layout;
+use super::layout::StageLayout;
 use super::lowering::{Action, Addresses, Commit, Lowering, NOWHERE, Prediction, Supply};
 use crate::Result;
 use crate::base::{Addr, HostAddr};
@@ -14,7 +14,7 @@ use crate::kernels::{Context, DeviceBatch, Gpu, Kernel, Unit};
 use crate::model::ops::View;
 use crate::offload::channel::tasks;
 use crate::offload::prefetch::Accesses;
-use crate::offload::worker::Request;
+use crate::offload::worker::HostRequest;
 
 /// The output layer runs on this many rows at a time, which bounds the memory for logits.
 pub const HEAD_ROWS: usize = 16;
@@ -22,7 +22,7 @@ pub const HEAD_ROWS: usize = 16;
 pub struct Step {
     pub actions: Vec<Action>,
     pub context: Context,
-    pub requests: Arc<[Request]>,
+    pub requests: Arc<[HostRequest]>,
     pub batch: DeviceBatch,
     pub commits: Vec<Commit>,
     /// The journal, which starts at `top`.
@@ -44,14 +44,14 @@ impl Step {
 
 /// Lowers steps for a layout whose memory is at known addresses.
 pub struct StepCompiler<'a> {
-    pub layout: &'a Layout,
+    pub layout: &'a StageLayout,
     pub addresses: &'a Addresses,
     pub pool: Addr,
     pub staging: HostAddr,
     pub accesses: Option<&'a Accesses>,
 }
 
-impl Layout {
+impl StageLayout {
     /// The most demanding step of its kind and size.
     pub fn largest_batch(&self, kind: Kind, rows: usize) -> Batch {
         Batch::largest(kind, rows, rows.min(HEAD_ROWS), self.settings.context)
@@ -69,7 +69,7 @@ impl Layout {
 impl StepCompiler<'_> {
     /// If the step is `streamed`, its offloaded experts are brought in ahead and not asked for.
     pub fn lower(&self, batch: &Batch, streamed: bool, top: Addr) -> Result<Step> {
-        let Layout { program, settings, staging, blocks, spec, .. } = self.layout;
+        let StageLayout { program, settings, staging, blocks, spec, .. } = self.layout;
         let (rows, mapped) = (batch.rows(), self.mapped_staging());
         let mut step = Lowering::new(program, settings, self.addresses, batch, top);
         let lookups = self.layout.lookups.iter();
@@ -127,7 +127,7 @@ impl StepCompiler<'_> {
 
     /// For one of the offloaded layers. The next one's router has to be in VRAM.
     fn prediction(&self, layer: usize) -> Option<Prediction> {
-        let Layout { blocks, spec, staging, .. } = self.layout;
+        let StageLayout { blocks, spec, staging, .. } = self.layout;
         let next =
             blocks.experts.get(layer + 1).filter(|next| !spec.host_layers.contains(&next.index))?;
         let to = self
@@ -184,10 +184,10 @@ fn gather_outputs(step: &mut Lowering, batch: &Batch) -> Vec<Range<usize>> {
 
 /// Every CUDA kernel that a stage's steps can launch, by its unit.
 pub fn kernels_needed(
-    layout: &Layout,
+    layout: &StageLayout,
     gpu: &Gpu,
 ) -> Result<BTreeMap<Unit, BTreeSet<&'static str>>> {
-    let Layout { settings, rows_on_demand, .. } = layout;
+    let StageLayout { settings, rows_on_demand, .. } = layout;
     let sizes = |kind, most| (1..=most).map(move |rows| layout.largest_batch(kind, rows));
     let mut batches: Vec<_> = sizes(Kind::Decode, settings.max_decode_rows()).collect();
     batches.extend(sizes(Kind::Verify, settings.max_verify_rows()));

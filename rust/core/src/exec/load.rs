@@ -7,7 +7,7 @@ use orlop_cpu::Pool;
 use crate::Result;
 use crate::base::sys::{HostMemory, PAGE_BYTES};
 use crate::base::{Addr, ensure};
-use crate::compile::layout::{Layout, expert_stride};
+use crate::compile::layout::{StageLayout, expert_stride};
 use crate::device::{Device, Stream};
 use crate::model::program::WeightId;
 use crate::model::weights::{Read, Weights};
@@ -37,7 +37,7 @@ pub struct Loader<'a> {
 }
 
 /// The reads that put a whole weight at `to`, in rising order.
-fn reads_of(layout: &Layout, id: WeightId, to: Addr) -> impl Iterator<Item = Read> {
+fn reads_of(layout: &StageLayout, id: WeightId, to: Addr) -> impl Iterator<Item = Read> {
     let weight = &layout.program.weights[id];
     let bytes = weight.loaded_bytes();
     (0..weight.experts).flat_map(move |expert| {
@@ -53,7 +53,7 @@ fn reads_of(layout: &Layout, id: WeightId, to: Addr) -> impl Iterator<Item = Rea
 impl Loader<'_> {
     /// # Safety
     /// As for [`Weights::read`].
-    unsafe fn read(&mut self, layout: &Layout, reads: &[Read]) -> Result<()> {
+    unsafe fn read(&mut self, layout: &StageLayout, reads: &[Read]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             self.weights.read(
@@ -85,7 +85,7 @@ impl Loader<'_> {
         Ok(counts)
     }
 
-    pub fn fill_pool(&mut self, layout: &Layout, device: &mut dyn Device) -> Result<()> {
+    pub fn fill_pool(&mut self, layout: &StageLayout, device: &mut dyn Device) -> Result<()> {
         // Until they are batched, reads go to offsets in the pool. They come in rising order.
         let resident = layout.resident.iter();
         let mut reads: Vec<_> =
@@ -105,7 +105,7 @@ impl Loader<'_> {
 
     fn upload(
         &mut self,
-        layout: &Layout,
+        layout: &StageLayout,
         mut reads: &mut [Read],
         bounce: &HostMemory,
         device: &mut dyn Device,
@@ -129,7 +129,7 @@ impl Loader<'_> {
     /// reads the dense weights, so they have the first claim on what can be pinned.
     pub fn fill_arena(
         &mut self,
-        layout: &Layout,
+        layout: &StageLayout,
         arena: &mut Arena,
         pinner: &mut Pinner,
         device: &mut dyn Device,

@@ -9,7 +9,7 @@ use super::load::{Loader, Progress};
 use super::stage::{Stage, blame};
 use crate::base::{ErrorKind, ensure, failure, lock, slice_mut};
 use crate::batch::{Batch, Span};
-use crate::compile::layout::Layout;
+use crate::compile::layout::StageLayout;
 use crate::device::{SharedPool, Timings};
 use crate::model::lookup::TableRows;
 use crate::model::placement::{Settings, StageSpec};
@@ -53,7 +53,7 @@ impl Pipeline {
         for (index, (mut spec, cubins)) in stages.into_iter().enumerate() {
             ensure!(spec.layers().start == next_layer, Usage, "no stage has layer {next_layer}");
             (next_layer, spec.hands_off) = (spec.layers().end, index + 1 < count);
-            let layout = Layout::new(program.clone(), settings.clone(), spec)?;
+            let layout = StageLayout::new(program.clone(), settings.clone(), spec)?;
             for &id in &layout.borrowed {
                 let model =
                     model.ok_or_else(|| failure!(Usage, "only a drafter can borrow weights"))?;
@@ -84,7 +84,7 @@ impl Pipeline {
         };
         let own_threads = || Arc::new(Mutex::new(settings.thread_pool()));
         let threads = model.map_or_else(own_threads, |model| model.threads.clone());
-        let load = |(layout, cubins): (Layout, _)| {
+        let load = |(layout, cubins): (StageLayout, _)| {
             let device = layout.spec.device;
             Stage::load(layout, cubins, &threads, &mut loader).map_err(|error| blame(device, error))
         };

@@ -7,7 +7,7 @@ use super::load::Loader;
 use super::verify::Verification;
 use crate::base::sys::HostMemory;
 use crate::base::{Addr, ErrorKind, HostAddr, Memory, ensure, lock, slice};
-use crate::compile::layout::Layout;
+use crate::compile::layout::StageLayout;
 use crate::compile::lowering::Addresses;
 use crate::compile::step::{StepCompiler, kernels_needed};
 use crate::device::driver::Card;
@@ -38,7 +38,7 @@ pub struct Stage {
     _staging: HostMemory,
     pub(super) staging: HostAddr,
     pub(super) threads: SharedPool,
-    pub layout: Layout,
+    pub layout: StageLayout,
     addresses: Addresses,
     pub pool_bytes: usize,
     pub(super) graphs: Graphs,
@@ -62,7 +62,7 @@ pub(super) struct Outputs {
 }
 
 fn open_device(
-    layout: &Layout,
+    layout: &StageLayout,
     bytes: usize,
     cubins: Vec<Vec<u8>>,
     threads: &SharedPool,
@@ -91,7 +91,7 @@ fn open_device(
 
 /// An empty store, for a pool with `count` slabs.
 fn open_store(
-    layout: &Layout,
+    layout: &StageLayout,
     (pool, count): (Addr, usize),
     staging: Addr,
     (arena, host_kv, pinner): (Arena, HostKvPool, Pinner),
@@ -122,7 +122,11 @@ fn open_store(
 }
 
 /// The expert cache with what the loader has put on the host, and the drive if that is not all.
-fn open_tiers(layout: &Layout, arena: &Arena, loader: &Loader) -> Result<(ExpertCache, FileTier)> {
+fn open_tiers(
+    layout: &StageLayout,
+    arena: &Arena,
+    loader: &Loader,
+) -> Result<(ExpertCache, FileTier)> {
     let layers = &layout.blocks.experts;
     let mut cache = ExpertCache::new(layers.iter().map(|layer| (layer.experts, layer.block_bytes)));
     for (index, (start, experts)) in arena.experts.iter().enumerate() {
@@ -150,7 +154,7 @@ pub(super) fn blame(device: DeviceSpec, mut error: Error) -> Error {
 
 impl Stage {
     pub(super) fn load(
-        mut layout: Layout,
+        mut layout: StageLayout,
         cubins: Vec<Vec<u8>>,
         threads: &SharedPool,
         loader: &mut Loader,

@@ -6,7 +6,7 @@ use super::stage::Stage;
 use crate::Result;
 use crate::base::Addr;
 use crate::batch::{Kind, Span};
-use crate::compile::layout::Layout;
+use crate::compile::layout::StageLayout;
 use crate::compile::step::Step;
 use crate::device::Stream;
 use crate::kernels::DeviceBatch;
@@ -29,7 +29,7 @@ pub struct Verification {
 
 impl Verification {
     /// For as many rows, up to `limit`, as fit beside all the KV and the rings in a pool of `slabs`.
-    pub(super) fn new(layout: &Layout, slabs: usize, limit: usize) -> Result<Self> {
+    pub(super) fn new(layout: &StageLayout, slabs: usize, limit: usize) -> Result<Self> {
         let sizes = layout.sizes;
         let free_bytes = (slabs - sizes.kv_slabs - sizes.ring_slabs) * sizes.slab_bytes;
         for max_rows in (2..=layout.settings.max_verify_rows().min(limit)).rev() {

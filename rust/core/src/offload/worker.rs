@@ -27,7 +27,7 @@ const WARNING_REQUESTS: usize = 2;
 const MAX_SPIN: Duration = Duration::from_millis(1);
 
 /// What the device will ask for. A step's requests are known, in order, before it is launched.
-pub enum Request {
+pub enum HostRequest {
     /// Those that the router picks in this one of the offloaded layers.
     Experts {
         layer: usize,
@@ -39,7 +39,7 @@ pub enum Request {
 }
 
 /// A step's number of rows, and its requests.
-type Job = (usize, Arc<[Request]>);
+type Job = (usize, Arc<[HostRequest]>);
 
 pub struct Worker {
     end: Endpoint,
@@ -80,11 +80,11 @@ impl Server {
             }
             let sequence = header.done.get().wrapping_add(1);
             match *request {
-                Request::CpuTask(ref task) => {
+                HostRequest::CpuTask(ref task) => {
                     self.await_post(sequence)?;
                     task(&mut lock(&self.threads));
                 }
-                Request::Experts { layer, prediction } => {
+                HostRequest::Experts { layer, prediction } => {
                     // A prompt ages counts so much that, aged all at once, the experts of the layers
                     // still to come would be evicted just before their turn.
                     if rows > MAX_DECODE_ROWS {
@@ -195,7 +195,7 @@ impl Worker {
 
     /// Starts serving a step that is about to be launched. The worker holds the store until
     /// [`Self::finish`] or [`Self::abandon`].
-    pub fn begin(&mut self, rows: usize, requests: &Arc<[Request]>) {
+    pub fn begin(&mut self, rows: usize, requests: &Arc<[HostRequest]>) {
         self.cancel.store(false, Ordering::Relaxed);
         let send = |jobs: &Sender<Job>| jobs.send((rows, requests.clone())).is_ok();
         self.busy = !requests.is_empty() && self.jobs.as_ref().is_some_and(send);

@@ -13,7 +13,7 @@ use crate::simd::{
     Simd, exp, load_some, outer_products, prefetch, store_some, vectorised, with_simd,
 };
 
-const MOST_QUERIES: usize = 128;
+const MAX_QUERIES: usize = 128;
 
 /// Some of the queries of each KV head. Query `i` is head `i % group` of row `i / group`.
 pub(super) type Tile = Range<usize>;
@@ -25,8 +25,7 @@ pub(super) fn cut(call: &Call, rows: Range<usize>, threads: usize, tiles: &mut V
     if queries.len() < 16 || 2 * tasks(32) < threads {
         return false;
     }
-    let size =
-        [MOST_QUERIES, 64].into_iter().find(|&size| tasks(size) >= 4 * threads).unwrap_or(32);
+    let size = [MAX_QUERIES, 64].into_iter().find(|&size| tasks(size) >= 4 * threads).unwrap_or(32);
     tiles.extend(queries.clone().step_by(size).map(|first| first..queries.end.min(first + size)));
     true
 }
@@ -94,7 +93,7 @@ unsafe fn attend_tile<S: Simd, const M: usize, const N: usize>(
         prefetch(call.a.q.row(row).add(head * keys.dim).cast(), 4 * keys.dim);
         prefetch(call.a.out.row(row).add(head * values.dim).cast(), 4 * values.dim);
     }
-    let mut strips: [Strip; MOST_QUERIES / 16] = std::mem::zeroed();
+    let mut strips: [Strip; MAX_QUERIES / 16] = std::mem::zeroed();
     for (index, strip) in strips[..count].iter_mut().enumerate() {
         strip.queries = logits.add(16 * (M * PAGE_TOKENS + index * (k_floats + v_floats)));
         strip.results = strip.queries.add(16 * k_floats);

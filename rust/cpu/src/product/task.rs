@@ -13,7 +13,7 @@ use crate::pool::Pool;
 use crate::simd::{Isa, Simd, load_some, prefetch, store_some, vectorised, with_simd};
 
 /// The most inputs in one task.
-const MOST_INPUTS: usize = 288;
+const MAX_INPUTS: usize = 288;
 /// The inputs of a task should stay in the second-level cache while the bands go by.
 const INPUT_CACHE_BYTES: usize = 512 << 10;
 
@@ -57,7 +57,7 @@ impl Cut {
         let cached = INPUT_CACHE_BYTES / input::row_bytes(matrix.quant, matrix.columns);
         // Each task unpacks its weights anew, so inputs are divided only where a band is too much.
         let affordable = 2 * task_cost * inputs / cost(&band, inputs).max(1);
-        let most = cached.clamp(MOST_INPUTS / 3, MOST_INPUTS).min(affordable.max(48));
+        let most = cached.clamp(MAX_INPUTS / 3, MAX_INPUTS).min(affordable.max(48));
         let even = inputs.div_ceil(inputs.div_ceil(most).max(1));
         // A multiple of every tile's width, so that only the last task has a remainder.
         let task_inputs = even.next_multiple_of(24).max(24);
@@ -144,7 +144,7 @@ impl Bench {
     /// For matrices of `columns`, of which some are `float`.
     pub fn new(isa: Isa, exact: bool, scratch: &mut Buffer, columns: usize, float: bool) -> Bench {
         let panel_bytes = panel::bytes(float, columns).max(panel::bytes(false, columns));
-        let set = MOST_INPUTS * BAND;
+        let set = MAX_INPUTS * BAND;
         let sums = scratch.reserve::<f32>(2 * set + if exact { 0 } else { 2 * panel_bytes / 4 });
         Bench {
             isa,
@@ -162,7 +162,7 @@ pub(super) struct Share<'a> {
     /// All the rows of the share.
     weights: Weights,
     first_row: usize,
-    inputs: [MaybeUninit<*const u8>; MOST_INPUTS],
+    inputs: [MaybeUninit<*const u8>; MAX_INPUTS],
     count: usize,
 }
 
@@ -190,7 +190,7 @@ impl<'a> Share<'a> {
             kernels: Kernels::pick(isa, matrix.quant),
             weights,
             first_row: rows.start,
-            inputs: [MaybeUninit::uninit(); MOST_INPUTS],
+            inputs: [MaybeUninit::uninit(); MAX_INPUTS],
             count: 0,
         };
         for input in inputs {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Layout, Sizes};
+use super::{Sizes, StageLayout};
 use crate::Result;
 use crate::base::ALIGNMENT;
 use crate::batch::Kind;
@@ -20,7 +20,7 @@ fn slabs_for(slab_bytes: usize, items: impl Iterator<Item = (usize, usize)>) -> 
     counts.iter().map(|(bytes, count)| count.div_ceil(slab_bytes / bytes)).sum()
 }
 
-impl Layout {
+impl StageLayout {
     /// Lets every step stream its experts, if a pool of `slabs` has the room that the plan left out.
     pub fn stream_unplanned(&mut self, slabs: usize) -> bool {
         let Sizes { kv_slabs, prompt_slabs, slab_bytes, .. } = self.sizes;

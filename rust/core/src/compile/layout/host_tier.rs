@@ -1,6 +1,6 @@
 //! The host's slots for experts: one for each, or as many as the stage's limit allows.
 
-use super::Layout;
+use super::StageLayout;
 use crate::offload::blocks::ExpertLayer;
 
 /// Background copies may hold half of the slots, and a step has to find room for its own reads in
@@ -10,7 +10,7 @@ const SLOTS_PER_READ: usize = 2;
 /// A streamed step needs three sets of slots.
 const MIN_SLOTS: usize = 4;
 
-impl Layout {
+impl StageLayout {
     /// Every layer gets the same share of its experts.
     pub(super) fn place_host_tier(&mut self) {
         let (blocks, rows) = (&self.blocks, self.settings.max_decode_rows());

@@ -11,7 +11,7 @@ use crate::model::program::WeightId;
 use crate::offload::channel::tasks::{
     CollectTask, JoinAttention, PostTask, TaskInput, TaskRows, row_floats,
 };
-use crate::offload::worker::Request;
+use crate::offload::worker::HostRequest;
 
 /// The bulk of what an operation reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -98,7 +98,7 @@ impl Lowering<'_> {
         let context = Context { scratch: scratch.host.addr, exact: false };
         // SAFETY: its weights are in the arena, and all else is in the channel.
         let task = move |pool: &mut Pool| unsafe { kernel.cpu(context, pool) };
-        self.requests.push(Request::CpuTask(Box::new(task)));
+        self.requests.push(HostRequest::CpuTask(Box::new(task)));
     }
 
     pub fn push_attention(&mut self, mut kernel: Attention, cache: usize) {
@@ -138,7 +138,7 @@ impl Lowering<'_> {
         };
         // SAFETY: the worker runs a task between its request and its result.
         let task = move |pool: &mut Pool| unsafe { oldest.run(pool) };
-        self.requests.push(Request::CpuTask(Box::new(task)));
+        self.requests.push(HostRequest::CpuTask(Box::new(task)));
 
         let mut newest = Newest { log_sums: our_log_sums.mapped, ..Newest::default() };
         for (first, oldest) in newest.first_positions.iter_mut().zip(&access.oldest) {

@@ -64,8 +64,8 @@ impl Attention {
             sinks: step.floats(self.sinks, heads)?,
             out: step.rows(self.out)?,
         };
-        step.usage().attention_flops += 2 * heads * (k_dim + v_dim);
-        step.usage().max_seen = picks.map_or(shape.window, |picks| picks.room());
+        step.usage.attention_flops += 2 * heads * (k_dim + v_dim);
+        step.usage.max_seen = picks.map_or(shape.window, |picks| picks.room());
         step.push_attention(kernel, self.cache);
         Ok(())
     }

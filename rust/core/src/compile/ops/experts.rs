@@ -9,7 +9,7 @@ use crate::model::ops::{Experts, Linear, Op, Operand, Projection};
 use crate::offload::channel::Channel;
 use crate::offload::channel::experts::{AskForExperts, AwaitDrive, Choices, Combine, FetchExperts};
 use crate::offload::experts::REMEMBERED_ROWS;
-use crate::offload::worker::Request;
+use crate::offload::worker::HostRequest;
 
 /// A layer's experts, and the input and the matrix of their router if that is a plain product.
 fn router(ops: &[Op]) -> Option<(&Experts, Operand, Projection)> {
@@ -98,14 +98,14 @@ impl Experts {
             used: route.used,
         };
         let (mut channel, mut cpu_awaits_drive) = (Channel::default(), false);
-        match step.expert_supply() {
+        match step.supply {
             Supply::Resident => {}
             Supply::OnDemand { layer, block_bytes, pace_ns_per_byte, tiered, prediction } => {
                 channel = step.channel.for_pairs(pairs);
                 routing.table = channel.table();
                 let prediction =
                     prediction.map_or(Ok(None), |prediction| predict(step, prediction))?;
-                step.requests.push(Request::Experts { layer, prediction });
+                step.requests.push(HostRequest::Experts { layer, prediction });
                 step.push(AskForExperts { channel, input, choices });
                 // Experts from the file go to the CPU if it takes any, and otherwise over the link.
                 cpu_awaits_drive = tiered && channel.cpu_share != 0;
@@ -133,8 +133,8 @@ impl Experts {
         kernel.routing = Some(routing);
         let usage =
             ExpertUsage { block: self.block.clone(), experts, used, kernel: kernel.clone() };
-        ensure!(step.usage().experts.is_none(), Usage, "a layer can have only one set of experts");
-        step.usage().experts = Some(usage);
+        ensure!(step.usage.experts.is_none(), Usage, "a layer can have only one set of experts");
+        step.usage.experts = Some(usage);
         step.push_reader(kernel, Reads::Experts);
         if cpu_awaits_drive {
             step.push(AwaitDrive(channel));

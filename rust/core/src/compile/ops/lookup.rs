@@ -9,7 +9,7 @@ impl Lookup {
     pub fn lower(&self, step: &mut Lowering) -> Result<()> {
         let (rows, table) = (&self.rows, step.weight(self.rows.table)?);
         let in_table = match &rows.ngrams {
-            None => step.token_ids() <= table.rows,
+            None => step.program.token_ids() <= table.rows,
             Some(NGrams { multipliers, heads, .. }) => heads.iter().all(|head| {
                 (1..=multipliers.len()).contains(&head.tokens)
                     && head.rows > 0
