@@ -23,7 +23,7 @@ from synth_gguf.families import tables
 from synth_gguf.raw import ARRAY, STRING, RawHeader, string, write_hollow
 from synth_gguf.write import write_table
 
-MOST_S, MOST_MIB = 1.0, 200
+MAX_S, MAX_MIB = 1.0, 200
 TOKENS, TYPES, MERGES = (f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "merges"))
 INT32, FLOAT64 = 5, 12
 MEASURE = """
@@ -166,7 +166,7 @@ def main() -> int:
             output = subprocess.check_output(command, env=os.environ | {"ORLOP_CACHE": name})
             cause, wall_s, cpu_s, peak_mib = json.loads(output)
             # CPU time decides, so that a busy machine gives no false alarm.
-            verdict = "refused" if cpu_s < MOST_S and peak_mib < MOST_MIB else "OVER THE TARGET"
+            verdict = "refused" if cpu_s < MAX_S and peak_mib < MAX_MIB else "OVER THE TARGET"
             verdict = verdict if lie.cause in (cause or "") else f"WRONG ANSWER: {cause}"
             missed |= verdict != "refused"
             figures = f"{wall_s:.2f} | {cpu_s:.2f} | {peak_mib:.0f}"

@@ -19,7 +19,7 @@ from rows import ROWS, model_for
 from served import CHAT, Json, Server
 
 FACTOR = 10
-MOST_GROWTH = 1.2 * FACTOR
+MAX_GROWTH = 1.2 * FACTOR
 """It leaves a fifth for noise."""
 CONTEXT = 262144
 TURNS = 5
@@ -82,7 +82,7 @@ def main() -> int:
                 measure(model, replace(Load(), **{name: count * n})) for n in (1, FACTOR)
             )
             met &= all(
-                new <= MOST_GROWTH * old for old, new in zip(usual[1:], large[1:], strict=True)
+                new <= MAX_GROWTH * old for old, new in zip(usual[1:], large[1:], strict=True)
             )
             cells = (f"{old:.3g} to {new:.3g}" for old, new in zip(usual, large, strict=True))
             print(f"| {name.replace('_', ' ')} | {count} | {' | '.join(cells)} |", flush=True)

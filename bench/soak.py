@@ -22,7 +22,7 @@ LONGEST_REPLY = 400
 TOPICS = 64
 PATHS = (CHAT, "/v1/messages", "/v1/responses", "/completion")
 HOST_CACHE_MIB = 32
-MOST_GROWTH_BYTES = 32 << 20
+MAX_GROWTH_BYTES = 32 << 20
 
 
 def server_arguments(clients: int) -> tuple[object, ...]:
@@ -129,7 +129,7 @@ def main() -> int:
         result = Soak(server, args.seed).run(args.clients, args.seconds, sys.maxsize)
         result["exit_status"] = server.stop()
     print(json.dumps(result))
-    return int(result["exit_status"] or result["second_half_growth_bytes"] > MOST_GROWTH_BYTES)
+    return int(result["exit_status"] or result["second_half_growth_bytes"] > MAX_GROWTH_BYTES)
 
 
 if __name__ == "__main__":

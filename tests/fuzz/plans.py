@@ -18,7 +18,7 @@ from planner.samples import card, desktop, folder
 
 PRESETS = ("granitemoe", "gemma4-e", "nemotron-h", "qwen4exp-merged")
 RIG = desktop(*(replace(card(0.6, name), device=Virtual()) for name in "ab"), host_gib=2)
-WISHES = (
+CONSTRAINTS = (
     Constraints(gpu_layers=0),
     Constraints(gpus=(0,), gpu_layers=2, host_expert_layers=9),
     Constraints(shares=(1, 1), kv_gpu_layers=0, host_dense_layers=1),
@@ -35,9 +35,9 @@ def model(index):
 def seeds():
     inputs = []
     for index in range(len(PRESETS)):
-        for wishes in WISHES:
+        for constraints in CONSTRAINTS:
             with refusing(PlanError):
-                plan = make_job_plan(model(index), Job(Workload(256), wishes, RIG))
+                plan = make_job_plan(model(index), Job(Workload(256), constraints, RIG))
                 saved = replace(plan, price_constraints=list).to_dict()
                 inputs.append(bytes([index]) + json.dumps(saved).encode())
     return inputs

@@ -25,8 +25,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 TARGETS = ("models", "slots", "plans", "calls")
 MEMORY_MIB = 2048
-MOST_GROWTH_MIB = 200
-MOST_CPU_S = 10
+MAX_GROWTH_MIB = 200
+MAX_CPU_S = 10
 """For one input. It is CPU time, so that a busy machine gives no false alarm."""
 ROUND_CPU_S = 600
 NOTE_EVERY_CPU_S = 5
@@ -37,7 +37,7 @@ def peak_mib():
 
 
 def ran_too_long(*_):
-    raise TimeoutError(f"one input took over {MOST_CPU_S} s of CPU time")
+    raise TimeoutError(f"one input took over {MAX_CPU_S} s of CPU time")
 
 
 def record(folder, error, data):
@@ -68,10 +68,10 @@ def fuzz(name, folder, seconds):
     def run(data):
         nonlocal noted, runs
         before_mib, runs = peak_mib(), runs + 1
-        signal.setitimer(signal.ITIMER_PROF, MOST_CPU_S)
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
         try:
             target.check(data)
-            assert peak_mib() - before_mib < MOST_GROWTH_MIB, "one input took too much memory"
+            assert peak_mib() - before_mib < MAX_GROWTH_MIB, "one input took too much memory"
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # a Rust panic is no Exception

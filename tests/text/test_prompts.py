@@ -213,9 +213,9 @@ def test_the_generation_prompt_and_continuing_can_be_turned_off():
     assert end(continue_final_message=False) == "It<|im_end|><|im_start|>assistant "
     thought = said("assistant", "", reasoning="So")
     assert end(thought, continue_final_message="content") == "<think>So</think>"
-    for wish in True, "sometimes":
+    for asked in True, "sometimes":
         with pytest.raises(UsageError, match="continue_final_message"):
-            end(ASK, continue_final_message=wish)
+            end(ASK, continue_final_message=asked)
 
 
 CALL = '<tool_call>{"name": "edit", "arguments": {"path": "Next:"}}</tool_call>'

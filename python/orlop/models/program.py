@@ -1,4 +1,4 @@
-"""A model as lists of coarse operations. Mirrors rust/core/src/program.rs and ops/."""
+"""A model as lists of coarse operations. Mirrors rust/core/src/model/program.rs and ops.rs."""
 
 import json
 from dataclasses import dataclass, replace

@@ -121,7 +121,7 @@ class Search:
     def _layout(self) -> Layout | None:
         found = self._fastest()
         if found.score >= MISFIT_S:
-            found = self._leanest
+            found = self._smallest
             if found.score >= MISFIT_S:
                 return None
             found = self._polish(min((self.size(found.split, n) for n in self.chunks), key=_score))
@@ -150,12 +150,12 @@ class Search:
         return (not self._exceeds_memory and self._fits()) or self._tiered.fits()
 
     def _fits(self) -> bool:
-        return self._leanest.score < MISFIT_S
+        return self._smallest.score < MISFIT_S
 
     def shortfall(self) -> tuple[int, int] | None:
         """The least host memory and VRAM to add. None if the constraints allow no layout at all."""
-        found = self._leanest
-        if self._tiered is not None and self._tiered._leanest.score < found.score:
+        found = self._smallest
+        if self._tiered is not None and self._tiered._smallest.score < found.score:
             return self._tiered.shortfall()
         if found.score == math.inf:
             return None
@@ -202,7 +202,7 @@ class Search:
             key=_score,
         )
         # Processors round differently, so under `exact` noise must not choose between them.
-        if self.workload.exact and self._leanest.split != self.cpu_split:
+        if self.workload.exact and self._smallest.split != self.cpu_split:
             return found
         return min(found, on_cpu, key=_score)
 
@@ -290,7 +290,7 @@ class Search:
         return self.size(split, chunk).score
 
     @cached_property
-    def _leanest(self) -> Found:
+    def _smallest(self) -> Found:
         """A layout that fits if any does, found with the smallest chunk."""
         chunk, exact = self.chunks[0], self.workload.exact
         found = on_cpu = self.size(self.cpu_split, chunk)

@@ -22,15 +22,15 @@ class Begun:
 
 
 def take_begun(
-    history: list[Message], format: ReasoningFormat | None, wish: bool | str | None
+    history: list[Message], format: ReasoningFormat | None, part: bool | str | None
 ) -> Begun:
-    """Remove and return the last message, if it is the assistant's and `wish` is not False."""
-    if wish not in (None, True, False, "content", "reasoning_content"):
+    """Remove and return the last message, if it is the assistant's and `part` is not False."""
+    if part not in (None, True, False, "content", "reasoning_content"):
         raise UsageError(
-            f"continue_final_message is {wish!r:.40}; use true, false, content or reasoning_content"
+            f"continue_final_message is {part!r:.40}; use true, false, content or reasoning_content"
         )
-    if wish is False or history[-1]["role"] != "assistant" or "tool_calls" in history[-1]:
-        if wish:
+    if part is False or history[-1]["role"] != "assistant" or "tool_calls" in history[-1]:
+        if part:
             raise UsageError(
                 "continue_final_message needs a last message from the assistant, without tool "
                 "calls; add one, or leave the field out"
@@ -44,7 +44,7 @@ def take_begun(
             thought, close, content = inside.partition(tags.close)
             thought = thought.rstrip() if close else thought or " "
             return Begun(thought, content.lstrip(), closed=bool(close))
-    return Begun(thought, content, closed=wish == "content" or "thought_closed" in message)
+    return Begun(thought, content, closed=part == "content" or "thought_closed" in message)
 
 
 def end_prompt(text: str, dialect: Dialect, begun: Begun, thinks: bool) -> tuple[str, State]:
