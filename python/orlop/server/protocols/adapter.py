@@ -103,6 +103,10 @@ class Adapter(ABC):
         tokenizer = self.service.engine.tokenizer
         return reports.probabilities(token.id, token.logprobs, tokenizer, self.post_sampling)
 
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
+        head = {"id": self.id, "object": kind, "created": self.created, "model": self.service.name}
+        return {**head, "system_fingerprint": reports.FINGERPRINT, "choices": choices}
+
 
 class TurnAdapter(Adapter):
     """A protocol that sends a conversation, and gets reasoning, text and tool calls back."""

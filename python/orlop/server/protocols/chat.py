@@ -50,10 +50,6 @@ class Chat(TurnAdapter):
         self._echo = content.text_of(last.parts("content")) if echoes else ""
         return requests
 
-    def _object(self, kind: str, choices: list[Json]) -> Json:
-        head = {"id": self.id, "object": kind, "created": self.created, "model": self.service.name}
-        return {**head, "system_fingerprint": reports.FINGERPRINT, "choices": choices}
-
     def _chunk(self, index: int, delta: Json, finish_reason: str | None = None) -> Json:
         choice = {"index": index, "delta": delta, "finish_reason": finish_reason}
         if entries := self.take_logprobs(index):
@@ -61,7 +57,7 @@ class Chat(TurnAdapter):
             choice["logprobs"] = {"content": entries}
         timed = finish_reason or (self.times_tokens and "role" not in delta)
         timings = self.meters[index].timings() if timed else {}
-        return self._object("chat.completion.chunk", [choice]) | timings
+        return self.envelope("chat.completion.chunk", [choice]) | timings
 
     def opening(self) -> Iterator[Frame]:
         for index in range(len(self.requests)):
@@ -130,7 +126,7 @@ class Chat(TurnAdapter):
 
     def closing(self) -> Iterator[Frame]:
         if self._shows_usage:
-            yield self._object("chat.completion.chunk", []) | self._totals()
+            yield self.envelope("chat.completion.chunk", []) | self._totals()
         yield adapter.DONE
 
     def _whole_choice(self, index: int) -> Json:
@@ -149,4 +145,4 @@ class Chat(TurnAdapter):
 
     def whole(self) -> Json:
         choices = [self._whole_choice(index) for index in range(len(self._choices))]
-        return self._object("chat.completion", choices) | self._totals()
+        return self.envelope("chat.completion", choices) | self._totals()

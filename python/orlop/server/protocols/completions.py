@@ -39,18 +39,15 @@ class Completions(RawAdapter):
         ]
         return [replace(it, prompt_logprobs=count if self._echoes else None) for it in requests]
 
-    def _object(self, choices: list[Json]) -> Json:
-        head = {"id": self.id, "object": "text_completion", "created": self.created}
-        model = {"model": self.service.name, "system_fingerprint": reports.FINGERPRINT}
-        return {**head, **model, "choices": choices}
-
     def _choice(self, index: int, text: str, logprobs: Json | None = None) -> Json:
         end = self.replies[index].end
         reason = end and ("length" if STOP_TYPES[end.reason] == "limit" else "stop")
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _chunk(self, index: int, text: str, entries: list[Json]) -> Json:
-        chunk = self._object([self._choice(index, text, self._listings[index].add(entries))])
+        chunk = self.envelope(
+            "text_completion", [self._choice(index, text, self._listings[index].add(entries))]
+        )
         timed = self.times_tokens or self.replies[index].end
         return chunk | (self.meters[index].timings() if timed else {})
 
@@ -97,7 +94,7 @@ class Completions(RawAdapter):
 
     def closing(self) -> Iterator[Frame]:
         if self._shows_usage:
-            yield self._object([]) | self._totals()
+            yield self.envelope("text_completion", []) | self._totals()
         yield adapter.DONE
 
     def whole(self) -> Json:
@@ -105,7 +102,7 @@ class Completions(RawAdapter):
             self._choice(index, "".join(reply.texts), self._listings[index].whole())
             for index, reply in enumerate(self.replies)
         ]
-        return self._object(choices) | self._totals()
+        return self.envelope("text_completion", choices) | self._totals()
 
 
 class _Listing:
