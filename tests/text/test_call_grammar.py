@@ -8,6 +8,7 @@ from orlop.errors import UsageError
 from orlop.text import formats, prepare_turn
 from orlop.text.grammar import Thinking, ToolChoice, reply_grammar
 from orlop.text.parser import ReplyParser
+from orlop.text.tool_schemas import Parameters
 from text.constraints import HELLO, Validator, permits, sample, tool, value_near, whole_schema
 from text.conversations import ARGUMENTS, SCHEMAS, allowed, calls_of, follows, read, template
 from text.replies import reasoning_of
@@ -308,3 +309,10 @@ def test_a_call_that_opens_inside_reasoning_is_constrained_in_every_format(name)
     for path, fits in ({"path": "a"}, True), ({}, False):
         thought = f"Hm.\n{format.write([('edit', path)])} But I must not.</think>No."
         assert follows(grammar, PLAIN, thought) == fits
+
+
+@pytest.mark.parametrize("pointer", ["#/$defs/a~1b/anyOf/0", "#/$defs/c%20d"])
+def test_an_argument_has_the_type_that_any_pointer_names(pointer):
+    definitions = {"a/b": {"anyOf": [{"type": "string"}]}, "c d": {"type": "string"}}
+    schema = {"properties": {"zip": {"$ref": pointer}}, "$defs": definitions}
+    assert Parameters(schema).types("zip") == {"string"}

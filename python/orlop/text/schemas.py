@@ -56,10 +56,7 @@ def types_of(schema: Any, root: Schema) -> set[str]:
         found.update(map(type_of, _list(schema.get("enum"))))
         waiting += [branch for key in _BRANCHES for branch in _list(schema.get(key))]
         if isinstance(path := schema.get("$ref"), str):
-            target: Any = root
-            for key in path.split("/")[1:]:
-                target = target.get(key) if isinstance(target, Mapping) else None
-            waiting.append(target)
+            waiting.append(pointed_at(root, path))
     return found
 
 
