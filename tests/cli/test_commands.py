@@ -83,14 +83,14 @@ def test_a_plan_with_a_drafter_is_read_back_and_changes_no_reply(cli, tmp_path):
     [
         ("-md missing.gguf", "missing.gguf"),
         ("-md a.gguf -hfd user/repo", "named twice"),
-        ("-md a.gguf --spec-type draft-mtp", "leave out -md"),
+        ("-md {model} --spec-type draft-mtp", "leave out -md"),
         ("--spec-draft-n-max -1", "--spec-draft-n-max"),
         ("--spec-draft-p-min 2", "0 to 1"),
         ("-cd 3", "-cd"),
     ],
 )
 def test_a_bad_drafting_flag_is_named(cli, flags, cause):
-    result = cli("run", tiny(DENSE), "-p", "Hi", *SHORT, *flags.split())
+    result = cli("run", tiny(DENSE), "-p", "Hi", *SHORT, *flags.format(model=tiny(DENSE)).split())
     assert result.status
     assert cause in result.err.splitlines()[-1]
 
