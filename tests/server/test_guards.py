@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from orlop.engine.status import SlotView
 from orlop.server import body as limits
 from orlop.server.config import Access
 from served import CHAT
@@ -220,3 +221,11 @@ def test_no_wrong_value_causes_a_5xx(site, path):
     assert status(site, path, SAMPLES[path]) == 200
     for body in variants(SAMPLES[path]):
         assert status(site, path, json.dumps(body).encode()) in (200, 400), body
+
+
+def test_another_keys_slot_shows_that_it_is_busy_and_nothing_else(site, monkeypatch):
+    theirs = SlotView(0, "decode", 90, "another key", request=7, prompt_tokens=80)
+    monkeypatch.setattr(site.engine, "slots", lambda: [theirs], raising=False)
+    (shown,) = site.call("/slots")
+    assert (shown["is_processing"], shown["n_past"]) == (True, 0)
+    assert status(site, "/slots?fail_on_no_slot=1") == 503
