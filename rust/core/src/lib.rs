@@ -1,4 +1,4 @@
-//! orlop's runtime: it carries out a plan for a Program. `docs/runtime.md` is the tour.
+//! orlop's runtime: it carries out a plan for a Program. `docs/architecture.md` is the tour.
 //!
 //! Each module imports only from those above it, which `tests/test_layers.py` checks.
 

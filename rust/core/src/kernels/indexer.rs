@@ -1,4 +1,4 @@
-//! Picks the blocks of earlier tokens that each token attends to. See `docs/sparse-attention.md`.
+//! Picks the blocks of earlier tokens that each token attends to. See `docs/kernels.md`.
 
 mod cpu;
 mod cuda;
