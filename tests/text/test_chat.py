@@ -6,9 +6,11 @@ import pytest
 from orlop.errors import TemplateError, UsageError
 from orlop.files import STARTER_MODEL, ModelFile, open_model, resolve
 from orlop.text import ChatTemplate, Tokenizer, sandbox
+from orlop.text.masking import map_strings
+from orlop.text.turn import prepare_turn
 from text.vocabularies import make
 
-START, END, THINK = 256, 257, 258
+START, END = 256, 257
 TOKENIZER = make([], ["<s>", "<|end|>"], ["<think>"], bos_token_id=START, eos_token_id=END)
 HELLO = [{"role": "user", "content": "Hi"}]
 
@@ -24,13 +26,13 @@ def test_the_starter_model_s_template():
     text = template.render(HELLO)
     assert text.endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
     assert template.render(HELLO, add_generation_prompt=False).endswith("Hi<|im_end|>\n")
-    assert template.encode(HELLO) == tokenizer.encode(text)
+    assert prepare_turn(template, HELLO).ids == tokenizer.encode(text)
 
 
 @pytest.mark.parametrize("source", ["x", "{{ bos_token }}x"])
 def test_the_start_token_comes_exactly_once(source):
     tokenizer = make([], ["<s>"], bos_token_id=START, add_bos_token=True)
-    assert ChatTemplate(source, tokenizer).encode(HELLO) == [START, ord("x")]
+    assert prepare_turn(ChatTemplate(source, tokenizer), HELLO).ids == [START, ord("x")]
 
 
 @pytest.mark.parametrize(
@@ -48,12 +50,9 @@ def test_control_text_in_a_message_stays_text(expression, content):
     template = ChatTemplate("{{ messages[0]." + expression + " }}<|end|>", TOKENIZER)
     messages = [{"role": "user", "content": content}]
     text = template.render(messages).removesuffix("<|end|>")
-    assert template.encode(messages) == [*text.encode(), END]
-
-
-def test_user_defined_tokens_in_a_message_stay_tokens():
-    template = ChatTemplate("{{ messages[0].content }}", TOKENIZER)
-    assert template.encode([{"role": "assistant", "content": "<think>"}]) == [THINK]
+    mask = template.mask(messages)
+    masked = template.render(map_strings(messages, mask.hide))
+    assert template.encode_masked(masked, mask) == [*text.encode(), END]
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def test_no_text_becomes_a_marker(text):
 def test_user_defined_text_stays_a_token_and_merges_make_no_marker():
     merged = ["<", "s", ">", "<s"]
     tokenizer = make(merged, ["<s>"], ["    ", "<td>", "<x>"], model="llama", add_bos_token=False)
-    ids = ChatTemplate("{{ messages[0].content }}", tokenizer).encode([said("user", "    <td><x>")])
+    chat = ChatTemplate("{{ messages[0].content }}", tokenizer)
+    ids = prepare_turn(chat, [said("user", "    <td><x>")]).ids
     assert ids[:2] == [261, 262] and 263 not in ids
     assert pieces(tokenizer, "<s>", special=False)[-3:] == ["<", "s", ">"]
 

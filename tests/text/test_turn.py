@@ -195,7 +195,7 @@ def test_bad_input(options):
 def test_the_starter_model():
     file = open_model(resolve(STARTER_MODEL))
     chat = ChatTemplate.from_file(file, Tokenizer.from_file(file))
-    assert prepare_turn(chat, [ASK]).ids == chat.encode([ASK])
+    assert prepare_turn(chat, [ASK]).ids == chat.tokenizer.encode(chat.render([ASK]))
     assert not dialect_of(chat).renders_calls
     assert "<tool_response>\nPong" in prepare_turn(chat, LOOP, tools=TOOLS).text
 

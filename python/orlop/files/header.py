@@ -9,7 +9,7 @@ import math
 import os
 import stat
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -64,16 +64,6 @@ class Header(NamedTuple):
     metadata: Metadata
     tensors: list[TensorInfo]
     size_bytes: int
-
-
-class _Entry(NamedTuple):
-    """A row of the tensor table. Its offset counts from the end of the header."""
-
-    offset: int
-    nbytes: int
-    name: str
-    type: str
-    shape: tuple[int, ...]
 
 
 @dataclass
@@ -136,8 +126,8 @@ class _Parser:
             if key in metadata:
                 raise self.damaged(f"the key {key!r} appears twice")
             metadata[key] = self.value(key)
-        entries = [self.tensor() for _ in range(tensor_count)]
-        tensors = self.place(entries, metadata.get("general.alignment", 32), file_index)
+        entries = [self.tensor(file_index) for _ in range(tensor_count)]
+        tensors = self.place(entries, metadata.get("general.alignment", 32))
         self.left.header_bytes -= self.position
         del self.data[self.position :]
         return Header(metadata, tensors, self.size_bytes)
@@ -224,7 +214,8 @@ class _Parser:
             position += 8 + unpack(data, position)[0]
         self.take(position - self.position)
 
-    def tensor(self) -> _Entry:
+    def tensor(self, file_index: int) -> TensorInfo:
+        """A row of the tensor table. Its offset counts from the end of the header."""
         name = self.name()
         rank = self.count(f"dimensions for {name!r}", MAX_DIMENSIONS, _U32)
         *sizes, type_id, offset = struct.unpack_from(
@@ -240,16 +231,16 @@ class _Parser:
         if shape[-1] % kind.block_values or max(shape) >= 1 << 48:
             raise self.damaged(f"tensor {name!r} cannot be {kind.name} with the shape {shape}")
         nbytes = math.prod(shape) // kind.block_values * kind.block_bytes
-        return _Entry(offset, nbytes, name, kind.name, shape)
+        return TensorInfo(name, kind.name, shape, file_index, offset, nbytes, self.stamp)
 
-    def place(self, entries: list[_Entry], alignment: object, file_index: int) -> list[TensorInfo]:
+    def place(self, entries: list[TensorInfo], alignment: object) -> list[TensorInfo]:
         """Check that the tensors lie apart and inside the file, and make offsets absolute."""
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
             raise self.damaged("general.alignment is not a power of two")
         if not entries:
             return []
         start = -(-self.position // alignment) * alignment
-        ordered = sorted(entries)
+        ordered = sorted(entries, key=lambda entry: (entry.offset, entry.nbytes, entry.name))
         for entry in ordered:
             if entry.offset % alignment:
                 raise self.damaged(f"tensor {entry.name!r} is not aligned to {alignment} bytes")
@@ -262,7 +253,4 @@ class _Parser:
                 f"{self.path} is cut short: it has {self.size_bytes:,} of {needed_bytes:,} bytes; "
                 "finish the download, or download it again"
             )
-        return [
-            TensorInfo(name, kind, shape, file_index, start + offset, nbytes, self.stamp)
-            for offset, nbytes, name, kind, shape in entries
-        ]
+        return [replace(entry, offset=start + entry.offset) for entry in entries]

@@ -86,7 +86,7 @@ class Fitter:
         self.model = model
         self.tiered = tiered
         self.costs = tuple(model.layer_costs(settings))
-        process = Process.running(model.program)
+        process = Process(model.program.vocabulary)
         widths = (
             max(each.rows, each.columns) for each in model.program.weights if each.experts > 1
         )

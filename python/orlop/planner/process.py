@@ -1,10 +1,8 @@
 """Host memory that the process takes beside its stages."""
 
 from dataclasses import dataclass
-from typing import Self
 
 from ..machine import MIB, Machine
-from ..models import Program
 from ..runtime import Cuda
 
 INTERPRETER_BYTES = 128 * MIB
@@ -21,11 +19,7 @@ PROBE_BYTES = 72 * MIB
 
 @dataclass(frozen=True)
 class Process:
-    text_bytes: int
-
-    @classmethod
-    def running(cls, program: Program) -> Self:
-        return cls(program.vocabulary * TOKEN_BYTES)
+    vocabulary: int
 
     def reserve_bytes(self, machine: Machine, on_gpu: bool, tiered: bool = False) -> int:
         """What stages have to leave free. The cap keeps the few megabytes of a toy rig usable.
@@ -51,4 +45,4 @@ class Process:
 
     def _own_bytes(self, compiles: bool, cards: int) -> int:
         gpu_bytes = compiles * COMPILER_BYTES + cards * DRIVER_BYTES
-        return INTERPRETER_BYTES + self.text_bytes + gpu_bytes
+        return INTERPRETER_BYTES + self.vocabulary * TOKEN_BYTES + gpu_bytes

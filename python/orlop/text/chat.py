@@ -71,46 +71,10 @@ class ChatTemplate:
         **variables: Any,
     ) -> str:
         """Return the prompt as text. `variables` reach the template, as `enable_thinking` does."""
-        # The template gets a copy, since some change the lists that they are given.
-        data = map_strings(_conversation(messages, tools), str)
-        return self._render(variables | data, add_generation_prompt)
-
-    def encode(
-        self,
-        messages: Messages,
-        *,
-        add_generation_prompt: bool = True,
-        tools: Tools = None,
-        **variables: Any,
-    ) -> list[int]:
-        """Return the prompt as tokens. No text that is passed in becomes a marker token."""
-        data = _conversation(messages, tools)
-        mask = self.mask((data, variables))
-        hidden = map_strings(variables | data, mask.hide)
-        for message in hidden["messages"]:
-            # Templates look for these in the assistant's own text, to find its reasoning.
-            if message["role"] == "assistant" and isinstance(message.get("content"), str):
-                for tag in ("<think>", "</think>"):
-                    message["content"] = message["content"].replace(mask.hide(tag), tag)
-        return self.encode_masked(self._render(hidden, add_generation_prompt), mask)
-
-    def mask(self, context: Any) -> Mask:
-        """Return the mask for one prompt. `context` is all the data that may reach it."""
-        return Mask(self._markers, (context, self.source, self.tool_source))
-
-    def encode_masked(self, text: str, mask: Mask) -> list[int]:
-        """Tokenize a prompt whose data went through `mask.hide`."""
-        tokenizer = self.tokenizer
-        parts = tokenizer.marker_pattern.split(text)
-        parts[::2] = map(mask.reveal, parts[::2])
-        ids = tokenizer.encode_parts(parts)
-        if tokenizer.add_bos and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
-            ids.insert(0, tokenizer.bos_id)
-        return ids
-
-    def _render(self, variables: dict[str, Any], add_generation_prompt: bool) -> str:
         from orlop.text import sandbox
 
+        # The template gets a copy, since some change the lists that they are given.
+        variables |= map_strings(_conversation(messages, tools), str)
         tokenizer = self.tokenizer
         ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         given = {name: tokenizer.decode([] if id is None else [id]) for name, id in ends.items()}
@@ -123,6 +87,17 @@ class ChatTemplate:
             return sandbox.render(
                 template, {**given, **variables, "add_generation_prompt": add_generation_prompt}
             )
+
+    def mask(self, context: Any) -> Mask:
+        """Return the mask for one prompt. `context` is all the data that may reach it."""
+        return Mask(self._markers, (context, self.source, self.tool_source))
+
+    def encode_masked(self, text: str, mask: Mask) -> list[int]:
+        """Tokenize a prompt whose data went through `mask.hide`."""
+        tokenizer = self.tokenizer
+        parts = tokenizer.marker_pattern.split(text)
+        parts[::2] = map(mask.reveal, parts[::2])
+        return tokenizer.with_start(tokenizer.encode_parts(parts))
 
     @staticmethod
     def _compile(source: str) -> "Template":
