@@ -134,7 +134,7 @@ class Server(Client):
         words = ("serve", *arguments, "--host", LOOPBACK, "--port", 0)
         command = [*map(str, program or orlop(free_gib=free_gib)), *map(str, words)]
         self.process = subprocess.Popen(
-            command, stderr=subprocess.PIPE, text=True, start_new_session=True
+            command, stderr=subprocess.PIPE, encoding="utf-8", start_new_session=True
         )
         self.log: list[str] = []
         self._settled = threading.Event()
@@ -173,6 +173,11 @@ class Server(Client):
 
     def stop(self) -> int:
         """Send SIGTERM, and return the exit status. The log ends when the whole group has gone."""
+        if sys.platform == "win32":
+            # Windows has no SIGTERM.
+            self.process.kill()
+            self._reader.join(10)
+            return self.process.wait()
         for number in (signal.SIGTERM, signal.SIGKILL):
             if self._reader.is_alive():
                 with contextlib.suppress(ProcessLookupError):

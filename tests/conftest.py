@@ -1,5 +1,5 @@
-import fcntl
 import shutil
+import sys
 from functools import cache
 
 import pytest
@@ -12,6 +12,28 @@ from orlop.runtime import Cpu, Cuda, Virtual
 
 ARCHS = ("", "-sm75", "-sm86")
 BACKENDS = ("cpu", *(kind + arch for kind in ("simulated", "cuda") for arch in ARCHS))
+
+if sys.platform == "win32":
+    # These need Linux's signals, limits or files in /proc and /sys, or its compiler.
+    collect_ignore = [
+        *(f"faults/test_{name}.py" for name in ("disk", "interrupts", "lifetime")),
+        *("machine/test_checkup.py", "machine/test_host.py", "server/test_neighbours.py"),
+        *("clients", "fuzz", "replicas", "simulator"),
+    ]
+
+    @pytest.fixture(autouse=True, scope="session")
+    def no_links_or_named_pipes():
+        """A test is skipped where it makes one. Few users may make links, and wine makes none."""
+
+        def skip(path, *arguments):
+            # pytest links to its newest temporary folder, and does without if that fails.
+            if not str(path).endswith("current"):
+                pytest.skip("needs a symbolic link or a named pipe")
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("pathlib.Path.symlink_to", skip)
+            patch.setattr("os.mkfifo", skip, raising=False)
+            yield
 
 
 def pytest_addoption(parser):
@@ -33,6 +55,10 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Free VRAM is the whole card's, so other workers pause for a test that measures it."""
+    if sys.platform == "win32":
+        return (yield)
+    import fcntl
+
     alone = item.get_closest_marker("whole_card") and "cuda" in item.name and has_gpu()
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)

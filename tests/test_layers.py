@@ -39,7 +39,7 @@ ONLY_IN = {
 }
 INPUT_AND_OUTPUT = {"io", "os", "pathlib", "socket", "subprocess", "shutil"}
 PLATFORM = re.compile(
-    r"\b(libc|memmap2|std::os|os::(unix|fd|linux))\b|cfg!?\((unix|windows|target_os)"
+    r"\b(libc|memmap2|windows_sys|std::os|os::(unix|fd|linux))\b|cfg!?\((unix|windows|target_os)"
 )
 PARTS = sorted({path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")})
 
@@ -122,6 +122,12 @@ def test_rust_makes_its_system_calls_in_one_module():
     sources = (path for path in ROOT.glob("rust/*/src/**/*.rs") if path.parent.name != "tests")
     users = [path for path in sources if PLATFORM.search(path.read_text())]
     assert users == [ROOT / "rust/core/src/base/sys.rs"]
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_python_imports_a_module_of_one_system_only_in_the_system_module(part):
+    modules = {"fcntl", "msvcrt", "psutil", "pwd", "resource", "termios", "winreg"}
+    assert part == "system.py" or not [each for each in imports(part) if each[1] in modules]
 
 
 def test_only_the_bindings_know_python():

@@ -9,6 +9,7 @@ from orlop.files import STARTER_MODEL, open_model, resolve
 from orlop.models import build
 from orlop.runtime import Settings, Stage
 from orlop.text import Tokenizer
+from served import CHAT, Server
 
 MODEL = os.environ.get("ORLOP_TEST_MODEL", STARTER_MODEL)
 
@@ -25,6 +26,13 @@ def ask(llm, question):
 
 def test_it_knows_a_fact(llm):
     assert "Paris" in ask(llm, "What is the capital of France?")
+
+
+def test_it_answers_through_the_server():
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with Server(MODEL, "-c", 256, "-t", 1, timeout_s=300) as server:
+        reply = server.call(CHAT, {"messages": messages, "max_tokens": 8, "temperature": 0})
+    assert "Paris" in reply["choices"][0]["message"]["content"]
 
 
 def test_it_reads_back_over_several_pages(llm):

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from orlop.files.header import read_header
 from orlop.files.tensor_types import TENSOR_TYPES
+from orlop.system import resize_with_hole
 
 TYPE_IDS = {kind.name: id for id, kind in TENSOR_TYPES.items()}
 STRING, ARRAY = 8, 9
@@ -44,7 +45,7 @@ def write_hollow(path: Path, header: bytes, size_bytes: int = 1 << 40) -> Path:
     """All that follows the header is a hole, which takes no room."""
     with path.open("wb") as file:
         file.write(header)
-        file.truncate(size_bytes)
+        resize_with_hole(file, size_bytes)
     return path
 
 

@@ -36,6 +36,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from orlop.system import resize_with_hole
+
 from .blocks import Bytes, Picks, Tensor
 from .families import tables
 from .metadata import add_hyperparameters, add_qwen4_hyperparameters, add_tokenizer
@@ -123,7 +125,8 @@ def finish(writer: gguf.GGUFWriter, path: Path, tensors: list[Tensor], hollow: b
         writer.write_padding(file, file.tell())
         for tensor in tensors:
             if hollow:
-                file.seek(file.truncate(file.tell() + tensor.nbytes))
+                resize_with_hole(file, end := file.tell() + tensor.nbytes)
+                file.seek(end)
             else:
                 file.writelines(chunk.data for chunk in gathered(tensor.chunks, threads))
             writer.write_padding(file, tensor.nbytes)

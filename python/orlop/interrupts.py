@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -56,9 +57,10 @@ def survivable() -> Iterator[None]:
 
 def _take_over() -> None:
     signal.signal(signal.SIGINT, _interrupt)
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    # Windows has no pipe that does not block.
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
     threading.Thread(target=_watch, args=(reader,), name="orlop Ctrl-C", daemon=True).start()
 
 
@@ -71,8 +73,8 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
-def _watch(reader: int) -> None:
-    while signal.SIGINT not in os.read(reader, 64) or (
+def _watch(reader: socket.socket) -> None:
+    while signal.SIGINT not in reader.recv(64) or (
         signal.getsignal(signal.SIGINT) is not _interrupt
     ):
         pass

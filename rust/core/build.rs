@@ -1,6 +1,7 @@
 //! Embeds every file under `cuda/`, so that the library carries its own kernel sources.
 
-use std::{env, fs, io, path::Path};
+use std::path::{MAIN_SEPARATOR, Path};
+use std::{env, fs, io};
 
 fn collect(root: &Path, folder: &Path, entries: &mut Vec<String>) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
@@ -8,6 +9,8 @@ fn collect(root: &Path, folder: &Path, entries: &mut Vec<String>) -> io::Result<
         if path.is_dir() {
             collect(root, &path, entries)?;
         } else if let Ok(name) = path.strip_prefix(root) {
+            // Kernels include each other by names with forward slashes, on Windows too.
+            let name = name.to_string_lossy().replace(MAIN_SEPARATOR, "/");
             entries.push(format!("({name:?}, include_str!({path:?}))"));
         }
     }

@@ -1,4 +1,5 @@
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,9 @@ def test_a_restart_on_another_placement_changes_neither_reuse_nor_text(tmp_path,
         saved = llm.save_slot(0, path).result()
         expected = go_on(llm)
     assert (saved.tokens, saved.file_bytes) == (169, path.stat().st_size)
-    assert (list(tmp_path.iterdir()), path.stat().st_mode & 0o777) == ([path], 0o600)
+    assert list(tmp_path.iterdir()) == [path]
+    # On Windows the folder decides who may read a new file.
+    assert path.stat().st_mode & 0o777 == 0o600 or sys.platform == "win32"
     assert [cached for cached, _ in expected] == (
         [169, 145, 80] if preset == DENSE else [169, 142, 70]
     )

@@ -14,7 +14,8 @@ from orlop.machine.compile import Source, read_sources
 
 HERE = Path(__file__).parent
 KERNELS = HERE.parents[1] / "rust/core/cuda"
-CACHE = Path(tempfile.gettempdir(), f"orlop-simulator-{os.getuid()}")
+_USER = os.getuid() if hasattr(os, "getuid") else "windows"
+CACHE = Path(tempfile.gettempdir(), f"orlop-simulator-{_USER}")
 
 COMMON = "-std=c++17 -fPIC -mavx2 -mfma -mf16c -fno-strict-aliasing -fcf-protection=none"
 LIBRARY = f"{COMMON} -shared -U_FORTIFY_SOURCE -fno-semantic-interposition -Wall"

@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from .. import system
 from ..errors import Error, printable
 from ..interrupts import INTERRUPTED
 from . import bench, cache, doctor, plan, probe, run, serve
@@ -51,6 +52,7 @@ def top(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    system.prepare_output()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A reply may hold characters that the locale's encoding lacks.
         sys.stdout.reconfigure(errors="replace")
@@ -78,10 +80,10 @@ def _status(arguments: Sequence[str]) -> int:
         return 1
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
-    except BrokenPipeError:
-        _discard_output()
-        return PIPE_CLOSED
     except OSError as error:
+        if system.is_closed_pipe(error):
+            _discard_output()
+            return PIPE_CLOSED
         _complain(f"{error.strerror or error}; check {error.filename or 'where the output goes'}")
         _discard_output()
         return 1

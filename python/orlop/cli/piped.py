@@ -31,7 +31,7 @@ def with_piped_text(prompt: str | None, raw: bool) -> str:
 
 
 def _read() -> str:
-    message = "Waiting for standard input to end; `< /dev/null` leaves it out."
+    message = f"Waiting for standard input to end; `< {os.devnull}` leaves it out."
     waiting = threading.Timer(PATIENCE_S, notice, [message])
     waiting.daemon = True
     waiting.start()

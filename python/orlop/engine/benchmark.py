@@ -4,19 +4,16 @@ Feeding back sampled tokens would let a looping text fake a perfect expert cache
 """
 
 import logging
-import os
-import resource
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .. import _core
+from .. import _core, system
 from ..errors import UsageError
 from ..loading import Job, Model, make_job_plan
 from ..loading.start import start
@@ -100,7 +97,7 @@ def benchmark(
         "runs": results,
         "load_s": load_s,
         "first_token_s": bench.first_token_s,
-        "peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "peak_rss_bytes": system.peak_resident_bytes(),
         "min_free_vram_bytes": min(bench.free_vram_bytes, default=None),
         "machine": rig_tables(plan.layout.machine),
         "plan": plan.to_dict(),
@@ -147,7 +144,7 @@ class Bench:
         for sequence, prompt in enumerate(prompts):
             self.prefill(sequence, prompt)
             self.runtime.sample(0, self.samplers[sequence])
-            self.first_token_s = self.first_token_s or _process_age_s()
+            self.first_token_s = self.first_token_s or system.process_age_s()
         prefill_s = time.perf_counter() - began
         prefill_disk_bytes = self.runtime.stats()["disk_bytes"]
         self._note_vram()
@@ -231,12 +228,3 @@ class Bench:
 
     def _note_vram(self) -> None:
         self.free_vram_bytes += [_core.gpu(ordinal)["free_bytes"] for ordinal in self.ordinals]
-
-
-def _process_age_s() -> float | None:
-    """Includes the interpreter's start, which no clock read from Python can."""
-    try:
-        start_ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-    except OSError:
-        return None
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / os.sysconf("SC_CLK_TCK")

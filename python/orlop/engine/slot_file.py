@@ -22,6 +22,7 @@ from ..files.identity import weight_samples, weights_digest
 from ..loading import Model
 from ..runtime import Settings
 from ..scheduler.history import Checkpoint, History, Snapshot
+from ..system import open_unfollowed
 
 MAGIC = b"orlopseq"
 VERSION = 2
@@ -95,7 +96,7 @@ class SlotFiles:
     def read(self, path: Path, scope: Hashable) -> tuple[Snapshot, int]:
         """The sequence and the file's size, once everything about it has been checked."""
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            descriptor = open_unfollowed(path)
             try:
                 facts = os.fstat(descriptor)
                 _require(stat.S_ISREG(facts.st_mode), "is not a plain file")

@@ -47,7 +47,13 @@ def _owning(draft: Path) -> Iterator[None]:
     from filelock import FileLock
 
     with FileLock(f"{draft}.lock", timeout=0) as lock, ExitStack() as leaving:
-        leaving.callback(Path(lock.lock_file).unlink, missing_ok=True)
+        leaving.callback(_remove_lock, lock.lock_file)
         leaving.callback(lock.release)
         leaving.callback(draft.unlink, missing_ok=True)
         yield
+
+
+def _remove_lock(path: str) -> None:
+    # Windows refuses while another process is trying the lock.
+    with suppress(FileNotFoundError, PermissionError):
+        os.unlink(path)

@@ -17,6 +17,7 @@ from orlop.errors import FileError, UnsupportedError
 from orlop.files.foreign import describe_bytes
 from orlop.files.metadata import LENGTH, NUMBER_FORMATS, STRING, Metadata, Unbuilt
 from orlop.files.tensor_types import TENSOR_TYPES
+from orlop.system import file_stamp
 
 # Each limit is well above what a published model needs. docs/formats.md lists them.
 MAX_HEADER_BYTES = 64 << 20
@@ -57,7 +58,7 @@ class TensorInfo:
 
 def stamp(facts: os.stat_result) -> tuple[int, ...]:
     """It changes whenever a file is written to or replaced."""
-    return facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+    return file_stamp(facts)
 
 
 class Header(NamedTuple):

@@ -1,5 +1,6 @@
 """Reads the header of a model on Hugging Face with range requests, and none of its weights."""
 
+import os
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from orlop.errors import DownloadError, Error
 from orlop.files.header import MAX_HEADER_BYTES, read_header
 from orlop.files.hub import Repository
 from orlop.files.model import ModelFile, open_model
+from orlop.system import resize_with_hole
 
 FIRST_REQUEST_BYTES = 1 << 20
 GROWTH = 4
@@ -50,7 +52,8 @@ class Remote(NamedTuple):
             try:
                 file = open_model(Path(folder, parts[0]))
             except Error as error:
-                raise type(error)(str(error).replace(folder, repository.name)) from error
+                said = str(error).replace(folder + os.sep, f"{folder}/")
+                raise type(error)(said.replace(folder, repository.name)) from error
         named = replace(file, paths=[Path(repository.name, part) for part in parts])
         return HeaderOnly(**vars(named))
 
@@ -63,7 +66,7 @@ def _fetch_header(repository: Repository, file: str, path: Path) -> None:
             data, size_bytes = repository.read(file, start, end)
             is_gguf = is_gguf or data.startswith(b"GGUF")
             target.write(data)
-            target.truncate(size_bytes)
+            resize_with_hole(target, size_bytes)
             if not is_gguf or end >= min(size_bytes, MAX_HEADER_BYTES):
                 return
             # The hole reads as zeros, so a cut header counts only if the tensors start by now.

@@ -99,7 +99,7 @@ def _memory(found: Checkup, measured: Host, root: Path) -> None:
     found.facts["Pin limit"] = "none" if limit is None else _gib(limit)
     if limit is not None and limit < measured.free_bytes:
         found.problems.append(
-            f"WSL pins only about {_gib(limit)}, and weights beyond that reach a GPU slowly; "
+            f"Windows pins only about {_gib(limit)}, and weights beyond that reach a GPU slowly; "
             "Linux itself has no such limit."
         )
     if measured.cores >= CORES_THAT_FILL_IT and measured.bandwidth_gbs < ONE_CHANNEL_GBS:

@@ -1,16 +1,21 @@
-"""The memory and cores that Linux lets this process use, container limits included."""
+"""The memory and cores that the system lets this process use, container limits included."""
 
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from .. import system
 
 ROOT = Path("/")
 
 
 def free_bytes(root: Path = ROOT) -> int:
     """Memory that can be had without swapping. Cached files count as free."""
+    if sys.platform == "win32":
+        return system.available_bytes()
     available_kib = _fields(root / "proc/meminfo").get("MemAvailable:")
     free = total_bytes() if available_kib is None else available_kib * 1024
     for group in _groups(root, "memory"):
@@ -28,11 +33,13 @@ def free_bytes(root: Path = ROOT) -> int:
 
 
 def total_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return system.total_bytes()
 
 
 def cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
     """Physical cores within the affinity mask and the CPU quota."""
+    if sys.platform == "win32":
+        return system.cores(allowed_only=True)
     if allowed is None:
         masked = hasattr(os, "sched_getaffinity")
         allowed = os.sched_getaffinity(0) if masked else set(range(os.cpu_count() or 1))
@@ -50,6 +57,8 @@ def cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
 
 def installed_cores(root: Path = ROOT) -> int:
     """Physical cores, whether or not this process may use them. Zero if Linux does not say."""
+    if sys.platform == "win32":
+        return system.cores(allowed_only=False)
     lists = root.glob("sys/devices/system/cpu/cpu*/topology/thread_siblings_list")
     return _useful_cores([siblings.parent.parent for siblings in lists])
 
@@ -65,6 +74,8 @@ def _useful_cores(cpus: list[Path]) -> int:
 
 
 def cpu_name(root: Path = ROOT) -> str:
+    if sys.platform == "win32":
+        return system.cpu_name()
     for line in text(root / "proc/cpuinfo").splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
@@ -72,8 +83,9 @@ def cpu_name(root: Path = ROOT) -> str:
 
 
 def pin_limit_bytes() -> int | None:
-    """Under WSL the Windows driver pins about half of the memory. Linux has no cap."""
-    return total_bytes() // 2 if "microsoft" in platform.release().lower() else None
+    """Windows lets its graphics drivers pin half of the memory, for WSL too. Linux has no cap."""
+    capped = sys.platform == "win32" or "microsoft" in platform.release().lower()
+    return total_bytes() // 2 if capped else None
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from ..system import MAX_CONNECTIONS
 from .guard import MAX_HEADER_BYTES
 
 log = logging.getLogger("orlop")
 
 HEADERS_DUE_S = 10
-MAX_CONNECTIONS = 512
 SPARE_DESCRIPTORS = 16
 """Left for files and modules, once the system has run out."""
 MIN_SILENCE_S = 0.5

@@ -14,6 +14,7 @@ from typing import Any
 
 import uvicorn
 
+from .. import system
 from ..cancellation import Cancelled
 from ..errors import DeviceError, UsageError
 from ..progress import Progress
@@ -38,6 +39,7 @@ class Server(uvicorn.Server):
     def __init__(self, site: HttpApp, on_stop: Callable[["Server"], None] = lambda _: None) -> None:
         config = uvicorn.Config(
             site.app(),
+            loop=system.EVENT_LOOP,
             http=Connection,
             ws="none",
             lifespan="off",
@@ -162,9 +164,7 @@ def _listen(access: Access) -> socket.socket:
     # asyncio turns off Nagle's delay only on sockets that name their protocol.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
-        # On Windows, SO_REUSEADDR would let two servers share the port.
-        reuse = getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR)
-        listener.setsockopt(socket.SOL_SOCKET, reuse, 1)
+        listener.setsockopt(socket.SOL_SOCKET, getattr(socket, system.EXCLUSIVE_PORT), 1)
         listener.bind((access.host, access.port))
         listener.listen(socket.SOMAXCONN)
     except (OSError, TypeError) as error:

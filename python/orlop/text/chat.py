@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orlop.errors import Error, TemplateError, UsageError
 from orlop.files import ModelFile
+from orlop.system import date_layout
 from orlop.text.masking import MarkerTexts, Mask, map_strings
 from orlop.text.tokenizer import Tokenizer
 
@@ -81,7 +82,10 @@ class ChatTemplate:
         given["datetime"] = self._now.strftime("%b %d %Y")
         given["date_string"] = self._now.strftime("%d %b %Y")
         variables = _unusual_inputs(self.source, variables)
-        variables = {"strftime_now": lambda layout: self._now.strftime(layout), **variables}
+        variables = {
+            "strftime_now": lambda layout: self._now.strftime(date_layout(layout)),
+            **variables,
+        }
         template = self._tool_template if "tools" in variables else self._template
         with _plain_errors("failed", "check the messages, or use --raw"):
             return sandbox.render(

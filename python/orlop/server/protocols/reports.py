@@ -29,13 +29,13 @@ class Meter:
             self._prompt, self.slot = event, event.slot
         elif isinstance(event, Token):
             self.tokens += 1
-            self._first_token = self._first_token or time.monotonic()
+            self._first_token = self._first_token or time.perf_counter()
         elif isinstance(event, Finished):
             self._end = event
 
     @property
     def decode_s(self) -> float:
-        return time.monotonic() - self._first_token if self.tokens else 0.0
+        return time.perf_counter() - self._first_token if self.tokens else 0.0
 
     def timings(self) -> Json:
         """In llama-server's shape. The first token comes out of the prefill, and takes no step."""

@@ -1,13 +1,11 @@
 """Compiles a grammar once in a process of its own, to learn whether that is safe.
 
 llguidance's limits miss some large grammars, which run for minutes or overflow the stack. Neither
-can be stopped from inside a process. This file is also that process's program, so it imports
-nothing of orlop.
+can be stopped from inside a process. This file is also that process's program, so its top
+imports nothing of orlop.
 """
 
 import functools
-import resource
-import subprocess
 import sys
 import threading
 from typing import Any
@@ -31,22 +29,15 @@ _STACK_BYTES = 1 << 20
 @functools.lru_cache(16)
 def compiles_safely(lark: str) -> bool:
     """A grammar that llguidance refuses in an orderly way is safe too."""
-    command = [sys.executable, "-P", __file__]
-    try:
-        done = subprocess.run(
-            command, input=lark.encode(), capture_output=True, timeout=_MAX_WAIT_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return False
-    return done.returncode == 0
+    from orlop.system import succeeds_within
+
+    command, limits = [sys.executable, "-P", __file__], (MAX_CPU_SECONDS, _MAX_DATA_BYTES)
+    return succeeds_within(command, lark.encode(), *limits, _MAX_WAIT_SECONDS)
 
 
 def _main() -> None:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-    resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_DATA_BYTES, _MAX_DATA_BYTES))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     lark = sys.stdin.buffer.read().decode()
     vocabulary, limits = LLTokenizer("byte"), LLParserLimits(**LIMITS)
     threading.stack_size(_STACK_BYTES)

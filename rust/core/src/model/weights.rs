@@ -45,7 +45,7 @@ impl Weights {
     pub fn open(program: Arc<Program>) -> Result<Self> {
         let mut weights = Self { program: program.clone(), files: Vec::new(), direct: Vec::new() };
         for (index, path) in program.files.iter().enumerate() {
-            let opened = File::open(path).and_then(|file| version(&file).map(|v| (file, v)));
+            let opened = sys::open(path).and_then(|file| version(&file).map(|v| (file, v)));
             weights.files.push(opened.map_err(|error| weights.unreadable(index, &error))?);
             let same = |file: &File| version(file).is_ok_and(|now| now == weights.files[index].1);
             weights.direct.push(sys::open_direct(path).ok().filter(same));

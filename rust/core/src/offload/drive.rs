@@ -1,7 +1,6 @@
 //! Reads experts from the model's files while steps run, with many reads in flight.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
@@ -154,7 +153,7 @@ pub fn measure(path: &Path) -> Result<f64> {
     const READ_BYTES: usize = 512 << 10;
     const DURATION: Duration = Duration::from_millis(500);
     let unreadable = |error| failure!(File, "cannot read {}: {error}", path.display(); "check the file and its disk");
-    let file = sys::open_direct(path).or_else(|_| File::open(path)).map_err(unreadable)?;
+    let file = sys::open_direct(path).or_else(|_| sys::open(path)).map_err(unreadable)?;
     let places = file.metadata().map_err(unreadable)?.len() / READ_BYTES as u64;
     if places < 4 * READERS as u64 {
         return Ok(0.0);
