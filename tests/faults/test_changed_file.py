@@ -1,6 +1,7 @@
 """A model's file is replaced, overwritten or cut while the model is loaded."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ def loaded(request, tmp_path):
         yield path, runtime, expected
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses to replace an open file")
 def test_a_file_that_is_replaced_by_another_gives_the_same_logits(loaded):
     path, runtime, expected = loaded
     other = path.with_name("other")

@@ -25,7 +25,7 @@ class Hub(BaseHTTPRequestHandler):
         if hub.failure:
             status, code = hub.failure
         elif self.path.startswith("/api/models/user/repo"):
-            names = [str(path.relative_to(hub.folder)) for path in hub.folder.rglob("*.*")]
+            names = [path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*")]
             siblings = [{"rfilename": name} for name in names]
             body = json.dumps({"id": "user/repo", "sha": COMMIT, "siblings": siblings}).encode()
         elif self.path.startswith(f"/user/repo/resolve/{COMMIT}/"):
