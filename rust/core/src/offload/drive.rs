@@ -28,7 +28,9 @@ pub enum Urgency {
 
 /// The reads of one expert: how many are left, and the first error.
 #[derive(Clone)]
-pub struct Pending(Arc<(Mutex<(usize, Result<()>)>, Condvar)>);
+pub struct Pending(Arc<(Mutex<Progress>, Condvar)>);
+
+type Progress = (usize, Result<()>);
 
 impl Pending {
     pub fn is_done(&self) -> bool {
@@ -76,7 +78,8 @@ impl Shared {
         while !queue.closed {
             let background = queue.reads[0].is_empty();
             let allowed = !background || queue.in_background < MAX_BACKGROUND_READS;
-            let Some((read, pending)) = queue.reads[background as usize].pop_front_if(|_| allowed)
+            let Some((read, pending)) =
+                allowed.then(|| queue.reads[background as usize].pop_front()).flatten()
             else {
                 queue = self.changed.wait(queue).unwrap_or_else(|poisoned| poisoned.into_inner());
                 continue;
