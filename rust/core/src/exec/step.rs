@@ -128,6 +128,8 @@ impl Stage {
         let entries = store.blocks.experts.len() * store.blocks.max_experts();
         if streamed {
             store.finish_copies(self.device.as_mut())?;
+        } else if store.experts.is_tiered() {
+            store.reserve_reads(batch.rows());
         }
         // SAFETY: the layout has room for the tables, and their last upload has finished.
         let tables = streamed.then(|| unsafe { slice_mut(staged, entries) });

@@ -17,7 +17,7 @@ use crate::memory::slabs::Slabs;
 use crate::memory::weight_cache::WeightCache;
 use crate::{Error, Result};
 
-pub use file_tier::FileTier;
+pub use file_tier::{FileTier, SLOTS_PER_READ};
 pub use host_kv::HostKvPool;
 pub use page_table::PageTable;
 pub use pinning::{PinBudget, Pinner};

@@ -2,10 +2,7 @@
 
 use super::StageLayout;
 use crate::offload::blocks::ExpertLayer;
-
-/// Background copies may hold half of the slots, and a step has to find room for its own reads in
-/// the rest.
-const SLOTS_PER_READ: usize = 2;
+use crate::offload::store::SLOTS_PER_READ;
 
 /// A streamed step needs three sets of slots.
 const MIN_SLOTS: usize = 4;

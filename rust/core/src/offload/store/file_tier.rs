@@ -7,7 +7,12 @@ use std::time::Instant;
 use super::{Store, outgrown};
 use crate::Result;
 use crate::base::HostAddr;
+use crate::offload::blocks::ExpertLayer;
 use crate::offload::drive::{Drive, Pending, Urgency};
+
+/// Background copies may hold half of the host's slots, and a step has to find room for its own reads
+/// in the rest.
+pub const SLOTS_PER_READ: usize = 2;
 
 #[derive(Default)]
 pub struct FileTier {
@@ -15,6 +20,8 @@ pub struct FileTier {
     pub drive: Option<Arc<Drive>>,
     /// The reads in flight, by layer and expert.
     reads: HashMap<(usize, usize), (HostAddr, Pending)>,
+    /// How many reads may be in flight when the device posts a request.
+    spare_reads: usize,
     pub read_bytes: usize,
     pub waited_s: f64,
 }
@@ -43,24 +50,35 @@ impl Store {
         self.file.read_bytes += spec.block_bytes;
     }
 
-    /// Where an expert that is only in the file will be after [`Self::await_read`]. None if the
-    /// host has no slot to spare just now.
-    pub fn read_soon(&mut self, layer: usize, expert: usize) -> Option<HostAddr> {
-        if !self.file.reads.contains_key(&(layer, expert)) {
-            let slot = self.experts.start_read(layer, expert)?;
-            self.start_read((layer, expert), slot, Urgency::Needed);
+    /// Makes sure that each request of a step of `rows` tokens finds host slots at once: the device's
+    /// wait for an answer has a timeout, which the drive could outlast. Background copies hold at most
+    /// half of the slots, and earlier reads may hold what a request leaves of the other half.
+    pub fn reserve_reads(&mut self, rows: usize) {
+        let spare = |layer: &ExpertLayer| {
+            let slots: usize = self.blocks.alike(layer).map(|other| other.host_slots).sum();
+            (slots / SLOTS_PER_READ).saturating_sub(layer.experts.min(rows * layer.used))
+        };
+        let tiered = self.blocks.experts.iter().filter(|layer| layer.host_slots < layer.experts);
+        self.file.spare_reads = tiered.map(spare).min().unwrap_or(0);
+        if self.file.reads.len() > self.file.spare_reads {
+            self.finish_reads(true);
         }
-        Some(self.file.reads[&(layer, expert)].0)
     }
 
-    /// The same for an expert of the current request, for which other reads have to make room.
+    /// Where an expert that is only in the file will be after [`Self::await_read`].
     pub fn read_now(&mut self, layer: usize, expert: usize) -> Result<HostAddr> {
-        if let Some(slot) = self.read_soon(layer, expert) {
-            return Ok(slot);
+        if !self.file.reads.contains_key(&(layer, expert)) {
+            let slot = self.experts.start_read(layer, expert).ok_or_else(outgrown)?;
+            self.start_read((layer, expert), slot, Urgency::Needed);
         }
-        self.file.reads.values().for_each(|(_, pending)| drop(pending.wait()));
-        self.land_reads();
-        self.read_soon(layer, expert).ok_or_else(outgrown)
+        Ok(self.file.reads[&(layer, expert)].0)
+    }
+
+    /// The same for an expert that may be needed soon, if a slot can be spared.
+    pub fn read_soon(&mut self, layer: usize, expert: usize) {
+        if self.file.reads.len() < self.file.spare_reads {
+            self.read_now(layer, expert).ok();
+        }
     }
 
     pub fn is_read(&self, layer: usize, expert: usize) -> bool {
