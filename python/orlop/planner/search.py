@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -29,8 +30,6 @@ EFFORT = 32_000
 """After so much work, only what is needed for an answer is tried. A clock would not repeat."""
 TIGHT_HOST = 0.9
 """The drive is considered where a layout, with all its experts cached, needs more of the host."""
-WIDE_CHUNK_TOLL = 0.03
-"""What a larger chunk may cost the request where each chunk of a long prompt reads the drive."""
 
 
 class Found(NamedTuple):
@@ -402,12 +401,10 @@ class Search:
         if found.split == self.cpu_split or found.chunk < self.chunks[-1]:
             return layout
         top = min(self.top_chunk, STREAMED_CHUNK if layout.pinnable_bytes else RESIDENT_CHUNK)
-        for chunk in reversed([size for size in self._chunks(top) if size > found.chunk]):
-            if layout.tiered:
-                sized = self.size(found.split, chunk)
-                if sized.score <= found.score * (1 + WIDE_CHUNK_TOLL):
-                    return self._to_layout(sized)
-                continue
+        chunks = [size for size in self._chunks(top) if size > found.chunk]
+        if layout.tiered:
+            return self._best_for_long_prompts(found, chunks)
+        for chunk in reversed(chunks):
             parts = []
             for span, stage in zip(found.split, (part.stage for part in layout.parts), strict=True):
                 weights = Weights(stage.cached_layers, stage.host_layers)
@@ -425,6 +422,17 @@ class Search:
             ):
                 return wider
         return layout
+
+    def _best_for_long_prompts(self, found: Found, chunks: list[int]) -> Layout:
+        """Each chunk of a prompt reads the drive, so a prompt of the largest chunk counts too."""
+        long = replace(self.workload, prompt_tokens=max([found.chunk, *chunks]))
+
+        def both_s(sized: Found) -> float:
+            model = CostModel(self._to_layout(sized), long.skew)
+            return sized.score + model.request_s(long, self.context)
+
+        sizes = [found, *(self.size(found.split, chunk) for chunk in chunks)]
+        return self._to_layout(min((s for s in sizes if s.score < MISFIT_S), key=both_s))
 
 
 def _score(candidate: tuple[float, Split, int] | Found) -> float:
