@@ -13,7 +13,7 @@ from pathlib import Path
 from rows import HERE, ROWS, model_for
 
 TWO_CARDS = HERE.parent / "examples" / "rigs" / "4070-3060.toml"
-PEERLESS_ROWS = ("D1", "gemma4", "nemotron")
+PEER_ROWS = ("E1", "E2", "K2", "D1", "R1", "R2", "R3", "R4", "gemma4", "nemotron")
 STEPS = ("rows", "peer", "profile", "cards", "kv", "split", "http", "parking", "agent", "real")
 
 Command = tuple[object, ...]
@@ -36,7 +36,7 @@ def commands(step: str, args: argparse.Namespace) -> list[Command]:
         case "rows":
             return [(*rows, *kept, *ROWS)]
         case "peer":
-            return [(*rows, *kept, *PEERLESS_ROWS, "--peer", args.peer)]
+            return [(*rows, *kept, *PEER_ROWS, "--peer", args.peer)]
         case "profile":
             file = args.out / "profile.jsonl"
             return [(*rows, "--json", file, "E1", "K2", "D1", "R1", "--", "--profile")]

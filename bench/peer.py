@@ -7,13 +7,34 @@ from collections.abc import Sequence
 
 DEFAULT_FLAGS = "-fitt 512"
 """Its automatic fit."""
+COMMON_FLAGS = "-fa on -lm none"
+BEST_FLAGS = {
+    "E1": ("-ncmoe 40 -ub 4096", "-cmoe --moe-cache-mib 5400 -ub 512"),
+    "E2": ("-ncmoe 40 -ub 4096", "-cmoe --moe-cache-mib 4800 -ub 512"),
+    "K2": ("-ncffn 28 -ub 512",) * 2,
+    "D1": ("-ncffn 29 -ub 512",) * 2,
+    "R1": ("-ub 2048",) * 2,
+    "R2": ("-ub 2048", "-ub 4096"),
+    "R3": ("-ub 2048",) * 2,
+    "R4": ("-ub 2048",) * 2,
+}
+"""For each row, the best settings known for its prefill and for its decode."""
 
 
-def peer_speeds(command: Sequence[object], prompt: int, generated: int) -> dict[str, float]:
-    """`command` runs llama-bench on a model. A failure is a CalledProcessError with its stderr."""
+def best_flags(row: str) -> list[str]:
+    return [f"{COMMON_FLAGS} {flags}" for flags in BEST_FLAGS.get(row, (DEFAULT_FLAGS,) * 2)]
+
+
+def peer_speeds(
+    command: Sequence[object], prompt: int, generated: int, flags: Sequence[str] = ("", "")
+) -> dict[str, float]:
+    """`command` runs llama-bench on a model, with `flags` for prefill and for decode.
+
+    A failure is a CalledProcessError with its stderr.
+    """
     tests = {
-        "prefill_tps": ("-p", prompt, "-n", 0),
-        "decode_tps": ("-p", 0, "-n", generated, "-d", prompt),
+        "prefill_tps": (*flags[0].split(), "-p", prompt, "-n", 0),
+        "decode_tps": (*flags[1].split(), "-p", 0, "-n", generated, "-d", prompt),
     }
     speeds = {}
     for name, test in tests.items():

@@ -12,8 +12,9 @@ from rows import HERE, ROWS, model_for
 README = HERE.parent / "README.md"
 RESULTS = HERE / "results" / "h200.jsonl"
 RIG = "examples/rigs/desktop-8gb.toml"
-HEADLINES = {"E1": "Experts", "E2": "Experts", "K2": "KV", "D1": "Dense weights", "R1": "Nothing"}
-"""Rows, with what each keeps in host memory."""
+HEADLINES = ("N1", "N2", "E1-link13", "E1", "E2", "K2", "D1", "R1")
+OFFLOADED = {"N": "Experts", "E": "Experts", "K": "KV", "D": "Dense weights", "R": "Nothing"}
+"""By a row's first letter."""
 
 
 def plan() -> str:
@@ -29,14 +30,16 @@ def speeds() -> str:
 
     def line(name: str) -> list[object]:
         row, ours = ROWS[name], results[name]
-        cells = [row.preset, f"{row.free_gib:g} GiB" if row.free_gib else "all", HEADLINES[name]]
-        cells.append(str(row.prompt))
+        limits = [f"{row.free_gib:g} GiB of VRAM" if row.free_gib else "None"]
+        limits += [f"{row.host_gib:g} GiB of RAM"] if row.host_gib else []
+        limits += [f"a link of {row.link_gbs:g} GB/s"] if row.link_gbs else []
+        cells = [row.preset, ", ".join(limits), OFFLOADED[name[0]], str(row.prompt)]
         for key in ("decode_tps", "prefill_tps"):
             peer = ours.get("peer", {}).get(key)
             cells += [f"**{figure(ours[key])}**", figure(peer) if peer else "not run"]
         return [*cells]
 
-    titles = ("Model", "Free VRAM", "On the host", "Prompt")
+    titles = ("Model", "Limits", "Offloaded", "Prompt")
     return table((*titles, "Decode", "llama.cpp", "Prefill", "llama.cpp"), map(line, HEADLINES))
 
 

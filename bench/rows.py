@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from orlop.machine import GIB, Machine, read_rig, rig_text
-from peer import DEFAULT_FLAGS, last_words, peer_speeds
+from peer import best_flags, last_words, peer_speeds
 
 HERE = Path(__file__).parent
 THREADS = 8
@@ -158,11 +158,10 @@ def measure(row: Row, model: Path, extra: list[str]) -> dict[str, Any]:
         return result
 
 
-def measure_peer(row: Row, model: Path, folder: Path, extra: list[str]) -> dict[str, Any]:
-    flags = ("-m", model, "-t", THREADS, "-r", 3, *(extra or DEFAULT_FLAGS.split()))
-    command = row.shrunk(folder / "llama-bench", *flags)
+def measure_peer(row: Row, model: Path, folder: Path, flags: list[str]) -> dict[str, Any]:
+    command = row.shrunk(folder / "llama-bench", "-m", model, "-t", THREADS, "-r", 3)
     try:
-        return {"peer": peer_speeds(command, row.prompt, row.generated)}
+        return {"peer": peer_speeds(command, row.prompt, row.generated, flags)}
     except subprocess.CalledProcessError as failure:
         print(f"llama-bench: {last_words(failure)}", file=sys.stderr)
         raise
@@ -209,7 +208,8 @@ def main() -> None:
             row, extra = ROWS[name].tiny() if args.tiny else ROWS[name], sys.argv[split + 1 :]
             model = model_for(row, args.models, *["--tiny"] * args.tiny)
             if args.peer:
-                result = measure_peer(row, model, args.peer, extra)
+                flags = [" ".join(extra)] * 2 if extra else best_flags(name)
+                result = measure_peer(row, model, args.peer, flags)
             else:
                 result = measure(row, model, extra)
         except subprocess.CalledProcessError:
