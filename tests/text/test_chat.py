@@ -26,7 +26,7 @@ def test_the_starter_model_s_template():
     text = template.render(HELLO)
     assert text.endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
     assert template.render(HELLO, add_generation_prompt=False).endswith("Hi<|im_end|>\n")
-    assert prepare_turn(template, HELLO).ids == tokenizer.encode(text)
+    assert template.encode(HELLO) == prepare_turn(template, HELLO).ids == tokenizer.encode(text)
 
 
 @pytest.mark.parametrize("source", ["x", "{{ bos_token }}x"])

@@ -92,6 +92,26 @@ class ChatTemplate:
                 template, {**given, **variables, "add_generation_prompt": add_generation_prompt}
             )
 
+    def encode(
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = True,
+        tools: Tools = None,
+        **variables: Any,
+    ) -> list[int]:
+        """Return the prompt as tokens. No text that is passed in becomes a marker token."""
+        data = _conversation(messages, tools)
+        mask = self.mask((data, variables))
+        hidden = map_strings(variables | data, mask.hide)
+        for message in hidden["messages"]:
+            # Templates look for these in the assistant's own text, to find its reasoning.
+            if message["role"] == "assistant" and isinstance(message.get("content"), str):
+                for tag in ("<think>", "</think>"):
+                    message["content"] = message["content"].replace(mask.hide(tag), tag)
+        text = self.render(add_generation_prompt=add_generation_prompt, **hidden)
+        return self.encode_masked(text, mask)
+
     def mask(self, context: Any) -> Mask:
         """Return the mask for one prompt. `context` is all the data that may reach it."""
         return Mask(self._markers, (context, self.source, self.tool_source))
