@@ -1,6 +1,15 @@
 """Every constant of the cost model.
 
-Those marked as measured are in docs/performance.md. The rest are estimates.
+Those marked as measured come from kernel traces and from an expert model of 8 layers, on the
+machines of docs/performance.md. The rest are estimates.
+
+- The kernel that fetches experts gets 38 to 40 GB/s of a link's 55, or 47.5 when it runs alone.
+- qwen3-8b's dense products take 2.8 ms for four sequences, and 3.5 ms for sixteen on tensor cores.
+  That is scaled from 12 layers on an H100, less 4.7 us for each timer.
+- A decode step with cached experts took 1141 us. It took 1027 when the launching thread spun, 1115
+  without copies in the background, and 1067 with misses split as for a link of 35 GB/s.
+- The CPU's shares are from SmolLM2-1.7B and a few layers each of qwen3-8b, qwen3-30b-a3b and
+  qwen3.5-35b-a3b, on two cores of an AMD EPYC.
 """
 
 import math
