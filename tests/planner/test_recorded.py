@@ -23,13 +23,6 @@ def planned(name):
     return expected(ROWS[name], RUNS[name], DATA.with_suffix(".toml"), model(name))
 
 
-def mapped_bytes(name):
-    """Runs from before the drive was a tier mapped their embedding tables, and counted them."""
-    if "disk_bytes_per_token" in RUNS[name]:
-        return 0
-    return sum(t.nbytes for n, t in model(name).file.tensors.items() if "token_embd" in n)
-
-
 @pytest.mark.parametrize("name", RUNS)
 def test_predicted_decode_is_near(name):
     assert planned(name)["decode_tps"] == pytest.approx(RUNS[name]["decode_tps"], rel=0.15)
@@ -38,7 +31,7 @@ def test_predicted_decode_is_near(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_predicted_prefill_is_near_and_the_host_peak_is_inside_the_plan(name):
     assert planned(name)["prefill_tps"] == pytest.approx(RUNS[name]["prefill_tps"], rel=0.25)
-    assert RUNS[name]["peak_rss_bytes"] <= planned(name)["peak_rss_bytes"] + mapped_bytes(name)
+    assert RUNS[name]["peak_rss_bytes"] <= planned(name)["peak_rss_bytes"]
 
 
 def test_the_peer_takes_a_row_with_fewer_layers_and_none_with_flags():

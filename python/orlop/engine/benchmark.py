@@ -108,9 +108,10 @@ def benchmark(
 def speeds(costs: CostModel, size: Size) -> dict[str, float]:
     """What the cost model expects of one run."""
     sequences = costs.layout.settings.sequences
-    step = costs.decode(size.prompt + size.generated / 2, sequences)
+    step_s = sum(costs.decode(size.prompt + size.generated / 2, sequences).values())
+    step_s += costs.drive_refill_s(size.prompt, step_s) / size.generated
     return {
-        "decode_tps": sequences / sum(step.values()),
+        "decode_tps": sequences / step_s,
         "prefill_tps": size.prompt / sum(costs.prefill(size.prompt).values()),
     }
 

@@ -15,7 +15,7 @@ from ..options.planning import RANDOM_SKEW
 from . import on_demand
 from .drive import drive_miss_rate
 from .efficiency import EXPECTED, Efficiency
-from .layout import Layout
+from .layout import Layout, Part
 from .memory import Figure, Memory, ratio, running
 from .misses import wait_s_per_byte
 
@@ -227,9 +227,23 @@ class CostModel:
         for part in (part for part in self.layout.parts if part.tiered):
             use = part.memory.use(depth / self.layout.settings.context)
             missed = self._drive_misses(use.drive_share, hit_rate(use.cache_share, self.skew))
-            costs = (part.costs[n] for n in part.stage.cached_layers)
-            total_bytes += missed * sum(cost.experts_used * cost.expert_bytes for cost in costs)
+            total_bytes += missed * _picked_bytes(part)
         return float(total_bytes)
+
+    def drive_refill_s(self, prompt: int, step_s: float) -> float:
+        """How long a reply waits for the experts that its prompt's buffers pushed to the drive.
+
+        The drive brings them back at its full rate, while the steps' extra misses fall to none.
+        """
+        settings, total_s = self.layout.settings, 0.0
+        filled, lent = prompt / settings.context, min(prompt / settings.chunk, 1)
+        for part in (part for part in self.layout.parts if part.tiered):
+            shares = [part.memory.use(filled, share).drive_share for share in (0, lent)]
+            usual, first = (drive_miss_rate(share, self.skew) for share in shares)
+            extra_s = (first - usual) / 2 * _picked_bytes(part) * self._drive_s_per_byte
+            refill_s = (shares[1] - shares[0]) * part.memory.cached_bytes * self._drive_s_per_byte
+            total_s += refill_s * extra_s / (step_s + extra_s)
+        return float(total_s)
 
     def _drive_misses(self, drive_share: Figure, cache_hits: Figure) -> Figure:
         return np.minimum(drive_miss_rate(drive_share, self.skew), 1 - cache_hits)
@@ -451,6 +465,12 @@ class CostModel:
         # Unpinned bytes are left to the CPU, and a split is never worse than one road alone.
         best_s = np.minimum(1e-9 / np.maximum(both_gbs * split, cpu_gbs), link_s)
         return np.maximum(best_s, (1 - pinned) * 1e-9 / cpu_gbs)
+
+
+def _picked_bytes(part: Part) -> int:
+    """The experts that one token uses in a stage's cached layers."""
+    costs = (part.costs[n] for n in part.stage.cached_layers)
+    return sum(cost.experts_used * cost.expert_bytes for cost in costs)
 
 
 class RequestCost:
