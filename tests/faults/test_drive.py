@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -104,6 +105,26 @@ def sweep(model, card, exact, steps):
     runtime.close()
 
 
+def fail_reads_ahead(model):
+    """A read that no step waited for must not fail a later step, on a drive that is well again."""
+    runtime = start(model, SETTINGS, [tiered(model, Virtual(), 0.5)], compile_units)
+    for step, token in enumerate(TOKENS * 2):
+        if step % 20 == 0:
+            variable("fault").value, over = FAILS, False
+        try:
+            runtime.submit([(0, [token], 1)])
+            runtime.logits()
+        except FileError:
+            assert not over
+            runtime.truncate(0, 0)
+        if not over and variable("fault").value == 0:
+            time.sleep(0.2)  # for the reader to report
+            over = True
+        if step % 100 == 99:
+            runtime.truncate(0, 0)
+    runtime.close()
+
+
 if __name__ == "__main__":
     path, on_gpu = Path(sys.argv[1]), sys.argv[2] == "cuda"
     model = DryRun(build_program(open_model(path)))
@@ -111,3 +132,4 @@ if __name__ == "__main__":
         # A GPU gives up on the CPU after 0.9 s, which must not hold for the drive.
         variable("stall_ms").value = (2000 if exact else 10_000) if on_gpu else 100
         sweep(model, Cuda() if on_gpu else Virtual(), exact, steps)
+    fail_reads_ahead(model)

@@ -1,15 +1,18 @@
 """Experts that neither VRAM nor host memory holds, and that are read from the file."""
 
+from contextlib import closing
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 
 from harness import feed
 from orlop.errors import UsageError
 from orlop.files import open_model
+from orlop.machine.compile import compile_units
 from orlop.models import build
-from orlop.runtime import DryRun, Settings, Stage, start
+from orlop.runtime import DryRun, Settings, Stage, Virtual, start
 from synth_gguf.models import PRESETS, Experts, shrink
 from synth_gguf.write import write_model
 
@@ -57,6 +60,29 @@ def test_exact_logits_do_not_depend_on_what_is_in_memory(backend, model, share):
     in_memory_bytes = stats["arena_bytes"] + stats["expert_cache_bytes"][0]
     assert in_memory_bytes <= 1.05 * share * model.sizes(SETTINGS, stage).experts_bytes
     assert stats["disk_bytes"] > 0
+
+
+def test_experts_are_read_from_every_part_of_a_split_model(model, tmp_path):
+    whole = gguf.GGUFReader(write(tmp_path / "whole.gguf"))
+    architecture = whole.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", architecture, split_max_tensors=7)
+    for name, field in whole.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    split = DryRun(build(open_model(min(tmp_path.glob("m-*.gguf")))))
+
+    logits = []
+    for each in (model, split):
+        with closing(start(each, SETTINGS, [tiered(each, Virtual(), 0.1)], compile_units)) as run:
+            logits.append(feed(run, TOKENS, STEPS))
+            assert run.stats()["disk_bytes"] > 0
+    np.testing.assert_array_equal(*logits)
 
 
 def test_the_cpu_computes_what_the_drive_brings_and_most_of_it_is_foretold(backend, model):

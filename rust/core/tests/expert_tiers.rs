@@ -9,6 +9,7 @@ use proptest::prelude::*;
 
 const LAYERS: usize = 4;
 const EXPERTS: usize = 12;
+const USED: usize = 2;
 const HOST: Addr = 1 << 20;
 const SLAB_SLOTS: u64 = 4;
 
@@ -19,6 +20,7 @@ enum Event {
     Request(usize, Vec<u32>),
     StartCopies(usize),
     Refill(usize),
+    ReadAhead(Expert),
     LandCopies,
     LandReads { complete: bool },
     Grow(u64),
@@ -28,11 +30,12 @@ enum Event {
 }
 
 fn events() -> impl Strategy<Value = Vec<Event>> {
-    let choices = prop::collection::hash_set(0..EXPERTS as u32, 2).prop_map(Vec::from_iter);
+    let choices = prop::collection::hash_set(0..EXPERTS as u32, USED).prop_map(Vec::from_iter);
     let event = prop_oneof![
         12 => (0..LAYERS, choices).prop_map(|(layer, choices)| Event::Request(layer, choices)),
         4 => (1..8usize).prop_map(Event::StartCopies),
         2 => (1..8usize).prop_map(Event::Refill),
+        4 => (0..LAYERS, 0..EXPERTS).prop_map(Event::ReadAhead),
         3 => Just(Event::LandCopies),
         2 => prop::bool::weighted(0.8).prop_map(|complete| Event::LandReads { complete }),
         3 => (0..6u64).prop_map(Event::Grow),
@@ -48,6 +51,8 @@ struct World {
     /// In flight, as (from, to).
     copies: Vec<(Addr, Addr)>,
     reads: Vec<(Expert, Addr)>,
+    /// How many may be in flight when a request comes, as the store allows.
+    spare_reads: usize,
     slabs: HashSet<u64>,
 }
 
@@ -59,7 +64,15 @@ impl World {
             cache.add_host_slots(layer, HostAddr::new(start, None), &Vec::from_iter(0..host_slots));
             memory.extend((0..host_slots).map(|expert| (start + expert as u64, (layer, expert))));
         }
-        Self { cache, memory, copies: Vec::new(), reads: Vec::new(), slabs: HashSet::new() }
+        let spare_reads = LAYERS * host_slots / 2 - USED;
+        Self {
+            cache,
+            memory,
+            copies: Vec::new(),
+            reads: Vec::new(),
+            spare_reads,
+            slabs: HashSet::new(),
+        }
     }
 
     fn overwrite(&mut self, addr: Addr) {
@@ -102,24 +115,26 @@ impl World {
         all.filter(|&expert| self.places(expert).next().is_some()).collect()
     }
 
+    fn read(&mut self, expert: Expert) {
+        if self.places(expert).next().is_none() && self.reads.iter().all(|read| read.0 != expert) {
+            let slot = self.cache.start_read(expert.0, expert.1);
+            let to = slot.expect("half of the slots are always at hand").host;
+            self.overwrite(to);
+            self.reads.push((expert, to));
+        }
+    }
+
     fn request(&mut self, layer: usize, choices: &[u32]) {
+        if self.reads.len() > self.spare_reads {
+            self.land_reads(true);
+        }
         let mut victims = self.cache.victims(layer, choices.len());
         self.cache.age(1);
         self.cache.request(layer, choices, choices.len());
         let chosen = choices.iter().map(|&expert| (layer, expert as usize));
-        for expert in chosen.clone() {
-            if self.reads.iter().any(|&(reading, _)| reading == expert) {
-                self.land_reads(true);
-            } else if self.places(expert).next().is_none() {
-                let slot = self.cache.start_read(layer, expert.1).or_else(|| {
-                    self.land_reads(true);
-                    self.cache.start_read(layer, expert.1)
-                });
-                let to = slot.expect("half of the slots are always at hand").host;
-                self.overwrite(to);
-                self.reads.push((expert, to));
-                self.land_reads(true);
-            }
+        chosen.clone().for_each(|expert| self.read(expert));
+        if self.reads.iter().any(|read| chosen.clone().any(|expert| expert == read.0)) {
+            self.land_reads(true);
         }
         self.cache.spare_chosen(&mut victims);
         let before = self.in_memory();
@@ -162,6 +177,7 @@ impl World {
                     "refilling takes only duplicates and free slots"
                 );
             }
+            Event::ReadAhead(expert) if self.reads.len() < self.spare_reads => self.read(expert),
             Event::LandCopies => self.land_copies(),
             Event::LandReads { complete } => self.land_reads(complete),
             Event::Grow(index) if self.slabs.insert(index) => drop(self.cache.grow(slab(index))),

@@ -60,9 +60,7 @@ impl Store {
         };
         let tiered = self.blocks.experts.iter().filter(|layer| layer.host_slots < layer.experts);
         self.file.spare_reads = tiered.map(spare).min().unwrap_or(0);
-        if self.file.reads.len() > self.file.spare_reads {
-            self.finish_reads(true);
-        }
+        self.finish_reads(self.file.reads.len() > self.file.spare_reads);
     }
 
     /// Where an expert that is only in the file will be after [`Self::await_read`].
