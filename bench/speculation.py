@@ -40,7 +40,7 @@ def works() -> dict[str, Work]:
     code = SOURCE.read_text(encoding="utf-8")
     rewrite = (
         f"```python\n{code}```\n\nRewrite this file, with the class `Lookup` renamed to `Finder` "
-        "and the constant `MAX_MATCH` renamed to `MAX_MATCH`."
+        "and the constant `MAX_MATCH` renamed to `LONGEST_SEARCH`."
     )
     story = "Write a long, surprising story about a lighthouse."
     return {
