@@ -66,6 +66,12 @@ pub struct Staging {
     pub choices_stride: u64,
 }
 
+impl Staging {
+    pub fn choices_of(&self, layer: usize) -> u64 {
+        self.choices + layer as u64 * self.choices_stride
+    }
+}
+
 /// Hands out offsets.
 #[derive(Default)]
 struct Counter(usize);

@@ -93,7 +93,7 @@ impl StepCompiler<'_> {
                     table: self.pool
                         + self.layout.expert_tables
                         + (layer * blocks.max_experts() * 8) as u64,
-                    choices: mapped + staging.choices + layer as u64 * staging.choices_stride,
+                    choices: mapped + staging.choices_of(layer),
                 },
                 Some(layer) => Supply::OnDemand {
                     layer,
@@ -130,9 +130,7 @@ impl StepCompiler<'_> {
         let StageLayout { blocks, spec, staging, .. } = self.layout;
         let next =
             blocks.experts.get(layer + 1).filter(|next| !spec.host_layers.contains(&next.index))?;
-        let to = self
-            .staging
-            .skip((staging.choices + (layer as u64 + 1) * staging.choices_stride) as usize);
+        let to = self.staging.skip(staging.choices_of(layer + 1) as usize);
         let layers = [blocks.experts[layer].index, next.index];
         (spec.read_ahead && blocks.is_tiered()).then_some(Prediction { layers, to })
     }

@@ -128,7 +128,7 @@ impl Stage {
         let entries = store.blocks.experts.len() * store.blocks.max_experts();
         if streamed {
             store.finish_copies(self.device.as_mut())?;
-        } else if store.experts.is_tiered() {
+        } else if store.blocks.is_tiered() {
             store.reserve_reads(batch.rows());
         }
         // SAFETY: the layout has room for the tables, and their last upload has finished.
@@ -196,7 +196,7 @@ impl Stage {
         let cache = &mut self.store().experts;
         cache.age(rows);
         for (index, layer) in self.layout.blocks.experts.iter().enumerate() {
-            let addr = self.staged(staging.choices + index as u64 * staging.choices_stride);
+            let addr = self.staged(staging.choices_of(index));
             // SAFETY: the step has finished, and wrote this many choices there.
             cache.request(index, unsafe { slice(addr, rows * layer.used) }, layer.used);
         }

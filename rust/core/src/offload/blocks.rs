@@ -155,6 +155,11 @@ impl Blocks {
         self.experts.iter().filter(|other| other.block_bytes == layer.block_bytes)
     }
 
+    /// The host's slots for blocks of this layer's size.
+    pub fn host_slots(&self, layer: &ExpertLayer) -> usize {
+        self.alike(layer).map(|other| other.host_slots).sum()
+    }
+
     pub fn max_experts(&self) -> usize {
         self.experts.iter().map(|layer| layer.experts).max().unwrap_or(0)
     }

@@ -33,13 +33,11 @@ pub fn transit(store: &mut Store) -> Option<Transit> {
     store.finish_reads(true);
     let mut slots: Vec<(usize, Vec<_>)> = Vec::new();
     for (layer, spec) in blocks.experts.iter().enumerate() {
-        let in_file = |&expert: &usize| {
-            matches!(store.locate(Block::Expert { layer, expert }), Location::File)
-        };
-        let count = (0..spec.experts).filter(in_file).count();
-        if count > 0 && slots.iter().all(|&(bytes, _)| bytes != spec.block_bytes) {
-            let all: usize = blocks.alike(spec).map(|other| other.host_slots).sum();
-            let each = (all / 16).clamp(1, MAX_GROUP_EXPERTS);
+        let in_file =
+            |expert| matches!(store.locate(Block::Expert { layer, expert }), Location::File);
+        let has_slots = slots.iter().any(|&(bytes, _)| bytes == spec.block_bytes);
+        if !has_slots && (0..spec.experts).any(in_file) {
+            let each = (blocks.host_slots(spec) / 16).clamp(1, MAX_GROUP_EXPERTS);
             slots.push((spec.block_bytes, store.experts.transit_slots(layer, SETS * each)));
         }
     }
@@ -78,7 +76,7 @@ pub fn admit(store: &mut Store, budget_bytes: usize, device: &mut dyn Device) ->
         return Ok(0);
     }
     store.experts.land();
-    if store.experts.is_tiered() {
+    if store.blocks.is_tiered() {
         let copies = store.experts.make_duplicates(budget_bytes);
         store.write_back(&copies, device)?;
     }
@@ -96,7 +94,7 @@ pub fn admit(store: &mut Store, budget_bytes: usize, device: &mut dyn Device) ->
 /// time waiting for the drive, or earlier reads are still in flight.
 pub fn refill(store: &mut Store, waiting_share: f64) {
     store.finish_reads(false);
-    if store.experts.is_tiered() && store.file.is_idle() && waiting_share < MAX_WAITING_SHARE {
+    if store.blocks.is_tiered() && store.file.is_idle() && waiting_share < MAX_WAITING_SHARE {
         store.refill(REFILL_BYTES);
     }
 }
@@ -107,7 +105,7 @@ pub fn fill_tiers(store: &mut Store, device: &mut dyn Device) -> Result<()> {
     loop {
         let bytes = admit(store, usize::MAX, device)?;
         store.finish_copies(device)?;
-        if store.experts.is_tiered() {
+        if store.blocks.is_tiered() {
             store.refill(usize::MAX);
         }
         if bytes == 0 && store.file.is_idle() {

@@ -36,8 +36,8 @@ impl StageLayout {
     /// The most tokens for which the host's tier can take in all the experts that a layer picks.
     pub(super) fn max_rows_reading(&self) -> usize {
         let rows = |layer: &ExpertLayer| {
-            let [slots, all] = [|l: &ExpertLayer| l.host_slots, |l: &ExpertLayer| l.experts]
-                .map(|count| self.blocks.alike(layer).map(count).sum::<usize>());
+            let slots = self.blocks.host_slots(layer);
+            let all: usize = self.blocks.alike(layer).map(|other| other.experts).sum();
             let reads = slots / SLOTS_PER_READ;
             (slots < all && reads < layer.experts).then_some(reads / layer.used)
         };

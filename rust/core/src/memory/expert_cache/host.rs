@@ -44,11 +44,6 @@ impl ExpertCache {
         }
     }
 
-    /// Whether some experts have to do without a host slot.
-    pub fn is_tiered(&self) -> bool {
-        self.classes.iter().any(|class| (1..class.experts).contains(&class.host_slots.len()))
-    }
-
     pub fn host_copy(&self, layer: usize, expert: usize) -> Option<HostAddr> {
         let HostCopy::Ready(slot) = self.entry(layer, expert).host else { return None };
         Some(self.classes[self.layers[layer].class].host_slots[slot as usize].addr)
@@ -108,15 +103,12 @@ impl ExpertCache {
     /// until [`Self::end_read`]. None if every slot is in use.
     pub fn start_read(&mut self, layer: usize, expert: usize) -> Option<HostAddr> {
         let (class, key) = (self.layers[layer].class, self.layers[layer].keys.start + expert);
-        let slot = [SPARE_SLOTS, usize::MAX].into_iter().fold(
-            self.pop_spare(class, f32::INFINITY),
-            |found, count| {
-                found.or_else(|| {
-                    self.rank_host_slots(class, count);
-                    self.pop_spare(class, f32::INFINITY)
-                })
-            },
-        )?;
+        let slot = self.pop_spare(class, f32::INFINITY).or_else(|| {
+            [SPARE_SLOTS, usize::MAX].into_iter().find_map(|count| {
+                self.rank_host_slots(class, count);
+                self.pop_spare(class, f32::INFINITY)
+            })
+        })?;
         Some(self.give_host_slot(class, slot, Some(key)))
     }
 

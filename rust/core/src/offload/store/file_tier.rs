@@ -55,8 +55,8 @@ impl Store {
     /// half of the slots, and earlier reads may hold what a request leaves of the other half.
     pub fn reserve_reads(&mut self, rows: usize) {
         let spare = |layer: &ExpertLayer| {
-            let slots: usize = self.blocks.alike(layer).map(|other| other.host_slots).sum();
-            (slots / SLOTS_PER_READ).saturating_sub(layer.experts.min(rows * layer.used))
+            let reads = self.blocks.host_slots(layer) / SLOTS_PER_READ;
+            reads.saturating_sub(layer.experts.min(rows * layer.used))
         };
         let tiered = self.blocks.experts.iter().filter(|layer| layer.host_slots < layer.experts);
         self.file.spare_reads = tiered.map(spare).min().unwrap_or(0);
