@@ -5,6 +5,7 @@ Each is its own inverse, so the product needs `H S x` in place of `x`. The file 
 under `prism.hadamard`, and nothing else would show that their results are wrong.
 """
 
+from functools import cached_property
 from typing import Any
 
 from ..errors import UnsupportedError
@@ -47,6 +48,10 @@ class Rotation:
     def _get(self, key: str) -> Any:
         return self._file.metadata.get(PREFIX + key)
 
+    @cached_property
+    def _sign_lists(self) -> tuple[list[int], list[int]]:
+        return self._list("sign_widths", int), self._list("sign_values", int)
+
     def _list(self, key: str, kind: type) -> list[Any]:
         values = self._get(key) or []
         if not isinstance(values, list) or not all(isinstance(each, kind) for each in values):
@@ -67,7 +72,7 @@ class Rotation:
             )
         if self._get("sign_mode") == "identity":
             return None
-        widths, values = self._list("sign_widths", int), self._list("sign_values", int)
+        widths, values = self._sign_lists
         start = sum(widths[: widths.index(width)]) if width in widths else len(values)
         signs = values[start : start + width]
         if sum(widths) != len(values) or len(signs) != width or not set(signs) <= {-1, 1}:

@@ -122,13 +122,14 @@ def _grown(search: Callable[[int], Search], context: int, wanted: int) -> int:
         layout = search(context).best()
         return layout.machine.host.free_bytes - layout.host_needed_bytes if layout else -1
 
-    def is_harmless(larger: int) -> bool:
-        kept_bytes = min(spare_bytes(context) // 2, MAX_KEPT_BYTES)
-        allowed_s = _short_request_s(search(context)) * (1 + CONTEXT_TOLL)
-        return spare_bytes(larger) >= kept_bytes and _short_request_s(search(larger)) <= allowed_s
-
     if wanted <= context or search(context).best() is None:
         return context
+    kept_bytes = min(spare_bytes(context) // 2, MAX_KEPT_BYTES)
+    allowed_s = _short_request_s(search(context)) * (1 + CONTEXT_TOLL)
+
+    def is_harmless(larger: int) -> bool:
+        return spare_bytes(larger) >= kept_bytes and _short_request_s(search(larger)) <= allowed_s
+
     if is_harmless(wanted):
         return wanted
     return max(

@@ -62,12 +62,15 @@ class ModelHost:
         raise HttpError(503, "Loading model")
 
     def find(self, name: str | None) -> str:
-        """The model that a request means. This reads the folder, so call it off the loop."""
-        names = list(self.catalog()) if self.catalog else []
+        """The model that a request means. This may read the folder, so call it off the loop."""
         service = self.service
-        if current := self.loading or (service and service.name):
-            names += [current] * (current not in names)
-        name = name or current or (names[0] if len(names) == 1 else None)
+        current = self.loading or (service.name if service else None)
+        if current and (not name or name == current):
+            return current
+        names = list(self.catalog()) if self.catalog else []
+        if current and current not in names:
+            names.append(current)
+        name = name or (names[0] if len(names) == 1 else None)
         if name is None or name not in names:
             cause = "no model is named" if name is None else f"model {name!r:.100} not found"
             raise HttpError(400, f"{cause}; send one of {', '.join(names) or 'none yet'}")

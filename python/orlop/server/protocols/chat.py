@@ -45,9 +45,11 @@ class Chat(TurnAdapter):
         self._legacy = is_legacy(body)
         requests = super().read(body)
         self._choices = [_Choice() for _ in requests]
-        last = body.children("messages")[-1]
-        echoes = body.get("echo", bool) and last.raw("role") == "assistant"
-        self._echo = content.text_of(last.parts("content")) if echoes else ""
+        self._echo = ""
+        if body.get("echo", bool):
+            last = body.children("messages")[-1]
+            if last.raw("role") == "assistant":
+                self._echo = content.text_of(last.parts("content"))
         return requests
 
     def _chunk(self, index: int, delta: Json, finish_reason: str | None = None) -> Json:
