@@ -67,8 +67,8 @@ class Row:
         pageable_gbs = min(gpu.pageable_link_gbs, link_gbs)
         gpu = replace(gpu, link_gbs=link_gbs, pageable_link_gbs=pageable_gbs)
         free_bytes = round(self.host_gib * GIB) if self.host_gib else machine.host.free_bytes
-        host = replace(machine.host, free_bytes=free_bytes, disk_gbs=self.disk_gbs)
-        return replace(machine, host=host, gpus=(gpu,))
+        machine = machine.with_host(free_bytes=free_bytes, disk_gbs=self.disk_gbs)
+        return replace(machine, gpus=(gpu,))
 
 
 E1 = Row("qwen3-30b-a3b", 4096, free_gib=8)

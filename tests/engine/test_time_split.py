@@ -71,7 +71,7 @@ def test_every_back_ends_waits_go_to_the_right_part(backend, monkeypatch):
 
 def test_a_slow_drive_is_charged_for_its_bytes():
     machine = desktop(card(2), host_gib=0.002)
-    machine = replace(machine, host=replace(machine.host, disk_gbs=CRAWL_GBS))
+    machine = machine.with_host(disk_gbs=CRAWL_GBS)
     limits = Constraints(threads=1, shares=(1,), host_expert_layers=2, expert_cache_mib=0)
     job = Job(Workload(), limits, machine, emulated=True)
     report = benchmark(Model.open(tiny(EXPERTS)), job, Size(32, 8), 1, True, silent)

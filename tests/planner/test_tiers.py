@@ -41,7 +41,7 @@ def flash_next(*flags):
 
 def small_pc(host_gib, disk_gbs=3.5, cards=(2.5,), **facts):
     machine = desktop(*(replace(card(gib), **facts) for gib in cards), host_gib=host_gib)
-    return replace(machine, host=replace(machine.host, disk_gbs=disk_gbs))
+    return machine.with_host(disk_gbs=disk_gbs)
 
 
 @cache
@@ -93,7 +93,7 @@ def test_two_bit_flash_next_fits_two_old_cards_with_int8_kv():
 
 def test_four_bit_flash_next_has_a_plan_on_a_64_gb_host():
     machine = read_rig(RIGS / "3060-32gb.toml")
-    machine = replace(machine, host=replace(machine.host, free_bytes=58 * GIB))
+    machine = machine.with_host(free_bytes=58 * GIB)
     table = make_plan(flash_next(), machine, Workload(32768), Constraints()).to_dict()
     assert table["disk"]["experts_bytes"] > 4 * GIB
     assert all(layer["experts_cached"] for layer in table["layers"])

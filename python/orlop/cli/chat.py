@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import TemplateError, UsageError
 from .terminal import Meter, notice, show
-from .turn_options import EFFORTS
+from .turn_options import EFFORT_CHOICES
 
 if TYPE_CHECKING:
     from ..engine import Completion, Engine
     from ..engine.engine import Prompt
 
-REASONING = {"on": True, "off": False, "auto": None} | {effort: effort for effort in EFFORTS}
+REASONING = {"on": True, "off": False, "auto": None} | {effort: effort for effort in EFFORT_CHOICES}
 COMMANDS = {
     "/clear": "Forget the conversation.",
     "/reasoning": "Add on, off, auto, or an effort from minimal to max.",

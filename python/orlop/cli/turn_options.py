@@ -7,10 +7,11 @@ from typing import Any
 
 from ..errors import UsageError
 from ..options.declare import option
+from ..options.reasoning import EFFORTS
 from .options import one_of, read_text
 from .serve_line import FALSE, TRUE
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORT_CHOICES = ("none", *EFFORTS)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class TurnOptions:
             given[name] = _json_object(f"--{name.replace('_', '-')}", given[name])
         mode = one_of("--reasoning", given.pop("reasoning"), ("auto", *TRUE, *FALSE))
         given["enable_thinking"] = None if mode == "auto" else mode in TRUE
-        if one_of("--reasoning-effort", self.reasoning_effort, ("default", *EFFORTS)) == "default":
+        effort = one_of("--reasoning-effort", self.reasoning_effort, ("default", *EFFORT_CHOICES))
+        if effort == "default":
             del given["reasoning_effort"]
         return given
 

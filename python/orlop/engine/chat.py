@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import UsageError
+from ..options.reasoning import EFFORTS
 from ..options.sampling import Sampling
 from ..text import ChatTemplate, Reasoning, Tokenizer, prepare_turn
 from ..text.chat import Messages
-from ..text.dialect import EFFORTS
 from ..text.grammar import raw_grammar
 from .request import Request
 from .sampling import check_sampling

@@ -19,7 +19,6 @@ from ..loading import Job, Model
 from ..options import Serving
 from ..planner import Plan
 from ..progress import Progress, silent
-from ..runtime import Settings
 from ..scheduler import Command, Metrics
 from ..scheduler.slots import Slot
 from ..text import ChatTemplate, Tokenizer
@@ -307,8 +306,8 @@ def load_engine(
     The number of slots is the workload's `sequences`.
     """
     serving = serving or Serving()
-    # This finds shapes that disagree, before any time or memory goes into the vocabulary.
-    model.dry_run.layer_costs(Settings(context=1, chunk=1))
+    # Before any time or memory goes into the vocabulary.
+    model.dry_run.check()
     with ThreadPoolExecutor(1) as pool:
         tokenizer = pool.submit(_tokenizer, model.file, chat)
 

@@ -15,7 +15,7 @@ from ..files.locate import locate, repository_of
 from ..files.remote import Remote
 from ..options.drafting import NEXTN, Drafting
 from ..progress import Progress, silent
-from ..runtime import DryRun, Settings
+from ..runtime import DryRun
 
 log = logging.getLogger("orlop")
 
@@ -60,7 +60,7 @@ class Model:
                 wanted = _wants_head(header, drafting)
                 head = draft_head.head_in_repository(header, found.repository) if wanted else None
                 return replace(model, drafter_file=head[1]) if head else model
-            model.dry_run.layer_costs(Settings(context=1, chunk=1))
+            model.dry_run.check()
             check(model)
             found = found.fetch()
         file = open_model(found)
@@ -107,7 +107,7 @@ class Model:
         if nextn is None:
             return self
         drafter = DryRun(nextn.program)
-        drafter.layer_costs(Settings(context=1, chunk=1))
+        drafter.check()
         return replace(self, drafter=drafter, drafter_file=head, nextn=nextn)
 
     def _with_named_drafter(

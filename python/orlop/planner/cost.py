@@ -38,8 +38,8 @@ PROMPT_SAMPLES = 8
 """A long prompt is priced at this many depths, since KV starts to spill on the way."""
 ROWS_STEP = 64
 EARLY_LAUNCH_ARCH = 90
-TURING_ARCH = 75
 """The first that starts a kernel while the one ahead is ending."""
+TURING_ARCH = 75
 
 
 def hit_rate(cache_share: Figure, skew: float) -> Figure:

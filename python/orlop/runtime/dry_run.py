@@ -78,6 +78,10 @@ class DryRun:
         self.program = program
         self.core = _core.Program(program.to_json())
 
+    def check(self) -> None:
+        """Raises if the shapes of the model's tensors disagree."""
+        self.layer_costs(Settings(context=1, chunk=1))
+
     def layer_costs(self, settings: Settings) -> list[LayerCost]:
         """One entry per layer, and a last one for the output layer."""
         return [LayerCost(**cost) for cost in json.loads(self.core.layer_costs(to_json(settings)))]

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from orlop.errors import TemplateError
+from orlop.options.reasoning import EFFORTS
 from orlop.text import formats
 from orlop.text.chat import ChatTemplate
 from orlop.text.formats import CallFormat, ReasoningFormat
 
 Message = dict[str, Any]
 
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 """Where templates look for a message's reasoning."""
 _DROPS_REASONING = ("clear_thinking", "truncate_history_thinking", "drop_thinking")

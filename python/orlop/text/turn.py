@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from orlop.errors import TemplateError, UsageError
+from orlop.options.reasoning import EFFORTS
 from orlop.text.chat import ChatTemplate, Messages, Tools
 from orlop.text.continuation import State, end_prompt, take_begun
-from orlop.text.dialect import EFFORTS, Dialect, Message, dialect_of, keeping_reasoning
+from orlop.text.dialect import Dialect, Message, dialect_of, keeping_reasoning
 from orlop.text.formats import THINK
 from orlop.text.grammar import Grammar, Thinking, ToolChoice, reply_grammar
 from orlop.text.history import describe_tools, fit_history

@@ -56,7 +56,7 @@ class ToolChoice:
         if required and not schemas:
             raise UsageError("tool_choice requires a call, but there are no tools; pass some")
         if choice == "none":
-            return cls({}, forbidden=bool(tools))
+            return cls({})
         return cls(schemas, required, parallel, strict=strict)
 
 
