@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,15 @@ GENERATED = 256
 PEER_REPEATS = 3
 ENTERED = "ORLOP_BENCH_ENTERED"
 TINY_RIG = HERE.parent / "examples" / "rigs" / "desktop-8gb.toml"
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Some of the card's multiprocessors, with the rates that they reach on an H100."""
+
+    multiprocessors: int
+    bandwidth_gbs: float
+    tflops: float
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Row:
     instruction_set: str | None = None
     host_gib: float | None = None
     disk_gbs: float | None = None
+    slice: Slice | None = None
 
     def tiny(self) -> "Row":
         """Brief, and on an emulated card, so that it runs anywhere."""
@@ -79,8 +89,8 @@ class Row:
         return int(self.flags[self.flags.index(flag) + 1]) if flag in self.flags else None
 
     def paced(self, machine: Machine) -> Machine:
-        """The first card, behind this row's link, with its host memory and drive."""
-        gpu = machine.gpus[0]
+        """The first card or its slice, behind this row's link, with its host memory and drive."""
+        gpu = replace(machine.gpus[0], **(asdict(self.slice) if self.slice else {}))
         link_gbs = min(gpu.link_gbs, self.link_gbs or gpu.link_gbs)
         pageable_gbs = min(gpu.pageable_link_gbs, link_gbs)
         gpu = replace(gpu, link_gbs=link_gbs, pageable_link_gbs=pageable_gbs)
@@ -105,6 +115,8 @@ N0 = Row(
     instruction_set="avx2",
     disk_gbs=3.5,
 )
+SLICES = (Slice(16, 1218, 81), Slice(48, 2689, 245))
+"""No constant of the cost model may be fitted to their rows, which test it."""
 ROWS = {
     "E1": E1,
     "E2": Row("qwen3.5-35b-a3b", 4096, free_gib=8),
@@ -125,6 +137,8 @@ ROWS = {
     "N0": N0,
     "N1": replace(N0, host_gib=27),
     "N2": replace(N0, host_gib=12),
+    **{f"S{part.multiprocessors}": replace(E1, slice=part) for part in SLICES},
+    **{f"S{part.multiprocessors}-300": replace(E1, slice=part, prompt=300) for part in SLICES},
     "E1-sm75": replace(E1, sm75=True),
     "R1-sm75": replace(R1, sm75=True),
     "R2-sm75": replace(R2, sm75=True),
@@ -152,7 +166,7 @@ def model_for(row: Row, folder: Path, *flags: str) -> Path:
 def measure(row: Row, model: Path, extra: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         folder, flags = Path(name), ["-t", row.threads, *row.flags]
-        if row.link_gbs:
+        if row.link_gbs or row.slice:
             rig = folder / "rig.toml"
             row.python("-m", "orlop", "probe", "-t", row.threads, "--out", rig)
             rig.write_text(rig_text(row.paced(read_rig(row.rig or rig))), encoding="utf-8")
