@@ -37,6 +37,8 @@ def run_all(path: Path, tiny: bool, out: Path | None) -> None:
         for prompt in TURN_PROMPTS[:2] if tiny else TURN_PROMPTS:
             record(f"T{prompt}", run(prompt, 4 if tiny else TURN.generated), out)
         ladder = LADDER[:2] if tiny else LADDER
+        # Each point finds the cache as a slightly shorter prompt left it, the first one too.
+        run(round(ladder[0] * 0.8), 8)
         times = {prompt: prompt / run(prompt, 8)["prefill_tps"] for prompt in ladder}
     finally:
         runtime.close()
