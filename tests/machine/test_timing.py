@@ -1,7 +1,9 @@
 """The probe of a model's own kernels."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,6 +84,33 @@ def test_times_are_kept_until_forgotten_and_a_failure_only_costs_them(quick, mon
     assert timing.with_kernel_times(machine, model, replace(SETTINGS, exact=True)) == machine
     timing.forget()
     assert timing.with_kernel_times(machine, model, SETTINGS) == machine
+
+
+class Scripted(timing.Timer):
+    """A step takes `seconds(rows)`, times the next of `slowdowns` for each load."""
+
+    def __init__(self, device, seconds, slowdowns):
+        super().__init__(DryRun(program(EXPERTS)), SETTINGS, device, GIB)
+        self.seconds, self.slowdowns = seconds, iter(slowdowns)
+
+    def _loaded(self, program):
+        loaded = SimpleNamespace(truncate=lambda *_: None, slowdown=next(self.slowdowns))
+        return nullcontext((loaded, Settings(context=4096, chunk=4096)))
+
+    def _step_s(self, loaded, sequences, rows, alike=False):
+        return loaded.slowdown * self.seconds(rows)
+
+
+def test_a_slow_cards_experts_are_timed_beyond_the_steps_that_mostly_read():
+    timer = Scripted(Cuda(), lambda rows: min(rows, 64) / 500 + rows / 16000, [1])
+    experts_s, _ = timer._experts(None)
+    assert experts_s[-1] == (4096, pytest.approx(0.384))
+
+
+@pytest.mark.parametrize("slowdowns", [(1.5, 1.5, 1), (1, 1.5, 1.5)])
+def test_slow_loads_do_not_set_the_cpus_rate(slowdowns):
+    for curve in Scripted(Cpu(), lambda rows: rows / 1000, slowdowns)._experts(None):
+        assert curve[:2] == ((1, 0.001), (2, 0.002))
 
 
 def test_a_rig_that_is_only_described_is_not_timed(quick):

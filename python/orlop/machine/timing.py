@@ -39,10 +39,14 @@ EXPERT_TURNS = 12
 """Layers of experts in a card's sample, so that they outweigh the rest of a step."""
 PASSES = 3
 """Over each curve, so that one busy moment does not set any point."""
+CPU_LOADS = 3
+"""Of the CPU's sample of experts. The best counts, since one load can be a third too slow."""
 POINT_S, DEPTH_S = 0.008, 0.5
 """The time for a point in each pass, and the time for going deeper."""
 MAX_CPU_STEP_S, MAX_GPU_STEP_S = 0.03, 0.15
 """No step is tried that is larger than one that took so long."""
+EXPERTS_PATIENCE = 3
+"""A card's experts get so many times longer, since small steps of theirs mostly read weights."""
 
 
 def with_kernel_times(
@@ -157,10 +161,9 @@ class Timer:
                     decode_kv_s, prompt_kv_s = self._by_depth(*loaded)
                 dense_s = self._by_rows(*loaded)
         if routed:
-            with self._loaded(sample.with_experts(program, layers, turns, experts)) as loaded:
-                experts_s = self._by_rows(*loaded)
-                if not on_gpu:
-                    crowded_s = self._by_rows(*loaded, max_rows=MAX_CROWD, alike=True)
+            experts_s, crowded_s = self._experts(
+                sample.with_experts(program, layers, turns, experts)
+            )
         if on_gpu:
             with self._loaded(sample.with_head(program, layers)) as loaded:
                 head_s = self._by_rows(*loaded, max_rows=loaded[1].sequences)
@@ -184,6 +187,18 @@ class Timer:
             prompt_kv_s=prompt_kv_s,
             crowded_s=own(crowded_s, len(turns)),
         )
+
+    def _experts(self, program: Program) -> tuple[Curve, Curve]:
+        """For random tokens, and on the CPU also for tokens that all pick the same experts."""
+        if isinstance(self.device, Cuda):
+            with self._loaded(program) as loaded:
+                return self._by_rows(*loaded, patience=EXPERTS_PATIENCE), Curve()
+        spread, crowded = [], []
+        for _ in range(CPU_LOADS):
+            with self._loaded(program) as loaded:
+                spread.append(self._by_rows(*loaded))
+                crowded.append(self._by_rows(*loaded, max_rows=MAX_CROWD, alike=True))
+        return tuple(map(min, *spread)), tuple(map(min, *crowded))
 
     def _empty_steps(self, program: Program) -> tuple[Curve, Curve]:
         """With their inputs, and without.
@@ -243,7 +258,12 @@ class Timer:
         return time.perf_counter() - began - (not with_inputs) * loaded.stats()["inputs_s"]
 
     def _by_rows(
-        self, loaded: _core.Runtime, settings: Settings, max_rows: int = 0, **kind: bool
+        self,
+        loaded: _core.Runtime,
+        settings: Settings,
+        max_rows: int = 0,
+        patience: int = 1,
+        **kind: bool,
     ) -> Curve:
         """Decode steps of ever more sequences, and then prompts, all with no history."""
         max_s = MAX_GPU_STEP_S if isinstance(self.device, Cuda) else MAX_CPU_STEP_S
@@ -260,7 +280,7 @@ class Timer:
         for rows in (rows for rows in ROWS if rows <= min(max_rows or rows, settings.chunk)):
             # This pass only warms up, and finds where to stop.
             points[rows] = []
-            if min(samples(rows)) > max_s and rows > _core.MAX_DECODE_ROWS:
+            if min(samples(rows)) > patience * max_s and rows > _core.MAX_DECODE_ROWS:
                 break
         for _, (rows, times) in product(range(PASSES), points.items()):
             if sum(times) < 2 * max_s:
