@@ -1,19 +1,22 @@
 """The probe of a model's own kernels."""
 
 import json
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from harness import feed
 from orlop.errors import DeviceError
 from orlop.loading import Job, Model, make_job_plan
 from orlop.machine import GIB, sample, timing
+from orlop.machine.compile import compile_units
 from orlop.machine.graph import KernelTimes
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.planner.cost import CostModel
-from orlop.runtime import Cpu, Cuda, DryRun, Settings, Stage
+from orlop.runtime import Cpu, Cuda, DryRun, Settings, Stage, Virtual, start
 from planner.samples import DENSE, EXPERTS, HYBRID, card, desktop, hollow, program, tiny
 from synth_gguf.families import tables
 from synth_gguf.models import PRESETS
@@ -39,6 +42,20 @@ def test_the_samples_of_every_family_can_be_laid_out(preset):
     assert weights_bytes(sample.with_dense(whole, layers)) <= start_bytes + 1.1 * dense_bytes
     cut = DryRun(sample.with_experts(whole, layers, routed, experts)).layer_costs(SETTINGS)
     assert [c.expert_bytes for c in cut[1:-1]] == [costs[n].expert_bytes for n in routed]
+
+
+@pytest.mark.parametrize("preset", [*PRESETS, *tables()])
+def test_a_sample_reads_only_what_it_wrote(preset, monkeypatch):
+    """Leftovers could overflow, and a GeForce card's products would then be timed twice over."""
+    whole = program(preset)
+    # As in the published models, the product nearest in size is one that adds to the residual.
+    monkeypatch.setattr(sample, "SMALL_WEIGHTS", whole.values[0] ** 2)
+    dense = sample.with_dense(whole, len(whole.layers))
+    model = DryRun(replace(dense, head=whole.head, logits=whole.logits))
+    # With a seed, this device fills idle memory with NaN.
+    stage = Stage(Virtual(delay_seed=1), (0, len(dense.layers)))
+    with closing(start(model, SETTINGS, [stage], compile_units)) as runtime:
+        assert np.isfinite(feed(runtime, range(17), [8, 8])).all()
 
 
 def test_a_sample_has_the_models_mix_of_layers_and_fits_its_room():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ..models.program import Op, Operand, Output, Program, View
+from ..models.program import Op, Operand, Output, Program, Projection, View
 from ..runtime import LayerCost
 
 FILLED = 0.6
@@ -54,16 +54,23 @@ def empty(program: Program, layers: int) -> Program:
 
     That is the table lookups of the first `layers`, and one small product. A stage with no weights
     would be cut into so many slabs that keeping track of them took longer than the step.
+    The product reads the embedding and writes a value of its own, since leftovers in the residual
+    could overflow, which costs each later product a second pass.
     """
 
-    def distance(op: Op) -> float:
-        matrices = (program.weights[part.weight] for part, _ in op["parts"])
-        return abs(math.log(sum(each.rows * each.columns for each in matrices) / SMALL_WEIGHTS))
+    def distance(part: Projection) -> float:
+        matrix = program.weights[part.weight]
+        return abs(math.log(matrix.rows * matrix.columns / SMALL_WEIGHTS))
 
     lookups = [op for ops in program.layers[:layers] for op in ops if op["op"] == "lookup"]
     products = [op for ops in reversed(program.layers) for op in ops if op["op"] == "linear"]
-    first = [*lookups, *sorted(products, key=distance)[:1]]
-    return replace(program, layers=[first], revisits=[], head=[], logits=0, encoder=None)
+    narrow = (op for op in products if op["input"].view.width <= program.values[0])
+    part = min((part for op in narrow for part, _ in op["parts"]), key=distance)
+    matrix = program.weights[part.weight]
+    own = Output(View(len(program.values), 0, matrix.rows))
+    product = {"op": "linear", "input": Operand(View(0, 0, matrix.columns)), "parts": [(part, own)]}
+    start = replace(program, values=[*program.values, matrix.rows], layers=[[*lookups, product]])
+    return replace(start, revisits=[], head=[], logits=0, encoder=None)
 
 
 def with_head(program: Program, layers: int) -> Program:
@@ -94,8 +101,8 @@ def with_experts(program: Program, layers: int, routed: Sequence[int], experts: 
     Columns of a token's embedding stand for the router's scores. They are other columns each time,
     so a layer that is listed twice reads other experts.
     """
-    weights, values, width = list(program.weights), list(program.values), program.values[0]
-    sample = list(empty(program, layers).layers)
+    start, width = empty(program, layers), program.values[0]
+    weights, values, sample = list(start.weights), list(start.values), list(start.layers)
     for turn, index in enumerate(routed):
         op = next(op for op in program.layers[index] if op["op"] == "experts")
         for name in ("gate", "up", "down"):
@@ -115,4 +122,4 @@ def with_experts(program: Program, layers: int, routed: Sequence[int], experts: 
             "out": Output(View(len(values) - 1, 0, values[-1])),
         }
         sample.append([own])
-    return replace(empty(program, layers), weights=weights, values=values, layers=sample)
+    return replace(start, weights=weights, values=values, layers=sample)
