@@ -209,7 +209,7 @@ def test_a_new_revision_leaves_a_file_that_may_be_open_as_it_is(hub):
     earlier = resolve("user/repo")
     opened = stamp(earlier.stat())
     hub.commit = "3" * 40
-    assert download("user/repo", "m.gguf", hub.commit, None, silent) != earlier
+    assert download("user/repo", ["m.gguf"], hub.commit, None, silent) != earlier.parent
     assert stamp(earlier.stat()) == opened
 
 
@@ -240,6 +240,23 @@ def test_a_disk_without_room_is_told_what_to_free(hub, unfinished, monkeypatch):
     with pytest.raises(DownloadError, match=said):
         resolve("user/repo")
     assert unfinished.stat().st_size == KEPT_BYTES and not hub.sent_bytes
+
+
+def test_no_part_is_fetched_unless_all_have_room(hub, monkeypatch):
+    hub.files = {f"m-0000{n}-of-00003.gguf": hub.files["m.gguf"] for n in (1, 2, 3)}
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3 * len(CONTENT) - 1))
+    with pytest.raises(DownloadError, match="3 files need another 4 MB, and 3 MB are free"):
+        resolve("user/repo")
+    assert not hub.sent_bytes
+
+
+def test_finished_and_begun_parts_need_no_room_again(hub, parts, tmp_path, monkeypatch):
+    (draft,) = tmp_path.rglob("*.partial")
+    draft.write_bytes(parts[1].read_bytes()[:KEPT_BYTES])
+    rest_bytes = len(CONTENT) - KEPT_BYTES
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=rest_bytes))
+    assert resolve("user/repo").read_bytes() == CONTENT
+    assert hub.sent_bytes == rest_bytes
 
 
 @pytest.mark.parametrize("number", [errno.EACCES, errno.EPERM, errno.EROFS])

@@ -1,4 +1,4 @@
-"""Downloads one file into the Hugging Face cache, and goes on where an earlier attempt stopped.
+"""Downloads files into the Hugging Face cache, and goes on where an earlier attempt stopped.
 
 The hub's own client starts again from nothing after a kill, and checks no hash over plain HTTP.
 """
@@ -62,46 +62,98 @@ class _Tally:
         return self.done_bytes == self.size_bytes and matches
 
 
-def download(
-    repository: str, file: str, revision: str | None, token: str | None, progress: Progress
-) -> Path:
-    ask: Callable[..., Any] = partial(
-        hf.hf_hub_download, repository, file, revision=revision, token=token
-    )
-    planned = ask(dry_run=True)
-    if planned.is_cached:
-        return Path(ask(dry_run=False))
-    target, url = Path(planned.local_path), hf.hf_hub_url(repository, file, revision=revision)
-    facts = hf.get_hf_file_metadata(url, token=token, timeout=TIMEOUT_S)
-    size_bytes, etag = _measure(url, token) if facts.size is None else facts.size, facts.etag or ""
-    ending = f".{hashlib.sha256(etag.encode()).hexdigest()[:16]}{PARTIAL}"
-    draft = target.with_name(target.name + ending)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with exclusive(_lock_of(ending), target):
-        if target.exists():
-            return target
-        # A change to any file of the repository makes a new revision, with a new folder.
-        namesakes = [folder / file for folder in target.parents[file.count("/") + 1].iterdir()]
-        for earlier in namesakes:
-            _remove_other_drafts(earlier, ending)
-        for earlier in namesakes:
-            tally = _Tally(size_bytes, etag, partial(progress, f"Checking {file}"))
-            if not _may_be_open(earlier) and _link_if_same(earlier, target, tally):
-                return target
-        for earlier in (each.with_name(draft.name) for each in namesakes):
-            if earlier.exists() and not draft.exists():
-                earlier.replace(draft)
-        source = partial(_over_http, url, token, size_bytes)
+class _Missing:
+    """A file that the cache lacks, and what earlier attempts have left of it."""
+
+    def __init__(self, repository: str, name: str, target: Path, url: str, token: str | None):
+        self.repository, self.name, self.target = repository, name, target
+        facts = hf.get_hf_file_metadata(url, token=token, timeout=TIMEOUT_S)
+        self.size_bytes = _measure(url, token) if facts.size is None else facts.size
+        self.etag = facts.etag or ""
+        self.source = partial(_over_http, url, token, self.size_bytes)
         if facts.xet_file_data and not constants.HF_HUB_DISABLE_XET:
-            source = partial(_over_xet, facts.xet_file_data, token, size_bytes)
-        tally = _Tally(size_bytes, etag, partial(progress, f"Downloading {file}"))
-        with draft.open("a+b") as output:
-            _complete(output, source, tally)
-        if not tally.is_sound():
-            draft.unlink()
-            raise DownloadError(f"{file} of {repository} does not match its hash; try again")
-        draft.replace(target)
-    return target
+            self.source = partial(_over_xet, facts.xet_file_data, token, self.size_bytes)
+        target.parent.mkdir(parents=True, exist_ok=True)
+
+    def min_needed_bytes(self) -> int:
+        """Every draft is either continued or removed, and a file of this size may be linked."""
+        namesakes = self._namesakes()
+        if self.size_bytes in [_size(each) for each in namesakes if not _may_be_open(each)]:
+            return 0
+        return self.size_bytes - sum(_size(draft) for each in namesakes for draft in _drafts(each))
+
+    def fetch(self, progress: Progress) -> None:
+        name, target = self.name, self.target
+        ending = f".{hashlib.sha256(self.etag.encode()).hexdigest()[:16]}{PARTIAL}"
+        draft = target.with_name(target.name + ending)
+        with exclusive(_lock_of(ending), target):
+            if target.exists():
+                return
+            namesakes = self._namesakes()
+            for earlier in namesakes:
+                _remove_other_drafts(earlier, ending)
+            for earlier in namesakes:
+                tally = _Tally(self.size_bytes, self.etag, partial(progress, f"Checking {name}"))
+                if not _may_be_open(earlier) and _link_if_same(earlier, target, tally):
+                    return
+            for earlier in (each.with_name(draft.name) for each in namesakes):
+                if earlier.exists() and not draft.exists():
+                    earlier.replace(draft)
+            _check_room([self], self.size_bytes - _size(draft))
+            tally = _Tally(self.size_bytes, self.etag, partial(progress, f"Downloading {name}"))
+            with draft.open("a+b") as output:
+                _complete(output, self.source, tally)
+            if not tally.is_sound():
+                draft.unlink()
+                raise DownloadError(
+                    f"{name} of {self.repository} does not match its hash; try again"
+                )
+            draft.replace(target)
+
+    def _namesakes(self) -> list[Path]:
+        """A change to any file of the repository makes a new revision, with a new folder."""
+        revisions = self.target.parents[self.name.count("/") + 1]
+        return [folder / self.name for folder in revisions.iterdir()]
+
+
+def download(
+    repository: str, files: list[str], revision: str | None, token: str | None, progress: Progress
+) -> Path:
+    """The folder that their names are under. Nothing is fetched unless all of them have room."""
+    ask: Callable[..., Any] = partial(
+        hf.hf_hub_download, repository, revision=revision, token=token
+    )
+    missing = []
+    for file in files:
+        planned = ask(file, dry_run=True)
+        path = Path(ask(file, dry_run=False) if planned.is_cached else planned.local_path)
+        if not planned.is_cached:
+            url = hf.hf_hub_url(repository, file, revision=revision)
+            missing.append(_Missing(repository, file, path, url, token))
+    if len(missing) > 1:
+        _check_room(missing, sum(each.min_needed_bytes() for each in missing))
+    for each in missing:
+        each.fetch(progress)
+    return path.parents[file.count("/")]
+
+
+def _check_room(files: list[_Missing], needed_bytes: int) -> None:
+    if needed_bytes > (free_bytes := shutil.disk_usage(files[0].target.parent).free):
+        who = f"{len(files)} files need" if len(files) > 1 else f"{files[0].name} needs"
+        need = f"{who} another {math.ceil(needed_bytes / 1e6):,} MB"
+        raise OSError(errno.ENOSPC, f"{need}, and {free_bytes // 10**6:,} MB are free")
+
+
+def _size(file: Path) -> int:
+    """Zero if there is none. Another process may finish a draft at any time."""
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0
+
+
+def _drafts(file: Path) -> Iterable[Path]:
+    return file.parent.glob(f"{glob.escape(file.name)}.{'[0-9a-f]' * 16}{PARTIAL}")
 
 
 def _lock_of(ending: str) -> Path:
@@ -110,7 +162,7 @@ def _lock_of(ending: str) -> Path:
 
 def _remove_other_drafts(file: Path, ending: str) -> None:
     """They hold content that the hub has replaced. One that a process is still writing stays."""
-    for draft in file.parent.glob(f"{glob.escape(file.name)}.{'[0-9a-f]' * 16}{PARTIAL}"):
+    for draft in _drafts(file):
         if (other := draft.name[len(file.name) :]) != ending:
             with suppress(OSError), FileLock(_lock_of(other), timeout=0):
                 draft.unlink()
@@ -136,7 +188,6 @@ def _link_if_same(earlier: Path, target: Path, tally: _Tally) -> bool:
 
 def _complete(output: BinaryIO, source: Callable[[int], Pieces], tally: _Tally) -> None:
     """Append what is missing. `tally` gets the whole file."""
-    _check_room(Path(output.name), tally.size_bytes - output.seek(0, os.SEEK_END))
     output.seek(0)
     tally.read(output)
     while (start := tally.done_bytes) < tally.size_bytes:
@@ -148,12 +199,6 @@ def _complete(output: BinaryIO, source: Callable[[int], Pieces], tally: _Tally) 
             raise ValueError("the answer was cut short")
     output.flush()
     os.fsync(output.fileno())
-
-
-def _check_room(draft: Path, needed_bytes: int) -> None:
-    if needed_bytes > (free_bytes := shutil.disk_usage(draft.parent).free):
-        need = f"{draft.with_suffix('').stem} needs another {math.ceil(needed_bytes / 1e6):,} MB"
-        raise OSError(errno.ENOSPC, f"{need}, and {free_bytes // 10**6:,} MB are free")
 
 
 def _until_broken(pieces: Pieces) -> Pieces:

@@ -63,10 +63,8 @@ class Repository:
             return self._cached_folder
         from orlop.files.download import download
 
-        for file in files:
-            with self._plain_errors():
-                path = download(self.name, file, self._revision, self._token, self.progress)
-        return path.parents[file.count("/")]
+        with self._plain_errors():
+            return download(self.name, files, self._revision, self._token, self.progress)
 
     def read(self, file: str, start: int, end: int) -> tuple[bytes, int]:
         """Those bytes of a file, and its size."""
