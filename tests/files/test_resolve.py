@@ -8,9 +8,10 @@ from huggingface_hub import hf_hub_download
 
 from files.builders import write_folder, write_gguf
 from files.local_hub import COMMIT, disconnect, serving
-from orlop.errors import DownloadError, FileError, UnsupportedError
+from orlop.errors import DownloadError, Error, FileError, UnsupportedError
 from orlop.files import open_model, resolve
 from orlop.files.choice import choose
+from orlop.files.importer import SMALL_FILES
 from orlop.files.inventory import cached_models
 
 
@@ -172,6 +173,21 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, cha
     with pytest.raises(UnsupportedError):
         resolve("user/repo")
     assert not [asked for asked in hub.requests if asked.endswith(".safetensors")]
+
+
+def test_a_repository_without_a_tokenizer_is_refused_for_that(hub):
+    write_folder(hub.folder)
+    for name in SMALL_FILES:
+        (hub.folder / name).unlink(missing_ok=True)
+    with pytest.raises(Error, match="tokenizer"):
+        resolve("user/repo")
+
+
+def test_an_index_without_weights_is_refused_for_that(hub):
+    write_folder(hub.folder, shards=2)
+    (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    with pytest.raises(FileError, match="lists no weights"):
+        resolve("user/repo")
 
 
 def test_failures_say_what_to_do(hub):

@@ -65,7 +65,8 @@ def import_repository(repository: hub.Repository) -> Path:
     def write(target: Path) -> None:
         folder = repository.fetch(["config.json"])
         importer.check_config(folder)
-        repository.fetch([file for file in importer.SMALL_FILES if file in repository.files])
+        if small := [file for file in importer.SMALL_FILES if file in repository.files]:
+            repository.fetch(small)
         plan = importer.Import(folder, name.partition("/")[2])
         weights = importer.weight_files(folder)
         present = {file for _, files in hub.snapshots(name) for file in files}

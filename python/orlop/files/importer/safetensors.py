@@ -52,6 +52,8 @@ def weight_files(folder: Path) -> list[str]:
         return present if present and "model.safetensors" not in present else ["model.safetensors"]
     with reading(folder / INDEX_FILE):
         names = sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))
+        if not names:
+            raise ValueError("it lists no weights")
         if any(Path(name).name != name for name in names):
             raise ValueError("it names a file outside its folder")
         return names
