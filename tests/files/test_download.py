@@ -209,7 +209,9 @@ def test_a_new_revision_leaves_a_file_that_may_be_open_as_it_is(hub):
     earlier = resolve("user/repo")
     opened = stamp(earlier.stat())
     hub.commit = "3" * 40
-    assert download("user/repo", ["m.gguf"], hub.commit, None, silent) != earlier.parent
+    fetched = []
+    folder = download("user/repo", ["m.gguf"], hub.commit, None, silent, fetched.append)
+    assert fetched == [folder / "m.gguf"] != [earlier]
     assert stamp(earlier.stat()) == opened
 
 

@@ -153,6 +153,26 @@ def test_an_import_leaves_one_copy_even_after_an_interruption(hub, tmp_path):
     assert not list((tmp_path / "hub").rglob("*.safetensors"))
 
 
+@pytest.mark.parametrize("stopped_at", ["Downloading part", "Importing"])
+def test_weights_that_another_program_fetches_after_an_interruption_are_kept(
+    hub, tmp_path, stopped_at
+):
+    def interrupt(activity, *_):
+        if activity.startswith(stopped_at):
+            raise KeyboardInterrupt
+
+    write_folder(hub.folder, "Qwen3Moe", shards=2)
+    with pytest.raises(KeyboardInterrupt):
+        resolve("user/repo", progress=interrupt)
+    for weights in list((tmp_path / "hub").rglob("*.safetensors*")):
+        weights.unlink()
+    names = [weights.name for weights in hub.folder.glob("*.safetensors")]
+    theirs = [Path(hf_hub_download("user/repo", name, revision=COMMIT)) for name in names]
+    assert not cached_models()
+    resolve("user/repo")
+    assert [path.exists() for path in theirs] == [True, True]
+
+
 def test_weights_of_other_programs_are_kept_and_imported_again_without_the_hub(hub):
     write_folder(hub.folder, "Qwen3Moe", shards=2)
     for weights in hub.folder.glob("*.safetensors"):

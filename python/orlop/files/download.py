@@ -117,7 +117,12 @@ class _Missing:
 
 
 def download(
-    repository: str, files: list[str], revision: str | None, token: str | None, progress: Progress
+    repository: str,
+    files: list[str],
+    revision: str | None,
+    token: str | None,
+    progress: Progress,
+    on_fetched: Callable[[Path], None],
 ) -> Path:
     """The folder that their names are under. Nothing is fetched unless all of them have room."""
     ask: Callable[..., Any] = partial(
@@ -134,6 +139,7 @@ def download(
         _check_room(missing, sum(each.min_needed_bytes() for each in missing))
     for each in missing:
         each.fetch(progress)
+        on_fetched(each.target)
     return path.parents[file.count("/")]
 
 

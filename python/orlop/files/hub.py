@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,7 +52,7 @@ class Repository:
             return None
         raise DownloadError(self._nothing_matches(file or quant))
 
-    def fetch(self, files: list[str]) -> Path:
+    def fetch(self, files: list[str], on_fetched: Callable[[Path], None] = lambda _: None) -> Path:
         """Download what is not cached yet, and return the folder that the names are under."""
         for file in files:
             if file not in self.files:
@@ -64,7 +64,9 @@ class Repository:
         from orlop.files.download import download
 
         with self._plain_errors():
-            return download(self.name, files, self._revision, self._token, self.progress)
+            return download(
+                self.name, files, self._revision, self._token, self.progress, on_fetched
+            )
 
     def read(self, file: str, start: int, end: int) -> tuple[bytes, int]:
         """Those bytes of a file, and its size."""

@@ -68,30 +68,43 @@ def import_repository(repository: hub.Repository) -> Path:
         if small := [file for file in importer.SMALL_FILES if file in repository.files]:
             repository.fetch(small)
         plan = importer.Import(folder, name.partition("/")[2])
-        weights = importer.weight_files(folder)
-        present = {file for _, files in hub.snapshots(name) for file in files}
-        missing = [file for file in weights if not (file in present or (folder / file).exists())]
-        write_text(_record(name), json.dumps(sorted({*fetched_weights(name), *missing})))
-        repository.fetch(weights)
+        own = fetched_weights(name)
+        theirs = {path.name for path in _cached(name) if path not in own}
+
+        def note(path: Path) -> None:
+            if path.name not in theirs:
+                own.append(path)
+                write_text(_record(name), json.dumps([_mark(each) for each in own]))
+
+        repository.fetch(importer.weight_files(folder), on_fetched=note)
         plan.write(target, repository.progress)
 
     imported = build_once(of_repository(name), write)
     with suppress(OSError):
-        fetched = fetched_weights(name)
-        hub.delete(name, [folder / file for folder, _ in hub.snapshots(name) for file in fetched])
+        hub.delete(name, fetched_weights(name))
         _record(name).unlink()
     return imported
 
 
-def fetched_weights(repository: str) -> list[str]:
+def fetched_weights(repository: str) -> list[Path]:
+    """Those that are still as orlop fetched them. Another program may have fetched one anew."""
     try:
-        return list(json.loads(_record(repository).read_text("utf-8")))
+        marks = json.loads(_record(repository).read_text("utf-8"))
+        return [path for path in _cached(repository) if _mark(path) in marks]
     except (OSError, ValueError):
         return []
 
 
+def _cached(repository: str) -> list[Path]:
+    return [folder / file for folder, files in hub.snapshots(repository) for file in files]
+
+
+def _mark(path: Path) -> str:
+    return f"{path.name} {path.stat().st_mtime_ns}"
+
+
 def _record(repository: str) -> Path:
-    """It names the weights that orlop fetched, and outlasts a kill."""
+    """It marks the weights that orlop fetched, and outlasts a kill."""
     return of_repository(repository).with_suffix(".fetched")
 
 

@@ -52,7 +52,7 @@ def _downloads(name: str) -> Iterator[CachedModel]:
             finished = _UNFINISHED.sub("", file)
             if finished.lower().endswith(".gguf"):
                 groups[part_names(finished)[0]].append(folder / file)
-            elif finished != file or file in fetched:
+            elif finished != file or folder / file in fetched:
                 groups[""].append(folder / file)
     models = models_among(groups)
     for first, paths in groups.items():
