@@ -42,6 +42,13 @@ def test_the_prediction_is_near(name, key):
     assert planned(name)[key] == pytest.approx(RUNS[name][key], rel=tolerance)
 
 
+@pytest.mark.parametrize("name", ["R1", "R1-np4", "R1-np16"])
+def test_several_sequences_are_predicted_for_a_rig_that_is_only_described(name):
+    untimed = {key: value for key, value in RUNS[name].items() if key != "kernel_times"}
+    predicted = expected(ROWS[name], untimed, DATA.with_suffix(".toml"), model(name))
+    assert predicted["decode_tps"] == pytest.approx(untimed["decode_tps"], rel=0.1)
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_the_host_peak_is_inside_the_plan(name):
     assert RUNS[name]["peak_rss_bytes"] <= planned(name)["peak_rss_bytes"]

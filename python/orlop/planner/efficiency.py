@@ -6,8 +6,8 @@ are estimates.
 - The kernel that fetches experts gets 50 GB/s of a link's 55.
 - In a trace of decode, the host's answer comes 10 us after the GPU's question. The CPU then takes
   9 us, and for each Q4_K expert 45 us from memory or 26 us if it was prefetched.
-- Without the probe's times, dense products for several sequences are priced as qwen3-8b's were
-  before they had a kernel of their own: 2.8 ms for four, and 3.5 ms for sixteen.
+- Beside their launches, qwen3-8b's dense products take 2.1 ms for four sequences and 3.5 ms for
+  sixteen, by the probe's times on an H200.
 - The CPU's shares are from SmolLM2-1.7B and a few layers each of qwen3-8b, qwen3-30b-a3b and
   qwen3.5-35b-a3b, on two cores of an AMD EPYC.
 """
@@ -63,8 +63,8 @@ class Efficiency:
     """Small chunks fill a GPU's tiles badly: each costs as if it had this many more tokens."""
     dot_flops: float = 21e12
     """The most that a GPU does in decode's dense products. Measured on a card that it limits."""
-    dot_rows: int = 5
-    """More sequences go to tensor cores, which take as long as for this many. Measured."""
+    dot_rows: tuple[tuple[int, float], ...] = ((0, 0), (2, 2), (4, 2.9), (16, 4.8))
+    """Over two sequences go to tensor cores, and take as long as fewer would without. Measured."""
 
     sampling_s: float = 50e-6
     """What a step takes beyond the one that the probe times. Measured."""

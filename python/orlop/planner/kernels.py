@@ -140,7 +140,8 @@ class Kernels:
         dense_flops = 2 * cost["passes"] * cost["dense_parameters"]
         experts_read, dots_s = picked_share * cost["passes"] * cost["experts"], 0.0
         if card is not None:
-            dots_s = min(shape.sequences, efficiency.dot_rows) * dense_flops / efficiency.dot_flops
+            dot_rows = np.interp(shape.sequences, *np.transpose(efficiency.dot_rows))
+            dots_s = dot_rows * dense_flops / efficiency.dot_flops
         if card is not None and not card.tensor_cores:
             # It takes every product as decode does, a few rows for each read of the weights.
             reads = math.ceil(shape.rows / efficiency.gtx_rows)
