@@ -1,7 +1,7 @@
 //! Formats whose indices pick runs of 4 or 8 weights from a grid. All have blocks of 256.
 //!
 //! The work for each run sets their speed. So `prepare` extracts a whole span's indices and signs
-//! in a few vector operations, and a run then costs two loads and a blend.
+//! in a few vector operations, and a run then costs at most two loads and a blend.
 
 use super::{Format, Lookups, Span, block_format};
 use crate::simd::Simd;
@@ -29,16 +29,34 @@ unsafe fn prepared_index(span: Span, run: usize) -> usize {
     (&raw const (*span.lookups).indices[run]).read_volatile().into()
 }
 
+/// `N` words of four prepared indices. Shifts then take the place of three loads in four.
+#[inline(always)]
+unsafe fn packed_indices<const N: usize>(span: Span, quarter: usize) -> [u64; N] {
+    let words = (&raw const (*span.lookups).indices).cast::<u64>().add(N * quarter);
+    lanes!(N, i => words.add(i).read_volatile())
+}
+
+#[inline(always)]
+fn unpacked(words: &[u64], index: usize) -> usize {
+    ((words[index / 4] >> (16 * (index % 4))) as u16).into()
+}
+
 /// The grid's entries for the quarter's eight prepared indices.
 #[inline(always)]
 unsafe fn long_runs<S: Simd>(span: Span, quarter: usize) -> S::I {
-    S::gather_u64(span.table.cast(), |i| prepared_index(span, 8 * quarter + i))
+    // With paired registers, these formats have too many instructions already to afford shifts.
+    if S::PAIRED {
+        return S::gather_u64(span.table.cast(), |i| prepared_index(span, 8 * quarter + i));
+    }
+    let words = packed_indices::<2>(span, quarter);
+    S::gather_u64(span.table.cast(), |i| unpacked(&words, i))
 }
 
 /// The grid's entries for the quarter's 16 prepared indices.
 #[inline(always)]
 unsafe fn short_runs<S: Simd>(span: Span, quarter: usize) -> S::I {
-    S::gather_u32(span.table.cast(), |i| prepared_index(span, 16 * quarter + i))
+    let words = packed_indices::<4>(span, quarter);
+    S::gather_u32(span.table.cast(), |i| unpacked(&words, i))
 }
 
 #[inline(always)]
