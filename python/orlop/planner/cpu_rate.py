@@ -16,7 +16,7 @@ CORE_GBS = {
     **dict.fromkeys(("IQ2_S", "IQ3_S"), 4.0),
     **dict.fromkeys(("Q2_0", "PQ2_0"), 6.0),
 }
-"""What a typical AVX2 core can unpack: three quarters of the Zen 5 core of docs/cpu.md.
+"""What a typical AVX2 core can unpack: 60 to 75% of the Zen 5 core of docs/cpu.md.
 
 Other types keep up with the probe's Q4_K.
 """
