@@ -34,6 +34,7 @@ CYCLES, MULTIPROCESSORS = "sm__cycles_elapsed.max", "device__attribute_multiproc
 BYTES = ("dram__bytes_read.sum", "dram__bytes_write.sum")
 METRICS = (CYCLES, MULTIPROCESSORS, *BYTES, *TENSOR_OPS_PER_CLOCK)
 NAME = "Kernel Name"
+FORCED = {"ORLOP_FORCE_SM86": "1"}
 # The counts need three passes. Replaying each kernel would save and restore its memory every time.
 NCU_FLAGS = ("--csv", "--page", "raw", "--clock-control", "none", "--replay-mode", "application")
 
@@ -86,8 +87,7 @@ def profile(command: Sequence[object]) -> list[Launch]:
         log = Path(folder, "ncu.csv")
         ncu = ("ncu", *NCU_FLAGS, "--log-file", log, "--metrics", ",".join(METRICS))
         words = map(str, (*ncu, *command))
-        forced = os.environ | {"ORLOP_FORCE_SM86": "1"}
-        done = subprocess.run(list(words), env=forced, stdout=sys.stderr)
+        done = subprocess.run(list(words), env=os.environ | FORCED, stdout=sys.stderr)
         text = log.read_text() if log.exists() else ""
     if done.returncode or NAME not in text:
         sys.exit(f"price.py: ncu profiled no whole run.\n{text[-1000:]}")
@@ -106,7 +106,10 @@ def price(launches: Iterable[tuple[Launch, float]], card: Card) -> dict[tuple[st
 
 def our_prompt(row: Row, layers: int, args: argparse.Namespace) -> list[tuple[Launch, float]]:
     run = (model_for(replace(row, layers=args.layers), args.models), "-p", row.prompt, "-n", 1)
-    launches = profile((sys.executable, "-m", "orlop", "bench", *run, "-r", 1))
+    command = [sys.executable, "-m", "orlop", "bench", *map(str, run), "-r", "1"]
+    # A model's first start times its kernels and keeps the times, which ncu would distort.
+    subprocess.run(command, env=os.environ | FORCED, stdout=sys.stderr, check=True)
+    launches = profile(command)
     # This one brings the embeddings over the link, whose speed is not the card's.
     launches = [launch for launch in launches if kernel_of(launch) != "transfer"]
     # The prompt ends with the output layer, which is its only product of one row.

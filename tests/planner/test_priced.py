@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,7 @@ from orlop.planner.cost import CostModel
 from planner.samples import RIGS, hollow
 
 FLOAT_SUMS, _, HALF_SUMS, BYTES = price.TENSOR_OPS_PER_CLOCK
-PRICED_TPS = {"G1": 3044, "G2": 4961}
+PRICED_TPS = {"G1": 3042, "G2": 4940}
 
 
 def report(*launches):
@@ -61,6 +62,23 @@ def test_the_peers_layers_are_priced_from_two_depths(monkeypatch, tmp_path):
     launches = price.peer_prompt(*price.PRICED_ROWS["G1"], args)
     seconds = price.price(launches, price.Card(132, 1e-9, 1))
     assert seconds == pytest.approx({("product", "cycles"): 358})
+
+
+def test_orlop_runs_once_without_the_profiler_which_would_distort_its_probe(monkeypatch, tmp_path):
+    runs = []
+
+    def run(words, env, **_):
+        runs.append((words, env))
+        if words[0] == "ncu":
+            Path(words[words.index("--log-file") + 1]).write_text(report(("matvec", {})))
+        return Namespace(returncode=0)
+
+    monkeypatch.setattr(price.subprocess, "run", run)
+    monkeypatch.setattr(price, "model_for", lambda row, _: row.preset)
+    price.our_prompt(*price.PRICED_ROWS["G1"], Namespace(layers=2, models=tmp_path))
+    (plain, plain_env), (profiled, profiled_env) = runs
+    assert plain[0] != "ncu" == profiled[0]
+    assert (plain, plain_env) == (profiled[-len(plain) :], profiled_env)
 
 
 @pytest.mark.parametrize("name", PRICED_TPS)
