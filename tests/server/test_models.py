@@ -38,8 +38,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with Server("--models-dir", folder, "--emulate", rig_file(1 << 26), *OPTIONS) as server:
-        yield server
+    with pytest.MonkeyPatch.context() as patch:
+        # glibc keeps a few MB that the driver freed in each thread's arena, which looks like a leak
+        # until every arena has had its turn.
+        patch.setenv("MALLOC_ARENA_MAX", "1")
+        with Server("--models-dir", folder, "--emulate", rig_file(1 << 26), *OPTIONS) as server:
+            yield server
 
 
 def ask(server, name, **fields):
