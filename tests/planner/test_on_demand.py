@@ -7,9 +7,10 @@ from itertools import pairwise
 import pytest
 
 from orlop import _core
+from orlop.errors import PlanError
 from orlop.machine import GIB, Gpu, Host, Machine
 from orlop.options.planning import RANDOM_SKEW
-from orlop.planner import Constraints, Workload, make_plan
+from orlop.planner import Constraints, Workload, make_plan, restore_plan
 from orlop.planner.causes import MISSES, STREAMING
 from orlop.planner.cost import CostModel
 from orlop.planner.misses import Misses, Roads
@@ -78,11 +79,33 @@ def test_the_host_has_room_for_the_cpus_results(cpu_share):
 
 
 def test_with_no_room_to_stream_the_chunk_is_the_largest_that_asks():
-    machine = desktop(card(2.6, link_gbs=13))
+    """This CPU could not take a longer one's misses in time."""
+    machine = desktop(card(2.4, link_gbs=13)).with_host(matmul_gflops=130)
     (part,) = make_plan(
         hollow(EXPERTS).dry_run, machine, Workload(8192), Constraints()
     ).layout.parts
     assert 1024 < part.sizes.rows_on_demand == part.stage.rows_on_demand < 2048
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "context", "chunk"), [(8, 131072, None), (2.6, 2048, None), (2.7, 4096, 1024)]
+)
+def test_a_chunk_with_room_to_stream_does_so_behind_a_fast_link(free_gib, context, chunk):
+    machine, limits = desktop(card(free_gib, link_gbs=54)), Constraints(chunk=chunk)
+    layout = make_plan(hollow(EXPERTS).dry_run, machine, Workload(context), limits).layout
+    assert layout.parts[0].stage.rows_on_demand < layout.settings.chunk
+
+
+def test_a_saved_plan_with_no_room_to_stream_outlasts_a_slower_probe():
+    def machine(gflops):
+        return desktop(card(2.4, link_gbs=13)).with_host(matmul_gflops=gflops)
+
+    model = hollow(EXPERTS).dry_run
+    plan = make_plan(model, machine(130), Workload(8192), Constraints())
+    layout = restore_plan(plan.to_dict(), model, machine(115), Workload(), Constraints()).layout
+    assert layout.parts[0].sizes.rows_on_demand == plan.layout.settings.chunk
+    with pytest.raises(PlanError, match="make a new one"):
+        restore_plan(plan.to_dict(), model, machine(60), Workload(), Constraints())
 
 
 def test_asking_never_costs_long_prompts_their_large_chunk():

@@ -1,10 +1,12 @@
 """Today's plans against the runs that bench/results holds."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
 from orlop.loading import Model
+from orlop.machine import GIB
 from orlop.machine.rig import from_tables
 from orlop.machine.timing import with_time_tables
 from orlop.planner import Constraints, Workload, make_plan
@@ -35,7 +37,8 @@ def rows(key, missed):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    rows("decode_tps", ("T512", "S16-300", "S48", "v4")) + rows("prefill_tps", ("T32", "v4")),
+    rows("decode_tps", ("E1", "K2", "N1", "v4", "flash-next", "E1-sm75"))
+    + rows("prefill_tps", ("v4", "flash-next", "E1-sm75")),
 )
 def test_the_prediction_is_near(name, key):
     tolerance = 0.15 if ROWS[name].slice else 0.1
@@ -54,10 +57,42 @@ def test_the_host_peak_is_inside_the_plan(name):
     assert RUNS[name]["peak_rss_bytes"] <= planned(name)["peak_rss_bytes"]
 
 
+def machine_of(name):
+    return with_time_tables(from_tables(RUNS[name]["machine"], name), RUNS[name]["kernel_times"])
+
+
+def layout_with(name, free_gib, context=4352):
+    machine = machine_of(name)
+    machine = replace(machine, gpus=(replace(machine.gpus[0], free_bytes=round(free_gib * GIB)),))
+    return make_plan(model(name).dry_run, machine, Workload(context), Constraints(threads=8)).layout
+
+
+@pytest.mark.parametrize(("free_gib", "context"), [(11, 4352), (8, 32768), (11, 262144)])
+def test_a_full_chunk_streams_unless_asking_promises_much_more(monkeypatch, free_gib, context):
+    """Asking was priced a sixth faster than streaming here, and was a sixth slower."""
+    layout = layout_with("flash-next", free_gib, context)
+    assert layout.parts[0].sizes.rows_on_demand < 4096 <= layout.settings.chunk
+    monkeypatch.setattr("orlop.planner.stage_cost.ASKING_DOUBT", 1)
+    assert layout_with("flash-next", free_gib, context).parts[0].sizes.rows_on_demand == 4096
+
+
+@pytest.mark.parametrize(
+    ("name", "free_gib", "chunk"),
+    [
+        ("v4", 11, 4096),
+        ("v4", 11.5, 4096),
+        ("flash-next", 6, 4096),
+        ("E1", 2, 2048),
+        ("E1", 2.5, 4096),
+    ],
+)
+def test_a_card_with_no_room_to_stream_asks_for_the_largest_chunk_that_fits(name, free_gib, chunk):
+    layout = layout_with(name, free_gib)
+    assert layout.parts[0].sizes.rows_on_demand == layout.settings.chunk == chunk
+
+
 def test_a_near_tie_goes_to_the_chunk_that_is_faster_on_a_long_prompt(monkeypatch):
-    run = RUNS["K2"]
-    machine = with_time_tables(from_tables(run["machine"], "K2"), run["kernel_times"])
-    inputs = (model("K2").dry_run, machine, Workload(32256), Constraints(threads=8))
+    inputs = (model("K2").dry_run, machine_of("K2"), Workload(32256), Constraints(threads=8))
     assert make_plan(*inputs).layout.settings.chunk == 512
     monkeypatch.setattr("orlop.planner.search.NEAR_TIE", 1e-4)
     assert make_plan(*inputs).layout.settings.chunk == 256

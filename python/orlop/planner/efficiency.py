@@ -63,8 +63,11 @@ class Efficiency:
     """Small chunks fill a GPU's tiles badly: each costs as if it had this many more tokens."""
     dot_flops: float = 21e12
     """The most that a GPU does in decode's dense products. Measured on a card that it limits."""
-    dot_rows: tuple[tuple[int, float], ...] = ((0, 0), (2, 2), (4, 2.9), (16, 4.8))
-    """Over two sequences go to tensor cores, and take as long as fewer would without. Measured."""
+    dot_rows: tuple[tuple[int, float], ...] = ((0, 0), (2, 2), (4, 2.9), (16, 4.6))
+    """Over two sequences go to tensor cores, and take as long as fewer would without.
+
+    Fitted to the R1 rows.
+    """
 
     sampling_s: float = 50e-6
     """What a step takes beyond the one that the probe times. Measured."""
@@ -90,6 +93,11 @@ class Efficiency:
     """Of the shorter of reading a missed expert and its further tokens, what the other hides.
 
     Fitted to the T rows.
+    """
+    cpu_chunk: float = 0.77
+    """Of the CPU's best speed, which the probe finds, what it keeps up for a prompt's misses.
+
+    Fitted to the T rows of two hosts.
     """
     expert_card_s: float = 20e-6
     """The two hand-offs, in a layer where an expert card has a pick."""
@@ -138,6 +146,7 @@ IDEAL = Efficiency(
     link=1,
     fetch=1,
     whole_experts=False,
+    cpu_chunk=1,
     refill=0,
     stream_split=1,
     decode_overlap=1,

@@ -117,7 +117,7 @@ def _rows(
 ) -> tuple[Figure, Figure, Figure, Memory, Needs]:
     """Each row's span, level and share of KV, with what follows from them."""
     (gpu, cards), rules, cost = home, fitter.rules, fitter.empty(chunk).columns
-    rows_on_demand = 0 if gpu is None else fitter.rows_on_demand(gpu)
+    rows_on_demand = 0 if gpu is None else fitter.rows_on_demand(gpu).gaining
     own, layers = fitter.buffers(chunk, rows_on_demand), np.arange(len(fitter.costs))
     inside = (starts[:, None] <= layers) & (layers < ends[:, None])
     experts, dense = cost["experts"] * cost["expert_bytes"], cost["dense_bytes"]

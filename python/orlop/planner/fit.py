@@ -20,6 +20,7 @@ from .layout import Layout, Part, driver_reserve_bytes
 from .memory import Figure, ratio
 from .process import Process
 from .rules import Choice, Rules
+from .stage_cost import RowsOnDemand
 
 BORROWING_CHUNK = 2048
 """The chunk whose buffers stand for those of all others, token for token."""
@@ -187,11 +188,11 @@ class Fitter:
             self.base, frame_row_bytes=frame_bytes / chunk, expert_ring_bytes=max(ring_bytes, 0)
         )
 
-    def _rows_on_demand(self, gpu: int) -> int:
+    def _rows_on_demand(self, gpu: int) -> RowsOnDemand:
         """It decides sizes, so it has to come before them, from rough shares."""
         base, limit_bytes = self.base, self.base.settings.pin_limit_bytes
         if not (all_bytes := base.experts_before[-1]):
-            return 0
+            return RowsOnDemand(0, 0)
         room_bytes = sum(max(self.room_bytes(n), 0) for n in self.rules.gpus)
         missing = min(max(1 - (room_bytes - base.columns["dense_bytes"].sum()) / all_bytes, 0.1), 1)
         held_bytes = max(min(all_bytes, self.tier_room_bytes), 1)
@@ -230,6 +231,7 @@ class Fitter:
         if gpu is None:
             return Part(None, stage, self.sizes(chunk, stage), costs)
         cached_layers, host_layers = choice.weights
+        asked = max(self.rows_on_demand(gpu).gaining, chunk * choice.never_streams)
         stage = replace(
             stage,
             device=machine.gpus[gpu].device,
@@ -239,7 +241,7 @@ class Fitter:
             host_layers=host_layers,
             host_kv_layers=choice.banned,
             kv_slabs=kv_slabs,
-            rows_on_demand=self.rows_on_demand(gpu) if cached_layers else None,
+            rows_on_demand=asked if cached_layers else None,
             host_experts_bytes=tier_bytes if cached_layers else None,
             expert_cards=tuple(self.expert_card(card, 0) for card in choice.cards),
         )

@@ -37,6 +37,8 @@ class Choice(NamedTuple):
     """Layers whose KV stays out of VRAM."""
     cards: tuple[int, ...] = ()
     """The GPUs that hold experts for it."""
+    never_streams: bool = False
+    """Whether even a full chunk asks for its experts, which saves the room for a ring."""
 
 
 class Rules:

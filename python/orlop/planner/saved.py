@@ -1,12 +1,11 @@
 """Turns a saved plan back into a Plan, if it still suits the model and the machine."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
-from .._core import MAX_CHUNK
+from .._core import MAX_CHUNK, MAX_ROWS_ON_DEMAND
 from ..errors import PlanError, UsageError
 from ..machine import Machine
 from ..options import Constraints, Workload
@@ -25,6 +24,8 @@ AGAIN = "make a new one with `orlop plan --json`"
 SLACK = 0.03
 """Free VRAM drifts, so a cache may give up this share of the card before a plan is refused."""
 TIER_SLACK = 0.25
+CPU_SLACK = 1.25
+"""The CPU's probed speed drifts too. A chunk that cannot stream may be so much over its limit."""
 
 
 def restore_plan(
@@ -72,13 +73,17 @@ def restore_plan(
             continue
         if cards and not cached:
             raise contradiction
-        build = partial(fitter.part, Choice(span, Weights(cached, dense), banned, cards), chunk)
         device = _field(saved, "devices", list)[gpu]
-        if device.get("host_experts_bytes") is not None:
-            if not cached:
-                raise contradiction
-            build = partial(build, tier_bytes=_field(device, "host_experts_bytes", int))
-        parts.append(_with_saved_cards(_as_saved(build, fitter, gpu, device), fitter, saved))
+        if device.get("host_experts_bytes") is not None and not cached:
+            raise contradiction
+        choice = Choice(span, Weights(cached, dense), banned, cards)
+        try:
+            part = _as_saved(choice, chunk, fitter, gpu, device)
+        except PlanError:
+            if chunk > min(CPU_SLACK * fitter.rows_on_demand(gpu).in_time, MAX_ROWS_ON_DEMAND):
+                raise
+            part = _as_saved(choice._replace(never_streams=True), chunk, fitter, gpu, device)
+        parts.append(_with_saved_cards(part, fitter, saved))
     layout = _with_tiers_that_fit(fitter.layout(tuple(parts), chunk), model)
     if layout.host_shortfall_bytes:
         short = size(layout.host_shortfall_bytes)
@@ -195,10 +200,11 @@ def _too_little_vram(peak_bytes: int) -> PlanError:
     )
 
 
-def _as_saved(
-    build: Callable[[int | None], Part], fitter: Fitter, index: int, device: object
-) -> Part:
+def _as_saved(choice: Choice, chunk: int, fitter: Fitter, index: int, device: Any) -> Part:
     """`build` gives the largest useful pool for a limit on KV. Bring it down to the saved one."""
+    build = partial(fitter.part, choice, chunk)
+    if device.get("host_experts_bytes") is not None:
+        build = partial(build, tier_bytes=_field(device, "host_experts_bytes", int))
     peak_bytes, kv_bytes = (_field(device, name, int) for name in ("peak_bytes", "kv_limit_bytes"))
     gpu, room_bytes = fitter.base.machine.gpus[index], fitter.base.room_bytes(index)
     # A plan may have been made with no screen. It gives way to one as far as it can.

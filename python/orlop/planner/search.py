@@ -339,10 +339,21 @@ class Search:
         if not layout.on_gpu:
             return layout
         top = min(self.top_chunk, STREAMED_CHUNK if layout.pinnable_bytes else RESIDENT_CHUNK)
-        # A chunk that asks for its experts may fit where one with room to stream them does not.
-        asking = min(part.stage.rows_on_demand or top for part in layout.parts)
-        chunks = sorted(n for n in {*self._chunks(top), asking} if found.leaf.chunk < n <= top)
-        ways = [found, *(self.size(found.leaf._replace(chunk=chunk)) for chunk in chunks)]
+        cached = (p.gpu for p in layout.parts if p.gpu is not None and p.stage.cached_layers)
+        limits = [self.fitter.rows_on_demand(gpu) for gpu in cached]
+        gaining = min((limit.gaining for limit in limits), default=0)
+        in_time = min((limit.in_time for limit in limits), default=0)
+
+        def with_chunk(chunk: int) -> Found:
+            """One that asks for its experts may fit where one with room to stream them does not."""
+            way = self.size(found.leaf._replace(chunk=chunk))
+            if way.score < MISFIT_S or not gaining < chunk <= in_time:
+                return way
+            choices = tuple(choice._replace(never_streams=True) for choice in way.leaf.choices)
+            return self.size(way.leaf._replace(choices=choices))
+
+        chunks = sorted({*self._chunks(top), gaining, in_time})
+        ways = [found, *(with_chunk(n) for n in chunks if found.leaf.chunk < n <= top)]
         if not layout.tiered:
             free = max(n for n, way in enumerate(ways) if way.score <= found.score * (1 + 1e-4))
             ways = [way for way in ways[free:] if way.score <= found.score * (1 + NEAR_TIE)]
@@ -351,7 +362,7 @@ class Search:
         def both_s(way: Found) -> float:
             return way.score + self.fitter.prices.layout_s(way.layout, long)
 
-        return min((way for way in ways if way.score < MISFIT_S), key=both_s).layout
+        return min((way for way in reversed(ways) if way.score < MISFIT_S), key=both_s).layout
 
 
 def _score(found: Found) -> float:

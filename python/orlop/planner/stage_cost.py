@@ -1,6 +1,8 @@
 """One stage's part in a step, by cause. Each figure may be an array of candidates."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,11 +33,25 @@ from .misses import Misses, Roads
 from .routing import Routing
 
 Seconds = dict[str, Figure]
+ASKING_DOUBT, DOUBTED_ROWS = 1.4, (3072, 4096)
+"""Asking for a full chunk's experts has taken so many times its price, while streaming's is sure.
+
+Over these rows, the gain that asking must promise grows to cover that.
+"""
 ROWS_STEP = 16
 CHANNEL_TIMEOUT_S = 0.9
 """A GPU that has waited so long for the CPU fails its step."""
 MEMORY_BOUND = (0.4, 0.7)
 """Between these shares of the CPU's rate on Q4_K, a type begins to wait for memory."""
+
+
+class RowsOnDemand(NamedTuple):
+    """The largest chunks that ask for their experts."""
+
+    gaining: int
+    """Up to here that beats streaming them."""
+    in_time: int
+    """Up to here it cannot stall."""
 
 
 class Chunk(NamedTuple):
@@ -184,8 +200,8 @@ class StageCost:
 
     def rows_on_demand(
         self, missing: float, unpinned: "StageCost", pinned_share: float, room_bytes: int
-    ) -> int:
-        """The largest chunk for which asking for experts beats streaming them, and cannot stall.
+    ) -> RowsOnDemand:
+        """How large a chunk may ask for its experts.
 
         The CPU gets every miss where memory is not pinned, or where the cache has no slot left. So
         it must be in time alone, with the least cache that a pool of `room_bytes` can come to have.
@@ -197,23 +213,27 @@ class StageCost:
 
         def gain_s(stage: StageCost, rows: int) -> float:
             work = stage.kernels[stage.gpu].work(0, count, Shape(rows, 0, rows))
-            asking_s = layers * stage._asking_s(rows, missing)
+            doubt = np.interp(rows, DOUBTED_ROWS, (1, ASKING_DOUBT))
+            asking_s = layers * stage._asking_s(rows, missing) * doubt
             return float(stage._exposed_s(missing_bytes, work) - asking_s)
+
+        def streams_faster(rows: int) -> bool:
+            total_s = pinned_share * gain_s(self, rows)
+            if pinned_share < 1 and self.cpu_share:
+                total_s += (1 - pinned_share) * gain_s(unpinned, rows)
+            return total_s <= 0
 
         def is_late(rows: int) -> bool:
             lacking_bytes = layout.model_bytes + rows * layout.frame_row_bytes - room_bytes
             lacking = np.clip(lacking_bytes / layout.experts_before[-1], missing, 1)
             return self.cpu_share and bool(unpinned.misses_s(rows, lacking) > max_s)
 
-        low, high = 1, MAX_ROWS_ON_DEMAND // ROWS_STEP + 1
-        while low + 1 < high:
-            middle = (low + high) // 2
-            total_s = pinned_share * gain_s(self, middle * ROWS_STEP)
-            if pinned_share < 1 and self.cpu_share:
-                total_s += (1 - pinned_share) * gain_s(unpinned, middle * ROWS_STEP)
-            asks = total_s > 0 and not is_late(middle * ROWS_STEP)
-            low, high = (middle, high) if asks else (low, middle)
-        return low * ROWS_STEP
+        def last_before(test: Callable[[int], bool], most: int) -> int:
+            sizes = range(ROWS_STEP, most + 1, ROWS_STEP)
+            return sizes[bisect_left(sizes, True, 1, key=test) - 1]
+
+        in_time = last_before(is_late, MAX_ROWS_ON_DEMAND)
+        return RowsOnDemand(last_before(streams_faster, in_time), in_time)
 
     def misses_s(self, rows: float, missing: Figure) -> Figure:
         """What one layer of a chunk waits for the experts that it asks for."""
@@ -310,4 +330,6 @@ class StageCost:
             shared_s=self.expert_bytes / self.shared_gbs / 1e9,
             cpu_start_s=efficiency.cpu_start_s - saved * cpu_s,
         )
-        return Misses(routing, roads), Misses(self.prompt_routing, roads)
+        slower_s = tuple((tokens, time_s / efficiency.cpu_chunk) for tokens, time_s in further_s)
+        in_chunks = roads._replace(cpu_s=roads.cpu_s / efficiency.cpu_chunk, further_s=slower_s)
+        return Misses(routing, roads), Misses(self.prompt_routing, in_chunks)
