@@ -1,7 +1,9 @@
 import hashlib
 import json
+import shutil
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -193,6 +195,22 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, cha
     with pytest.raises(UnsupportedError):
         resolve("user/repo")
     assert not [asked for asked in hub.requests if asked.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("cached", [0, 1])
+def test_no_weights_are_fetched_unless_their_import_has_room_too(hub, monkeypatch, cached):
+    write_folder(hub.folder, "Qwen3Moe", shards=2)
+    shards = sorted(hub.folder.glob("*.safetensors"))
+    for shard in shards[:cached]:
+        hf_hub_download("user/repo", shard.name, revision=COMMIT)
+    disk = SimpleNamespace(free=sum(each.stat().st_size for each in shards + shards[cached:]) - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    activities = []
+    with pytest.raises(DownloadError, match=r"cannot import user/repo: .* set ORLOP_CACHE"):
+        resolve("user/repo", progress=lambda activity, *_: activities.append(activity))
+    assert not [activity for activity in activities if activity.endswith(".safetensors")]
+    disk.free += 1
+    assert open_model(resolve("user/repo")).architecture == "qwen3moe"
 
 
 def test_a_repository_without_a_tokenizer_is_refused_for_that(hub):

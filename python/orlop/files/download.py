@@ -123,20 +123,31 @@ def download(
     token: str | None,
     progress: Progress,
     on_fetched: Callable[[Path], None],
+    copy_folder: Path | None = None,
 ) -> Path:
-    """The folder that their names are under. Nothing is fetched unless all of them have room."""
+    """The folder that their names are under.
+
+    Nothing is fetched unless all of them have room, and so has a copy of them in `copy_folder`.
+    """
     ask: Callable[..., Any] = partial(
         hf.hf_hub_download, repository, revision=revision, token=token
     )
-    missing = []
+    missing, cached_bytes = [], 0
     for file in files:
         planned = ask(file, dry_run=True)
         path = Path(ask(file, dry_run=False) if planned.is_cached else planned.local_path)
-        if not planned.is_cached:
+        if planned.is_cached:
+            cached_bytes += _size(path)
+        else:
             url = hf.hf_hub_url(repository, file, revision=revision)
             missing.append(_Missing(repository, file, path, url, token))
+    needed_bytes = sum(each.min_needed_bytes() for each in missing)
+    if missing and copy_folder:
+        copy_bytes = cached_bytes + sum(each.size_bytes for each in missing)
+        is_shared = copy_folder.stat().st_dev == missing[0].target.parent.stat().st_dev
+        _check_room_for_copy(repository, copy_folder, copy_bytes + is_shared * needed_bytes)
     if len(missing) > 1:
-        _check_room(missing, sum(each.min_needed_bytes() for each in missing))
+        _check_room(missing, needed_bytes)
     for each in missing:
         each.fetch(progress)
         on_fetched(each.target)
@@ -144,10 +155,23 @@ def download(
 
 
 def _check_room(files: list[_Missing], needed_bytes: int) -> None:
-    if needed_bytes > (free_bytes := shutil.disk_usage(files[0].target.parent).free):
+    if lack := _lack(files[0].target.parent, needed_bytes):
         who = f"{len(files)} files need" if len(files) > 1 else f"{files[0].name} needs"
-        need = f"{who} another {math.ceil(needed_bytes / 1e6):,} MB"
-        raise OSError(errno.ENOSPC, f"{need}, and {free_bytes // 10**6:,} MB are free")
+        raise OSError(errno.ENOSPC, f"{who} {lack}")
+
+
+def _check_room_for_copy(repository: str, folder: Path, needed_bytes: int) -> None:
+    if lack := _lack(folder, needed_bytes):
+        raise DownloadError(
+            f"cannot import {repository}: the disk of {folder} needs {lack}; "
+            "free some space, or set ORLOP_CACHE to a folder on another disk"
+        )
+
+
+def _lack(folder: Path, needed_bytes: int) -> str | None:
+    if needed_bytes <= (free_bytes := shutil.disk_usage(folder).free):
+        return None
+    return f"another {math.ceil(needed_bytes / 1e6):,} MB, and {free_bytes // 10**6:,} MB are free"
 
 
 def _size(file: Path) -> int:

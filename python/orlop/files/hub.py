@@ -52,8 +52,16 @@ class Repository:
             return None
         raise DownloadError(self._nothing_matches(file or quant))
 
-    def fetch(self, files: list[str], on_fetched: Callable[[Path], None] = lambda _: None) -> Path:
-        """Download what is not cached yet, and return the folder that the names are under."""
+    def fetch(
+        self,
+        files: list[str],
+        on_fetched: Callable[[Path], None] = lambda _: None,
+        copy_folder: Path | None = None,
+    ) -> Path:
+        """Download what is not cached yet, and return the folder that the names are under.
+
+        `copy_folder` must have room for a converted copy of them.
+        """
         for file in files:
             if file not in self.files:
                 raise DownloadError(
@@ -65,7 +73,13 @@ class Repository:
 
         with self._plain_errors():
             return download(
-                self.name, files, self._revision, self._token, self.progress, on_fetched
+                self.name,
+                files,
+                self._revision,
+                self._token,
+                self.progress,
+                on_fetched,
+                copy_folder,
             )
 
     def read(self, file: str, start: int, end: int) -> tuple[bytes, int]:

@@ -76,7 +76,7 @@ def import_repository(repository: hub.Repository) -> Path:
                 own.append(path)
                 write_text(_record(name), json.dumps([_mark(each) for each in own]))
 
-        repository.fetch(importer.weight_files(folder), on_fetched=note)
+        repository.fetch(importer.weight_files(folder), note, copy_folder=target.parent)
         plan.write(target, repository.progress)
 
     imported = build_once(of_repository(name), write)
