@@ -71,10 +71,8 @@ def restore_plan(
         if gpu is None:
             parts.append(fitter.part(Choice(span), chunk))
             continue
-        if cards and not cached:
-            raise contradiction
         device = _field(saved, "devices", list)[gpu]
-        if device.get("host_experts_bytes") is not None and not cached:
+        if not cached and (cards or device.get("host_experts_bytes") is not None):
             raise contradiction
         choice = Choice(span, Weights(cached, dense), banned, cards)
         try:
@@ -201,7 +199,7 @@ def _too_little_vram(peak_bytes: int) -> PlanError:
 
 
 def _as_saved(choice: Choice, chunk: int, fitter: Fitter, index: int, device: Any) -> Part:
-    """`build` gives the largest useful pool for a limit on KV. Bring it down to the saved one."""
+    """The fitter gives the largest useful pool, which is then brought down to the saved one."""
     build = partial(fitter.part, choice, chunk)
     if device.get("host_experts_bytes") is not None:
         build = partial(build, tier_bytes=_field(device, "host_experts_bytes", int))
