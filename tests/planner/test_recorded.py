@@ -37,7 +37,7 @@ def rows(key, missed):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    rows("decode_tps", ("E1", "K2", "N1", "v4", "flash-next", "E1-sm75"))
+    rows("decode_tps", ("E1", "N1", "v4", "flash-next", "E1-sm75"))
     + rows("prefill_tps", ("v4", "flash-next", "E1-sm75")),
 )
 def test_the_prediction_is_near(name, key):

@@ -103,8 +103,11 @@ class Efficiency:
     """The two hand-offs, in a layer where an expert card has a pick."""
     refill: float = 1.0
     """Zero leaves out that a prompt's buffers push experts out of the cache."""
-    stream_split: float = 0.73
-    """Host KV and dense weights seldom divide so that the link and the CPU finish together."""
+    stream_split: float = 0.78
+    """Host KV and dense weights seldom divide so that the link and the CPU finish together.
+
+    Fitted to the K and D rows of two hosts.
+    """
     decode_overlap: float = 0.70
     """Of what the link could fetch ahead while the GPU computes. Zero turns overlap off."""
     host_kv_layer_s: float = 15e-6
