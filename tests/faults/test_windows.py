@@ -17,6 +17,7 @@ TOKENS = np.random.default_rng(0).integers(200, size=134).tolist()
 SLOW_KHZ = 40
 """A clock at which a tiny model's steps take seconds."""
 PEAK_FLOPS = 4 * 512 * SLOW_KHZ * 1e3
+LINK_BYTES_PER_CLOCK = 1.5
 
 pytestmark = pytest.mark.usefixtures("simulated_cards")
 SIMULATED = Backend("simulated", Cuda(), Cuda(), simulator.compile_units)
@@ -121,6 +122,28 @@ def test_a_slow_card_fetches_experts_a_few_at_a_time():
     found, stats = run(EXPERTS, [4], 5, exact=True, cached_layers=all)
     assert stats["link_bytes"] > 5 * SLOW_KHZ * 1e3, "the link was busy for seconds"
     np.testing.assert_array_equal(found, expected)
+
+
+def test_a_slow_card_saves_and_restores_a_sequence_in_short_pieces():
+    simulator.describe(clock_khz=SLOW_KHZ)
+    simulator.play_windows()
+    model = program(DENSE)
+    stage = Stage(Cuda(), (0, len(model.layers)))
+    with SIMULATED.start(model, Settings(len(TOKENS), chunk=128, exact=True), stage) as runtime:
+        runtime.open_store(64 * MIB)
+        feed(runtime, TOKENS[:128], [128])
+        link_s = runtime.saved_bytes(128)[0] / (LINK_BYTES_PER_CLOCK * SLOW_KHZ * 1e3)
+        assert link_s > 2
+        state = runtime.save_state(0)
+        simulator.fail()
+        pages = runtime.save_pages(0)
+        saving = simulator.calls()
+        expected = feed(runtime, TOKENS[128:129], [1])
+        simulator.fail()
+        runtime.restore(0, TOKENS[:128], pages, state)
+        for calls in (saving, simulator.calls()):
+            assert sum("Launch" in call for call in calls) >= link_s
+        np.testing.assert_array_equal(feed(runtime, TOKENS[128:129], [1]), expected)
 
 
 def test_a_card_that_is_far_slower_than_it_says_is_reset():

@@ -91,7 +91,7 @@ impl<'a> BatchedCopy<'a> {
             // SAFETY: the device is idle, and `copy_piece` keeps the list within its part.
             unsafe { slice_mut(stage.staged(list), count) }.copy_from_slice(&self.by_device);
             let kernel: Arc<dyn Kernel> =
-                Arc::new(Transfers { list: stage.mapped(list), count: count as u64 });
+                Arc::new(Transfers::new(&self.by_device, stage.mapped(list)));
             stage.device.run(&kernel, Context::NONE).and(stage.device.finish(Stream::Compute))?;
         }
         stage.copy_on_host(&mut self.after);
@@ -103,7 +103,7 @@ impl<'a> BatchedCopy<'a> {
 
 impl Stage {
     fn copy_on_host(&self, list: &mut Vec<Transfer>) {
-        let all = Transfers { list: list.as_ptr() as Addr, count: list.len() as u64 };
+        let all = Transfers::new(list, list.as_ptr() as Addr);
         // SAFETY: a batched copy lists only live host memory here, and the device is idle.
         unsafe { all.cpu(Context::NONE, &mut lock(&self.threads)) };
         list.clear();
