@@ -13,11 +13,12 @@ from planner.samples import DENSE, rig_file, tiny
 
 @pytest.fixture
 def bus(tmp_path, monkeypatch):
-    def plug(vendor, kind):
-        folder = tmp_path / "bus" / f"{vendor}-{kind}"
+    def plug(vendor, kind, device="0x2882"):
+        folder = tmp_path / "bus" / f"{vendor}-{kind}-{device}"
         folder.mkdir(parents=True)
         (folder / "vendor").write_text(f"{vendor}\n")
         (folder / "class").write_text(f"{kind}\n")
+        (folder / "device").write_text(f"{device}\n")
 
     monkeypatch.setattr(cards, "PCI_DEVICES", tmp_path / "bus")
     return plug
@@ -32,6 +33,14 @@ def test_a_missing_driver_is_named_only_where_there_is_a_card(fake, bus, caplog)
     assert probe.probe().gpus == ()
     assert "Running on the CPU" in caplog.text
     assert "install driver 535" in caplog.text
+
+
+def test_an_rtx_50_card_without_a_driver_is_sent_to_the_one_that_it_needs(fake, bus, caplog):
+    fake.driver = None
+    bus("0x10de", "0x030000")
+    bus("0x10de", "0x030000", device="0x2b85")
+    assert probe.probe().gpus == ()
+    assert "install driver 580" in caplog.text
 
 
 def test_hidden_cards_are_named(fake, monkeypatch, caplog):

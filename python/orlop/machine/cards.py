@@ -23,6 +23,7 @@ OLDEST_ARCH = 75
 FORCED_ARCHS = (75, 86)
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
+FIRST_BLACKWELL_ID = 0x2900
 NONE_USABLE = "Running on the CPU, because no GPU is usable."
 
 _context_bytes: dict[str, int] = {}
@@ -42,11 +43,14 @@ def find_cards() -> list[Card]:
     try:
         version = _core.driver_version()
         if version is None:
-            if _has_card():
+            if ids := _card_ids():
+                is_new = max(ids) >= FIRST_BLACKWELL_ID
+                way_out = driver.how_to_install(
+                    driver.RTX_50_SERIES if is_new else driver.OLDEST_SERIES
+                )
                 log.warning(
                     "Running on the CPU: this machine has an NVIDIA card, but its driver "
-                    f"(libcuda) was not found; {driver.how_to_install()}, or start the "
-                    "container with its GPUs."
+                    f"(libcuda) was not found; {way_out}, or start the container with its GPUs."
                 )
             return []
         if version < driver.OLDEST_CUDA:
@@ -74,14 +78,15 @@ def find_cards() -> list[Card]:
     return cards
 
 
-def _has_card() -> bool:
-    """Whether the bus has an NVIDIA card, with or without a driver."""
+def _card_ids() -> list[int]:
+    """The device IDs of the NVIDIA cards on the bus, with or without a driver."""
+    ids = []
     for device in PCI_DEVICES.glob("*"):
         with suppress(OSError):
             vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
             if vendor == NVIDIA_VENDOR and kind.startswith(DISPLAY_CLASS):
-                return True
-    return False
+                ids.append(int((device / "device").read_text(), 16))
+    return ids
 
 
 def _open(ordinal: int, cuda: int) -> Card | None:
