@@ -209,9 +209,8 @@ def test_a_new_revision_leaves_a_file_that_may_be_open_as_it_is(hub):
     earlier = resolve("user/repo")
     opened = stamp(earlier.stat())
     hub.commit = "3" * 40
-    fetched = []
-    folder = download("user/repo", ["m.gguf"], hub.commit, None, silent, fetched.append)
-    assert fetched == [folder / "m.gguf"] != [earlier]
+    newer = download("user/repo", ["m.gguf"], hub.commit, None, silent) / "m.gguf"
+    assert newer.read_bytes() == CONTENT and not newer.samefile(earlier)
     assert stamp(earlier.stat()) == opened
 
 

@@ -11,6 +11,7 @@ from files.builders import model_tensors, write_folder
 from orlop import models
 from orlop.errors import FileError, UnsupportedError
 from orlop.files import cache_dir, open_model, resolve
+from orlop.files.inventory import cached_models
 from orlop.text import Tokenizer
 
 LAYER = "model.layers.0."
@@ -142,6 +143,25 @@ def test_a_folder_is_imported_again_only_when_it_changes(folder):
     write_folder(folder, max_position_embeddings=1024)
     assert open_model(resolve(folder)).metadata["llama.context_length"] == 1024
     assert list(cache_dir().rglob("*.gguf")) == [resolve(folder)]
+
+
+def test_weights_that_are_refused_leave_the_earlier_import(folder):
+    write_folder(folder, shards=2)
+    earlier = resolve(folder)
+    os.truncate(folder / "part1.safetensors", 100)
+    with pytest.raises(FileError):
+        resolve(folder)
+    assert earlier.exists()
+
+
+def test_a_listing_removes_what_a_killed_import_left_and_spares_a_running_one(folder):
+    write_folder(folder)
+    code = "import os, sys; from orlop.files import resolve\n"
+    code += "resolve(sys.argv[1], progress=lambda *_: os._exit(1))"
+    subprocess.run([sys.executable, "-c", code, folder], check=False)
+    assert list(cache_dir().rglob("*.partial"))
+    assert not cached_models() and not list(cache_dir().rglob("*.partial"))
+    assert open_model(resolve(folder, progress=lambda *_: cached_models())).architecture == "llama"
 
 
 def test_an_interrupted_import_leaves_nothing_that_looks_finished(folder):

@@ -1,6 +1,7 @@
 """Writes a file so that nobody ever sees a part of it, even after a kill or a power cut."""
 
 import errno
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,9 +15,7 @@ _DRAFTS = ".orlop-*.partial"
 @contextmanager
 def replacing(target: Path, mode: int = 0o666) -> Iterator[Path]:
     """Yield an empty draft, which takes the place of `target` if the block ends well."""
-    for abandoned in target.parent.glob(_DRAFTS):
-        with suppress(OSError), _owning(abandoned):
-            pass
+    remove_abandoned(target.parent)
     draft = target.parent / _DRAFTS.replace("*", os.urandom(8).hex())
     target.parent.stat()  # A lock would create the folder if it were missing.
     with _owning(draft):
@@ -25,6 +24,20 @@ def replacing(target: Path, mode: int = 0o666) -> Iterator[Path]:
         with draft.open("r+b") as file:
             os.fsync(file)
         draft.replace(target)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """The drafts of processes that were killed. One that is still being written stays."""
+    for draft in folder.glob(_DRAFTS):
+        with suppress(OSError), _owning(draft):
+            pass
+
+
+def lack_of_room(folder: Path, needed_bytes: int) -> str | None:
+    """If there is a lack, the words for it that follow "needs"."""
+    if needed_bytes <= (free_bytes := shutil.disk_usage(folder).free):
+        return None
+    return f"another {math.ceil(needed_bytes / 1e6):,} MB, and {free_bytes // 10**6:,} MB are free"
 
 
 def write_text(target: Path, text: str) -> None:

@@ -6,10 +6,8 @@ The hub's own client starts again from nothing after a kill, and checks no hash 
 import errno
 import glob
 import hashlib
-import math
 import os
 import re
-import shutil
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
@@ -22,7 +20,9 @@ from filelock import FileLock
 from huggingface_hub import constants, utils
 
 from orlop.errors import DownloadError
+from orlop.files.atomic import lack_of_room
 from orlop.files.cache import exclusive
+from orlop.files.fetched import FetchedWeights
 from orlop.files.model import part_names
 from orlop.progress import Progress
 
@@ -73,42 +73,51 @@ class _Missing:
         self.source = partial(_over_http, url, token, self.size_bytes)
         if facts.xet_file_data and not constants.HF_HUB_DISABLE_XET:
             self.source = partial(_over_xet, facts.xet_file_data, token, self.size_bytes)
+        self._ending = f".{hashlib.sha256(self.etag.encode()).hexdigest()[:16]}{PARTIAL}"
+        self._draft = target.with_name(target.name + self._ending)
         target.parent.mkdir(parents=True, exist_ok=True)
 
-    def min_needed_bytes(self) -> int:
-        """Every draft is either continued or removed, and a file of this size may be linked."""
-        namesakes = self._namesakes()
-        if self.size_bytes in [_size(each) for each in namesakes if not _may_be_open(each)]:
-            return 0
-        return self.size_bytes - sum(_size(draft) for each in namesakes for draft in _drafts(each))
+    def needed_bytes(self) -> int:
+        return 0 if self.target.exists() else self.size_bytes - _size(self._draft)
 
-    def fetch(self, progress: Progress) -> None:
-        name, target = self.name, self.target
-        ending = f".{hashlib.sha256(self.etag.encode()).hexdigest()[:16]}{PARTIAL}"
-        draft = target.with_name(target.name + ending)
-        with exclusive(_lock_of(ending), target):
-            if target.exists():
-                return
+    def reuse(self, progress: Progress) -> bool:
+        """Take over what earlier revisions have of it. True if that made the file."""
+        report = partial(progress, f"Checking {self.name}")
+        with exclusive(_lock_of(self._ending), self.target):
+            if self.target.exists():
+                return False
             namesakes = self._namesakes()
             for earlier in namesakes:
-                _remove_other_drafts(earlier, ending)
+                _remove_other_drafts(earlier, self._ending)
             for earlier in namesakes:
-                tally = _Tally(self.size_bytes, self.etag, partial(progress, f"Checking {name}"))
-                if not _may_be_open(earlier) and _link_if_same(earlier, target, tally):
-                    return
-            for earlier in (each.with_name(draft.name) for each in namesakes):
-                if earlier.exists() and not draft.exists():
-                    earlier.replace(draft)
-            _check_room([self], self.size_bytes - _size(draft))
-            tally = _Tally(self.size_bytes, self.etag, partial(progress, f"Downloading {name}"))
-            with draft.open("a+b") as output:
-                _complete(output, self.source, tally)
-            if not tally.is_sound():
-                draft.unlink()
-                raise DownloadError(
-                    f"{name} of {self.repository} does not match its hash; try again"
-                )
+                tally = _Tally(self.size_bytes, self.etag, report)
+                if not _may_be_open(earlier) and _link_if_same(earlier, self.target, tally):
+                    return True
+            for earlier in (each.with_name(self._draft.name) for each in namesakes):
+                if earlier.exists() and not self._draft.exists():
+                    earlier.replace(self._draft)
+            return False
+
+    def fetch(self, progress: Progress) -> bool:
+        """True unless the file is there already, or another program brings it meanwhile."""
+        name, target, draft = self.name, self.target, self._draft
+        with exclusive(_lock_of(self._ending), target):
+            if not target.exists():
+                _check_room([self])
+                report = partial(progress, f"Downloading {name}")
+                tally = _Tally(self.size_bytes, self.etag, report)
+                with draft.open("a+b") as output:
+                    _complete(output, self.source, tally)
+                if not tally.is_sound():
+                    draft.unlink()
+                    raise DownloadError(
+                        f"{name} of {self.repository} does not match its hash; try again"
+                    )
+            if target.exists():
+                draft.unlink(missing_ok=True)
+                return False
             draft.replace(target)
+            return True
 
     def _namesakes(self) -> list[Path]:
         """A change to any file of the repository makes a new revision, with a new folder."""
@@ -122,12 +131,11 @@ def download(
     revision: str | None,
     token: str | None,
     progress: Progress,
-    on_fetched: Callable[[Path], None],
-    copy_folder: Path | None = None,
+    fetched: FetchedWeights | None = None,
 ) -> Path:
-    """The folder that their names are under.
+    """The folder that their names are under. Nothing is fetched unless all of them have room.
 
-    Nothing is fetched unless all of them have room, and so has a copy of them in `copy_folder`.
+    Weights for an import are noted in `fetched`, and the import must have room too.
     """
     ask: Callable[..., Any] = partial(
         hf.hf_hub_download, repository, revision=revision, token=token
@@ -141,37 +149,41 @@ def download(
         else:
             url = hf.hf_hub_url(repository, file, revision=revision)
             missing.append(_Missing(repository, file, path, url, token))
-    needed_bytes = sum(each.min_needed_bytes() for each in missing)
-    if missing and copy_folder:
-        copy_bytes = cached_bytes + sum(each.size_bytes for each in missing)
-        is_shared = copy_folder.stat().st_dev == missing[0].target.parent.stat().st_dev
-        _check_room_for_copy(repository, copy_folder, copy_bytes + is_shared * needed_bytes)
-    if len(missing) > 1:
-        _check_room(missing, needed_bytes)
+    folder = path.parents[file.count("/")]
     for each in missing:
-        each.fetch(progress)
-        on_fetched(each.target)
-    return path.parents[file.count("/")]
+        if each.reuse(progress) and fetched:
+            fetched.add(each.target)
+    if fetched:
+        fetched.delete(kept_revision=folder.name)
+        _check_room_for_import(fetched, missing, cached_bytes)
+    if len(missing) > 1:
+        _check_room(missing)
+    for each in missing:
+        if each.fetch(progress) and fetched:
+            fetched.add(each.target)
+    return folder
 
 
-def _check_room(files: list[_Missing], needed_bytes: int) -> None:
-    if lack := _lack(files[0].target.parent, needed_bytes):
+def _check_room(files: list[_Missing]) -> None:
+    needed_bytes = sum(each.needed_bytes() for each in files)
+    if lack := lack_of_room(files[0].target.parent, needed_bytes):
         who = f"{len(files)} files need" if len(files) > 1 else f"{files[0].name} needs"
         raise OSError(errno.ENOSPC, f"{who} {lack}")
 
 
-def _check_room_for_copy(repository: str, folder: Path, needed_bytes: int) -> None:
-    if lack := _lack(folder, needed_bytes):
+def _check_room_for_import(
+    fetched: FetchedWeights, missing: list[_Missing], cached_bytes: int
+) -> None:
+    """An import is as large as its weights, which may come to the same disk."""
+    folder, needed_bytes = fetched.record.parent, cached_bytes
+    for each in missing:
+        is_same_disk = folder.stat().st_dev == each.target.parent.stat().st_dev
+        needed_bytes += each.size_bytes + is_same_disk * each.needed_bytes()
+    if lack := lack_of_room(folder, needed_bytes):
         raise DownloadError(
-            f"cannot import {repository}: the disk of {folder} needs {lack}; "
+            f"cannot import {fetched.repository}: the disk of {folder} needs {lack}; "
             "free some space, or set ORLOP_CACHE to a folder on another disk"
         )
-
-
-def _lack(folder: Path, needed_bytes: int) -> str | None:
-    if needed_bytes <= (free_bytes := shutil.disk_usage(folder).free):
-        return None
-    return f"another {math.ceil(needed_bytes / 1e6):,} MB, and {free_bytes // 10**6:,} MB are free"
 
 
 def _size(file: Path) -> int:

@@ -2,9 +2,10 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orlop import system
 from orlop.errors import DownloadError
@@ -12,6 +13,9 @@ from orlop.files.atomic import NO_ROOM
 from orlop.files.choice import PREFERRED_QUANTS, choose, may_be_companion, models_among, quant_of
 from orlop.files.model import part_names
 from orlop.progress import Progress
+
+if TYPE_CHECKING:
+    from orlop.files.fetched import FetchedWeights
 
 LIST_TIMEOUT_S = 20
 
@@ -52,16 +56,8 @@ class Repository:
             return None
         raise DownloadError(self._nothing_matches(file or quant))
 
-    def fetch(
-        self,
-        files: list[str],
-        on_fetched: Callable[[Path], None] = lambda _: None,
-        copy_folder: Path | None = None,
-    ) -> Path:
-        """Download what is not cached yet, and return the folder that the names are under.
-
-        `copy_folder` must have room for a converted copy of them.
-        """
+    def fetch(self, files: list[str], fetched: "FetchedWeights | None" = None) -> Path:
+        """Download what is not cached yet, and return the folder that the names are under."""
         for file in files:
             if file not in self.files:
                 raise DownloadError(
@@ -72,15 +68,7 @@ class Repository:
         from orlop.files.download import download
 
         with self._plain_errors():
-            return download(
-                self.name,
-                files,
-                self._revision,
-                self._token,
-                self.progress,
-                on_fetched,
-                copy_folder,
-            )
+            return download(self.name, files, self._revision, self._token, self.progress, fetched)
 
     def read(self, file: str, start: int, end: int) -> tuple[bytes, int]:
         """Those bytes of a file, and its size."""

@@ -1,14 +1,14 @@
 """Keeps one GGUF copy of each folder or repository of safetensors."""
 
 import hashlib
-import json
 import logging
 from contextlib import suppress
 from pathlib import Path
 
 from orlop.files import hub
-from orlop.files.atomic import write_text
+from orlop.files.atomic import remove_abandoned
 from orlop.files.cache import build_once, cache_dir
+from orlop.files.fetched import FetchedWeights
 from orlop.progress import Progress
 
 log = logging.getLogger("orlop")
@@ -45,6 +45,7 @@ def import_folder(folder: Path, progress: Progress) -> Path:
 
     def write(target: Path) -> None:
         plan = importer.Import(folder, name)
+        plan.check_weights()
         # Nothing leads to an earlier import of this folder any more, and its space may be needed.
         for earlier in of_folder(folder):
             with suppress(OSError):
@@ -59,7 +60,7 @@ def import_repository(repository: hub.Repository) -> Path:
     """Weights that were downloaded for the import are deleted after it, and any others are kept."""
     from orlop.files import importer
 
-    name = repository.name
+    name, fetched = repository.name, fetched_weights(repository.name)
     log.warning(f"{name} has no GGUF file, so its weights are fetched and converted.")
 
     def write(target: Path) -> None:
@@ -68,44 +69,21 @@ def import_repository(repository: hub.Repository) -> Path:
         if small := [file for file in importer.SMALL_FILES if file in repository.files]:
             repository.fetch(small)
         plan = importer.Import(folder, name.partition("/")[2])
-        own = fetched_weights(name)
-        theirs = {path.name for path in _cached(name) if path not in own}
-
-        def note(path: Path) -> None:
-            if path.name not in theirs:
-                own.append(path)
-                write_text(_record(name), json.dumps([_mark(each) for each in own]))
-
-        repository.fetch(importer.weight_files(folder), note, copy_folder=target.parent)
+        repository.fetch(importer.weight_files(folder), fetched)
         plan.write(target, repository.progress)
 
     imported = build_once(of_repository(name), write)
-    with suppress(OSError):
-        hub.delete(name, fetched_weights(name))
-        _record(name).unlink()
+    fetched.delete()
     return imported
 
 
-def fetched_weights(repository: str) -> list[Path]:
-    """Those that are still as orlop fetched them. Another program may have fetched one anew."""
-    try:
-        marks = json.loads(_record(repository).read_text("utf-8"))
-        return [path for path in _cached(repository) if _mark(path) in marks]
-    except (OSError, ValueError):
-        return []
+def fetched_weights(repository: str) -> FetchedWeights:
+    return FetchedWeights(repository, of_repository(repository).with_suffix(".fetched"))
 
 
-def _cached(repository: str) -> list[Path]:
-    return [folder / file for folder, files in hub.snapshots(repository) for file in files]
-
-
-def _mark(path: Path) -> str:
-    return f"{path.name} {path.stat().st_mtime_ns}"
-
-
-def _record(repository: str) -> Path:
-    """It marks the weights that orlop fetched, and outlasts a kill."""
-    return of_repository(repository).with_suffix(".fetched")
+def remove_unfinished() -> None:
+    """An import that was killed cannot go on where it stopped."""
+    remove_abandoned(_folder())
 
 
 def _digest(value: object) -> str:
@@ -113,4 +91,8 @@ def _digest(value: object) -> str:
 
 
 def _path(name: str) -> Path:
-    return cache_dir() / "models" / f"v{IMPORT_FORMAT}" / f"{name}.gguf"
+    return _folder() / f"{name}.gguf"
+
+
+def _folder() -> Path:
+    return cache_dir() / "models" / f"v{IMPORT_FORMAT}"

@@ -34,6 +34,7 @@ class CachedModel:
 
 
 def cached_models() -> list[CachedModel]:
+    imports.remove_unfinished()
     found = [model for repo in hub.cached_repositories() for model in _downloads(repo)]
     for path in imports.existing():
         repository = imports.repository_of(path)
@@ -43,7 +44,7 @@ def cached_models() -> list[CachedModel]:
 
 def _downloads(name: str) -> Iterator[CachedModel]:
     """Safetensors belong to other programs, unless orlop fetched them for an unfinished import."""
-    fetched = imports.fetched_weights(name)
+    fetched = imports.fetched_weights(name).paths()
     groups: defaultdict[str, list[Path]] = defaultdict(list)
     whole = set()
     for folder, files in hub.snapshots(name):

@@ -2,15 +2,15 @@
 
 import errno
 import math
-import shutil
 from pathlib import Path
 
 import gguf
 import numpy as np
 
+from orlop.files.atomic import lack_of_room
 from orlop.files.importer.config import check_config
 from orlop.files.importer.safetensors import ITEM_BYTES
-from orlop.files.importer.tensors import TensorMap
+from orlop.files.importer.tensors import Output, TensorMap
 from orlop.files.importer.vocabulary import add_vocabulary
 from orlop.progress import Progress
 
@@ -37,13 +37,16 @@ class Import:
             writer.add_key_value(f"{config.architecture}.{key}", value, unsigned)
         add_vocabulary(writer, folder, config.vocabulary)
 
+    def check_weights(self) -> list[Output]:
+        """Only their headers are read."""
+        return list(TensorMap(self._folder, self._config).outputs())
+
     def write(self, target: Path, progress: Progress) -> None:
-        writer = self._writer
-        outputs = list(TensorMap(self._folder, self._config).outputs())
+        writer, outputs = self._writer, self.check_weights()
         sizes = [math.prod(output.shape) * ITEM_BYTES[output.type] for output in outputs]
         total_bytes = sum(sizes)
-        if total_bytes > shutil.disk_usage(target.parent).free:
-            raise OSError(errno.ENOSPC, f"it needs {total_bytes / 1e9:.1f} GB")
+        if lack := lack_of_room(target.parent, total_bytes):
+            raise OSError(errno.ENOSPC, f"it needs {lack}")
 
         writer.add_file_type(_FILE_TYPES[outputs[sizes.index(max(sizes))].type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
