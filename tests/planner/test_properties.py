@@ -117,6 +117,8 @@ def test_plans_fit_obey_give_everything_one_home_and_can_be_saved(first):
         again = restore_plan(table, model, machine, Workload(), Constraints()).layout
         assert request_s(again, workload) == pytest.approx(request_s(layout, workload), 0.01), seed
         assert set(again.expert_gpus) == set(layout.expert_gpus), seed
+        for index, device in enumerate(table["devices"]):
+            assert again.gpu_peak_bytes(index) <= device["peak_bytes"], seed
 
 
 def changed(machine, rng):

@@ -113,7 +113,7 @@ def _choose_context(search: Callable[[int], Search], wanted: int) -> int:
 
     if is_harmless(layout):
         return wanted
-    return _longest(search, search(floor).best(), range(floor, wanted, CONTEXT_STEP), is_harmless)
+    return _longest(search, search(floor).best(), range(floor, wanted, floor), is_harmless)
 
 
 def _grown(search: Callable[[int], Search], context: int, wanted: int) -> int:

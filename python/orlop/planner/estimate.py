@@ -55,11 +55,15 @@ class Table:
         starts: Figure,
         ends: Figure,
         coarse: bool,
+        never_streams: bool,
     ) -> None:
-        self.chunk, (self.gpu, self.cards) = chunk, home
+        self.chunk, self.never_streams, (self.gpu, self.cards) = chunk, never_streams, home
         allowed = (starts < ends) & fitter.rules.allows(self.gpu, starts, ends)
         starts, ends = starts[allowed], ends[allowed]
-        span, level, kv_share, memory, needs = _rows(fitter, home, chunk, starts, ends, coarse)
+        gaining = 0 if self.gpu is None else fitter.rows_on_demand(self.gpu, self.cards).gaining
+        span, level, kv_share, memory, needs = _rows(
+            fitter, home, chunk, max(gaining, chunk * never_streams), starts, ends, coarse
+        )
         load = fitter.prices.load(*home, (starts[span], ends[span]), memory, request, chunk)
         self._rows = np.zeros((len(load) + len(needs) + 2, len(span) + 1))
         for row, values in zip(self._rows, (*load, *needs, level, kv_share), strict=True):
@@ -113,11 +117,16 @@ def estimates_s(
 
 
 def _rows(
-    fitter: Fitter, home: Home, chunk: int, starts: Figure, ends: Figure, coarse: bool
+    fitter: Fitter,
+    home: Home,
+    chunk: int,
+    rows_on_demand: int,
+    starts: Figure,
+    ends: Figure,
+    coarse: bool,
 ) -> tuple[Figure, Figure, Figure, Memory, Needs]:
     """Each row's span, level and share of KV, with what follows from them."""
     (gpu, cards), rules, cost = home, fitter.rules, fitter.empty(chunk).columns
-    rows_on_demand = 0 if gpu is None else fitter.rows_on_demand(gpu).gaining
     own, layers = fitter.buffers(chunk, rows_on_demand), np.arange(len(fitter.costs))
     inside = (starts[:, None] <= layers) & (layers < ends[:, None])
     experts, dense = cost["experts"] * cost["expert_bytes"], cost["dense_bytes"]

@@ -188,17 +188,39 @@ class Fitter:
             self.base, frame_row_bytes=frame_bytes / chunk, expert_ring_bytes=max(ring_bytes, 0)
         )
 
-    def _rows_on_demand(self, gpu: int) -> RowsOnDemand:
-        """It decides sizes, so it has to come before them, from rough shares."""
-        base, limit_bytes = self.base, self.base.settings.pin_limit_bytes
+    def _rows_on_demand(self, gpu: int, cards: tuple[int, ...], slack: float = 1) -> RowsOnDemand:
+        """It decides sizes, so it has to come before them, from rough shares.
+
+        Other cards with layers take a part of the model, but expert `cards` help only tiny chunks.
+        """
+        base, settings = self.base, self.base.settings
         if not (all_bytes := base.experts_before[-1]):
             return RowsOnDemand(0, 0)
-        room_bytes = sum(max(self.room_bytes(n), 0) for n in self.rules.gpus)
+        room_bytes = sum(max(self.room_bytes(n), 0) for n in ([gpu] if cards else self.rules.gpus))
         missing = min(max(1 - (room_bytes - base.columns["dense_bytes"].sum()) / all_bytes, 0.1), 1)
-        held_bytes = max(min(all_bytes, self.tier_room_bytes), 1)
-        pinned = 1.0 if limit_bytes is None else min(limit_bytes / held_bytes, 1)
+
+        def most_missing(rows: int) -> float:
+            layout = self.empty(max(min(rows, settings.context), settings.sequences))
+            lacking_bytes = layout.model_bytes + rows * base.frame_row_bytes - self.room_bytes(gpu)
+            return min(max(lacking_bytes / all_bytes, missing), 1)
+
+        held_bytes, limit_bytes = min(all_bytes, self.tier_room_bytes), settings.pin_limit_bytes
+        pinned = 1.0 if limit_bytes is None else min(limit_bytes / max(held_bytes, 1), 1)
         stage = partial(self.prices.stage, gpu)
-        return stage(True).rows_on_demand(missing, stage(False), pinned, self.room_bytes(gpu))
+        return stage(True).rows_on_demand(missing, most_missing, stage(False), pinned, slack)
+
+    def may_never_stream(self, gpus: Sequence[int], cards: tuple[int, ...], chunk: int) -> bool:
+        """Whether a chunk that would stream on one of `gpus` is in time on all if it asks."""
+        limits = [self.rows_on_demand(gpu, cards) for gpu in gpus]
+        is_in_time = all(chunk <= limit.in_time for limit in limits)
+        return is_in_time and any(limit.gaining < chunk for limit in limits)
+
+    def is_tight(self, gpus: Sequence[int], chunk: int) -> bool:
+        """Whether a ring for experts comes close to pushing dense weights off them."""
+        base = self.empty(chunk)
+        lent_bytes = chunk * base.frame_row_bytes + 2 * base.expert_ring_bytes
+        room_bytes = sum(self.room_bytes(gpu) - lent_bytes for gpu in gpus)
+        return bool(room_bytes < base.columns["dense_bytes"].sum())
 
     def room_bytes(self, gpu: int) -> int:
         spare_bytes = spare_vram_bytes(self.base.machine.gpus[gpu], self.rules.limits)
@@ -231,7 +253,7 @@ class Fitter:
         if gpu is None:
             return Part(None, stage, self.sizes(chunk, stage), costs)
         cached_layers, host_layers = choice.weights
-        asked = max(self.rows_on_demand(gpu).gaining, chunk * choice.never_streams)
+        asked = max(self.rows_on_demand(gpu, choice.cards).gaining, chunk * choice.never_streams)
         stage = replace(
             stage,
             device=machine.gpus[gpu].device,

@@ -75,6 +75,11 @@ class Plan:
         """The plan as JSON values, which `--plan` reads back."""
         layout, settings, drafter = self.layout, self.layout.settings, self.layout.drafter
         tiers = {part.gpu: part.stage.host_experts_bytes for part in layout.parts}
+        streaming = {
+            part.gpu
+            for part in layout.parts
+            if (part.stage.rows_on_demand or settings.chunk) < settings.chunk
+        }
         return {
             "format": FORMAT,
             "context": settings.context,
@@ -87,6 +92,7 @@ class Plan:
                     "peak_bytes": layout.gpu_peak_bytes(index),
                     "expert_cache_bytes": layout.expert_cache_bytes(index),
                     "host_experts_bytes": tiers.get(index),
+                    "streams_experts": index in streaming,
                     "kv_limit_bytes": sum(
                         part.memory.kv_limit_bytes for part in layout.parts if part.gpu == index
                     ),

@@ -100,7 +100,12 @@ class Rules:
         return [([*must, *(n for n in may if n not in must)], len(must)) for must, may in kinds]
 
     def choice(
-        self, span: LayerRange, level: int, banned: set[int], cards: tuple[int, ...] = ()
+        self,
+        span: LayerRange,
+        level: int,
+        banned: set[int],
+        cards: tuple[int, ...] = (),
+        never_streams: bool = False,
     ) -> Choice:
         """At each offload `level`, one more layer's weights have left: experts, then dense."""
         if span[0] is None:
@@ -109,7 +114,8 @@ class Rules:
         for order, forced in self.moves:
             out.append(tuple(sorted(n for n in order[: forced + level] if n in layers)))
             level = max(level - len(order) + forced, 0)
-        return Choice(span, Weights(*out), tuple(sorted(banned.intersection(layers))), cards)
+        own_banned = tuple(sorted(banned.intersection(layers)))
+        return Choice(span, Weights(*out), own_banned, cards, never_streams)
 
     def alternation(self) -> str | None:
         """Why no split can obey -ot, if it returns to a card after another card's layers."""

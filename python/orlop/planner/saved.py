@@ -1,11 +1,12 @@
 """Turns a saved plan back into a Plan, if it still suits the model and the machine."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
-from .._core import MAX_CHUNK, MAX_ROWS_ON_DEMAND
+from .._core import MAX_CHUNK
 from ..errors import PlanError, UsageError
 from ..machine import Machine
 from ..options import Constraints, Workload
@@ -24,8 +25,10 @@ AGAIN = "make a new one with `orlop plan --json`"
 SLACK = 0.03
 """Free VRAM drifts, so a cache may give up this share of the card before a plan is refused."""
 TIER_SLACK = 0.25
-CPU_SLACK = 1.25
-"""The CPU's probed speed drifts too. A chunk that cannot stream may be so much over its limit."""
+CPU_SLACK = 1.2
+"""The CPU's probed speed drifts too, so its share of the channel's timeout may grow so much."""
+UNSTATED_ROWS_ON_DEMAND = 256
+"""Where a plan does not say whether it streams experts, it does so with a larger chunk."""
 
 
 def restore_plan(
@@ -75,12 +78,11 @@ def restore_plan(
         if not cached and (cards or device.get("host_experts_bytes") is not None):
             raise contradiction
         choice = Choice(span, Weights(cached, dense), banned, cards)
-        try:
+        device = {"streams_experts": chunk > UNSTATED_ROWS_ON_DEMAND} | device
+        if cached and not _field(device, "streams_experts", bool):
+            part = _asking(choice, chunk, fitter, gpu, device)
+        else:
             part = _as_saved(choice, chunk, fitter, gpu, device)
-        except PlanError:
-            if chunk > min(CPU_SLACK * fitter.rows_on_demand(gpu).in_time, MAX_ROWS_ON_DEMAND):
-                raise
-            part = _as_saved(choice._replace(never_streams=True), chunk, fitter, gpu, device)
         parts.append(_with_saved_cards(part, fitter, saved))
     layout = _with_tiers_that_fit(fitter.layout(tuple(parts), chunk), model)
     if layout.host_shortfall_bytes:
@@ -195,6 +197,20 @@ def _with_saved_cards(part: Part, fitter: Fitter, saved: Any) -> Part:
 def _too_little_vram(peak_bytes: int) -> PlanError:
     return PlanError(
         f"the saved plan needs {size(peak_bytes)} of VRAM, which is more than is free; {AGAIN}"
+    )
+
+
+def _asking(choice: Choice, chunk: int, fitter: Fitter, index: int, device: Any) -> Part:
+    """With a CPU that has become too slow for that, it streams if it has the room."""
+    if chunk <= fitter.rows_on_demand(index, choice.cards, CPU_SLACK).in_time:
+        return _as_saved(choice._replace(never_streams=True), chunk, fitter, index, device)
+    with suppress(PlanError):
+        part = _as_saved(choice, chunk, fitter, index, device)
+        if part.pool_bytes <= fitter.room_bytes(index):
+            return part
+    raise PlanError(
+        f"the saved plan's chunk of {chunk} tokens needs a faster CPU, more threads or more VRAM; "
+        f"{AGAIN}"
     )
 
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from itertools import count, pairwise
+from itertools import count, pairwise, product, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -92,14 +92,25 @@ class Search:
         return sorted({max(min(size, top), self.workload.sequences) for size in CHUNKS})
 
     def best(self) -> Layout | None:
-        return self.fastest and self._widened(self.fastest)
+        """A faster layout that never streams is taken unless a long prompt loses more by it."""
+        if self.fastest is None:
+            return None
+        if self._fastest_never_streaming is self.fastest:
+            return self._widened(self.fastest).layout
+        ways = map(self._widened, (self.fastest, self._fastest_never_streaming))
+        return min(ways, key=partial(self._with_long_prompt_s, self.top_chunk)).layout
 
     @cached_property
     def fastest(self) -> Found | None:
         if self._smallest.score >= MISFIT_S:
             return None
         known = min(self._on_cpu(self.chunks), self._smallest, key=_score)
-        return self._explore(self.chunks, known)
+        return self._explore(self._roots(self.chunks), known)
+
+    @cached_property
+    def _fastest_never_streaming(self) -> Found:
+        assert self.fastest
+        return self._explore(self._never_streaming_roots(), self.fastest, MAX_EFFORT // 4)
 
     def fits(self) -> bool:
         return self._smallest.score < MISFIT_S
@@ -108,11 +119,13 @@ class Search:
     def _smallest(self) -> Found:
         """A layout that fits if any does, found with the smallest chunk."""
         on_cpu = self._on_cpu(self.chunks[:1])
-        return on_cpu if on_cpu.score < MISFIT_S else self._explore(self.chunks[:1], on_cpu, 0)
+        if on_cpu.score < MISFIT_S:
+            return on_cpu
+        return self._explore(self._roots(self.chunks[:1]), on_cpu, 0)
 
     def shortfall(self) -> tuple[int, int] | None:
         """The least host memory and VRAM to add. None if the constraints allow no layout at all."""
-        found = self._explore(self.chunks[:1], self._smallest, ceiling_s=math.inf)
+        found = self._explore(self._roots(self.chunks[:1]), self._smallest, ceiling_s=math.inf)
         if found.score == math.inf:
             return None
         return found.layout.host_shortfall_bytes, self.fitter.lacking_bytes(found.layout)
@@ -128,21 +141,20 @@ class Search:
             found = found._replace(score=math.inf)
         for size in (chunks[-1:], chunks[:-1]):
             if not found.layout.on_gpu:
-                found = self._explore(size, found, MAX_EFFORT // 16, role=role)
-        return self._widened(found) if found.score < MISFIT_S else None
+                found = self._explore(self._roots(size, role), found, MAX_EFFORT // 16)
+        return self._widened(found).layout if found.score < MISFIT_S else None
 
     def _explore(
         self,
-        chunks: Sequence[int],
+        roots: Iterator[Node],
         best: Found,
         effort: int = MAX_EFFORT,
         ceiling_s: float = MISFIT_S,
-        role: Role | None = None,
     ) -> Found:
         """`effort` counts from the first layout that it sizes and that fits."""
         heap: list[tuple[float, int, Callable[[], Iterator[Node] | Found]]] = []
         order, fitter, last_effort = count(), self.fitter, math.inf
-        opened: Iterator[Node] | Found = self._roots(chunks, role)
+        opened: Iterator[Node] | Found = roots
         while True:
             if not isinstance(opened, Found):
                 for bound_s, open_node in opened:
@@ -165,9 +177,14 @@ class Search:
         wants_cards = self.rules.shares or self.rules.expert_gpus or self.rules.homes
         return found._replace(score=math.inf) if wants_cards else found
 
-    def _roots(self, chunks: Sequence[int], role: Role | None) -> Iterator[Node]:
+    @cached_property
+    def _cpu_ends(self) -> list[int]:
+        """Where the CPU's stage may stop, if a card follows."""
         ends = [cut for cut in self.cuts[:-1] if cut >= self.rules.cpu_layers]
-        ends = [cut for cut in ends if cut == 0 or not self.workload.exact]
+        return [cut for cut in ends if cut == 0 or not self.workload.exact]
+
+    def _roots(self, chunks: Sequence[int], role: Role | None = None) -> Iterator[Node]:
+        ends = self._cpu_ends
         for team in teams(self.rules) if ends else ():
             if not role or (role[0] in team.experts) == (role[1] == "experts"):
                 is_minor = len(team.layers) < 3 <= len(self.gpus)
@@ -175,6 +192,15 @@ class Search:
                     later = chunks[:-1] if is_minor else ()
                     node = partial(self._splits, team, chunk, role, ends, 1, math.inf, later)
                     yield self._floor_s(team, (chunk, *later), ends[0]), node
+
+    def _never_streaming_roots(self) -> Iterator[Node]:
+        """Where VRAM is tight, the room for a ring may be worth more than streaming gains."""
+        fitter, ends = self.fitter, self._cpu_ends
+        for team, chunk in product(teams(self.rules) if ends else (), reversed(self.chunks)):
+            gpus, asking = team.layers, team._replace(never_streams=True)
+            if fitter.is_tight(gpus, chunk) and fitter.may_never_stream(gpus, team.experts, chunk):
+                node = partial(self._splits, asking, chunk, None, ends, 1, math.inf)
+                yield self._floor_s(team, [chunk], ends[0]), node
 
     def _floor_s(self, team: Team, chunks: Sequence[int], first: int) -> float:
         """With the first layers on the CPU, and each phase of the rest on the best cards for it."""
@@ -201,13 +227,21 @@ class Search:
         is_shunned = bool(self.rules.shares or (self.workload.exact and self.gpus))
         return is_shunned * UNWANTED_S * np.maximum(cpu_layers - self.rules.cpu_layers, 0)
 
-    def _make_table(self, home: Home, chunk: int, firsts: tuple[int, ...], cards: int) -> Table:
+    def _make_table(
+        self,
+        home: Home,
+        chunk: int,
+        firsts: tuple[int, ...],
+        cards: int,
+        never_streams: bool = False,
+    ) -> Table:
         """The spans that a device can have among so many cards, after a CPU stage to `firsts`."""
         start, end = (each.ravel() for each in np.meshgrid(self.cuts, self.cuts, indexing="ij"))
         is_first, is_last = np.isin(start, firsts), end == self.cuts[-1]
         wanted = [is_first, is_first & is_last, is_first | is_last, start >= 0][min(cards, 3)]
         is_coarse = cards > 2 and not self.rules.shares
-        return Table(self.fitter, self.request, home, chunk, start[wanted], end[wanted], is_coarse)
+        spans = (start[wanted], end[wanted])
+        return Table(self.fitter, self.request, home, chunk, *spans, is_coarse, never_streams)
 
     def _splits(
         self,
@@ -228,7 +262,10 @@ class Search:
         firsts = tuple(ends[: None if cards > 2 else taken])
         size = cards if team.experts or len(self.gpus) < 2 else max(cards, 2)
         tables = [self._table((None, ()), chunk, (0,), 0)]
-        tables += [self._table((gpu, team.experts), chunk, firsts, size) for gpu in team.layers]
+        tables += [
+            self._table((gpu, team.experts), chunk, firsts, size, team.never_streams)
+            for gpu in team.layers
+        ]
 
         def bounds_s(splits: Figure) -> Figure:
             ids = [t.span_ids[splits[:, n], splits[:, n + 1]] for n, t in enumerate(tables)]
@@ -296,7 +333,7 @@ class Search:
         def leaf(tiered: int, pick: int) -> Found:
             levels, shares = zip(*(each[-2:, pick].tolist() for each in rows), strict=True)
             choices = tuple(
-                self.rules.choice(span, int(level), banned, table.cards)
+                self.rules.choice(span, int(level), banned, table.cards, table.never_streams)
                 for span, level, table in zip(spans, levels, tables, strict=True)
             )
             return self.size(Leaf(choices, shares, tables[0].chunk, bool(tiered)))
@@ -329,7 +366,7 @@ class Search:
         score = score or self.fitter.prices.layout_s(layout, self.request)
         return Found(float(score + self._unwanted_s(layout.cpu_layers)), leaf, layout)
 
-    def _widened(self, found: Found) -> Layout:
+    def _widened(self, found: Found) -> Found:
         """The same placement with the largest chunk that costs the request nothing.
 
         A chunk that costs it a little is taken if one long prompt gains more. Each chunk of a
@@ -337,32 +374,35 @@ class Search:
         """
         layout = found.layout
         if not layout.on_gpu:
-            return layout
+            return found
         top = min(self.top_chunk, STREAMED_CHUNK if layout.pinnable_bytes else RESIDENT_CHUNK)
-        cached = (p.gpu for p in layout.parts if p.gpu is not None and p.stage.cached_layers)
-        limits = [self.fitter.rows_on_demand(gpu) for gpu in cached]
-        gaining = min((limit.gaining for limit in limits), default=0)
-        in_time = min((limit.in_time for limit in limits), default=0)
+        cached = [p.gpu for p in layout.parts if p.gpu is not None and p.stage.cached_layers]
+        limits = [self.fitter.rows_on_demand(gpu, layout.expert_gpus) for gpu in cached]
+        was_asking = found.leaf.choices[-1].never_streams
+
+        def sized(chunk: int, never_streams: bool) -> Found:
+            choices = (each._replace(never_streams=never_streams) for each in found.leaf.choices)
+            return self.size(found.leaf._replace(chunk=chunk, choices=tuple(choices)))
 
         def with_chunk(chunk: int) -> Found:
             """One that asks for its experts may fit where one with room to stream them does not."""
-            way = self.size(found.leaf._replace(chunk=chunk))
-            if way.score < MISFIT_S or not gaining < chunk <= in_time:
-                return way
-            choices = tuple(choice._replace(never_streams=True) for choice in way.leaf.choices)
-            return self.size(way.leaf._replace(choices=choices))
+            way = sized(chunk, False)
+            is_tight = was_asking or way.score >= MISFIT_S
+            if is_tight and self.fitter.may_never_stream(cached, layout.expert_gpus, chunk):
+                return min(way, sized(chunk, True), key=_score)
+            return way
 
-        chunks = sorted({*self._chunks(top), gaining, in_time})
-        ways = [found, *(with_chunk(n) for n in chunks if found.leaf.chunk < n <= top)]
+        chunks = sorted({*self._chunks(top), *map(min, zip(*limits, strict=True))})
+        larger = (with_chunk(n) for n in chunks if found.leaf.chunk < n <= top)
+        ways = [found, *takewhile(lambda way: way.score < MISFIT_S, larger)]
         if not layout.tiered:
             free = max(n for n, way in enumerate(ways) if way.score <= found.score * (1 + 1e-4))
             ways = [way for way in ways[free:] if way.score <= found.score * (1 + NEAR_TIE)]
-        long = typical(replace(self.workload, prompt_tokens=top), self.context)
+        return min(reversed(ways), key=partial(self._with_long_prompt_s, top))
 
-        def both_s(way: Found) -> float:
-            return way.score + self.fitter.prices.layout_s(way.layout, long)
-
-        return min((way for way in reversed(ways) if way.score < MISFIT_S), key=both_s).layout
+    def _with_long_prompt_s(self, tokens: int, way: Found) -> float:
+        long = typical(replace(self.workload, prompt_tokens=tokens), self.context)
+        return way.score + self.fitter.prices.layout_s(way.layout, long)
 
 
 def _score(found: Found) -> float:

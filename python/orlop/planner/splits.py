@@ -22,6 +22,7 @@ class Team(NamedTuple):
     layers: tuple[int, ...]
     """The cards that may run layers, in order."""
     experts: tuple[int, ...] = ()
+    never_streams: bool = False
 
 
 def teams(rules: Rules) -> Iterator[Team]:

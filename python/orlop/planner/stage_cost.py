@@ -199,15 +199,20 @@ class StageCost:
         return Chunk(seconds, link_bytes, cpu_s, drive_bytes, streams)
 
     def rows_on_demand(
-        self, missing: float, unpinned: "StageCost", pinned_share: float, room_bytes: int
+        self,
+        missing: float,
+        most_missing: Callable[[int], float],
+        unpinned: "StageCost",
+        pinned_share: float,
+        slack: float,
     ) -> RowsOnDemand:
         """How large a chunk may ask for its experts.
 
         The CPU gets every miss where memory is not pinned, or where the cache has no slot left. So
-        it must be in time alone, with the least cache that a pool of `room_bytes` can come to have.
+        it must be in time alone, with the `most_missing` that a chunk of so many rows can leave.
         More time stays spare where it is planned to be alone.
         """
-        layout, max_s = self.layout, CHANNEL_TIMEOUT_S * (0.5 if pinned_share < 1 else 0.75)
+        layout, max_s = self.layout, slack * CHANNEL_TIMEOUT_S * (0.5 if pinned_share < 1 else 0.75)
         layers, count = layout.expert_visits, len(layout.costs)
         missing_bytes = missing * layers * self.routing.experts * self.expert_bytes
 
@@ -224,9 +229,7 @@ class StageCost:
             return total_s <= 0
 
         def is_late(rows: int) -> bool:
-            lacking_bytes = layout.model_bytes + rows * layout.frame_row_bytes - room_bytes
-            lacking = np.clip(lacking_bytes / layout.experts_before[-1], missing, 1)
-            return self.cpu_share and bool(unpinned.misses_s(rows, lacking) > max_s)
+            return self.cpu_share and bool(unpinned.misses_s(rows, most_missing(rows)) > max_s)
 
         def last_before(test: Callable[[int], bool], most: int) -> int:
             sizes = range(ROWS_STEP, most + 1, ROWS_STEP)

@@ -101,11 +101,7 @@ impl StageLayout {
             let batch = self.largest_batch(Kind::Prefill, rows);
             Ok(self.dry_run(&batch, streamed)?.frame_bytes + ring_bytes(streamed))
         };
-        let on_demand = if self.blocks.experts.is_empty() {
-            0
-        } else {
-            step_bytes(self.rows_on_demand, false)?
-        };
+        let on_demand = if self.can_stream { step_bytes(self.rows_on_demand, false)? } else { 0 };
         let prompt_bytes = step_bytes(settings.chunk, self.can_stream)?.max(on_demand);
         let [prompt_slabs, ring_slabs] =
             [prompt_bytes, ring_bytes(false)].map(|bytes| bytes.div_ceil(slab_bytes));
