@@ -279,7 +279,10 @@ class Rig:
 
 
 def listed(kind: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
-    return lambda text: tuple(map(kind, text.split(",")))
+    def comma_separated(text: str) -> tuple[Any, ...]:
+        return tuple(map(kind, text.split(",")))
+
+    return comma_separated
 
 
 def arguments() -> argparse.Namespace:

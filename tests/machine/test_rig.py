@@ -101,6 +101,7 @@ def named(read, name, more=""):
         ("rtx3060-8gb", 86, 240, 25.5),
         ("RTX 2080 Ti", 75, 616, 53.8),
         ("GeForce RTX 4070 Ti Super", 89, 672, 88.2),
+        ("RTX 4070 Super Ti", 89, 672, 88.2),
         ("RTX 4060 Ti 16GB", 89, 288, 44.1),
         ("5090", 120, 1792, 209.8),
         ("GTX 1660 SUPER", 75, 336, 5.0),
@@ -116,9 +117,18 @@ def test_a_geforce_name_supplies_the_data_sheet(read, name, arch, bandwidth_gbs,
 
 def test_a_typed_figure_beats_the_data_sheet_and_another_card_needs_its_own(read):
     assert named(read, "RTX 3060", "bandwidth_gbs = 400").bandwidth_gbs == 400
-    for name in ("RTX 3060 Laptop GPU", "RTX A4000", "RTX 4000", "GTX 1080 Ti"):
+    for name in ("RTX 3060 Laptop GPU", "RTX 3060 6GB", "RTX A4000", "RTX 4000", "GTX 1080 Ti"):
         with pytest.raises(RigError, match=r"lacks tflops; add it, since .* is not"):
             named(read, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [("MSI RTX 3060", "RTX 3060"), ("RTX 3060 LHR", "RTX 3060"), ("RTX 3080 12G", "RTX 3080 12GB")],
+)
+def test_a_name_that_is_nearly_a_cards_is_told_the_card(read, name, meant):
+    with pytest.raises(RigError, match=f'such as "{meant}"'):
+        named(read, name)
 
 
 def test_missing_and_binary_files(read, tmp_path):

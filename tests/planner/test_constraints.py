@@ -104,6 +104,7 @@ def test_homes_that_no_order_of_cards_can_give_are_refused():
         ({"shares": (1, float("nan"))}, "no GPU a share"),
         ({"main_gpu": 2}, r"no GPU 2 \(-mg\)"),
         ({"overrides": (("exps", 5),)}, r"no GPU 5 \(-ot\)"),
+        ({"overrides": (("exps", 0),), "gpus": (1,)}, r"options leave out GPU 0 \(-ot\)"),
         ({"overrides": (("(", None),)}, "not a regular expression"),
     ],
 )

@@ -55,6 +55,9 @@ SHEETS = {
     "RTX 5090": (170, 2.41, 1792),
     "RTX 5090 D": (170, 2.41, 1792),
 }
+_LAPTOPS = {"30504GB", "30606GB", "30808GB", "308016GB", "3080TI16GB", "40708GB", "408012GB"}
+_LAPTOPS |= {"409016GB", "50708GB", "5070TI12GB", "509024GB"}
+"""Only a laptop's card of that name has this memory, and it is much slower."""
 # What 16 lanes give on the cards of PCIe 3 and 4, by architecture, and on all later ones.
 LINKS_GBS = {75: 13, 80: 26, 86: 26, 89: 26}
 PCIE_5_GBS = 50
@@ -67,10 +70,11 @@ _BY_MODEL = {name[4:].replace(" ", "").upper(): name for name in SHEETS}
 
 def data_sheet(name: str) -> dict[str, Any]:
     """The keys of a rig file's [[gpu]] that a card's name stands for. Empty for any other name."""
-    found = _NAME.fullmatch(re.sub(r"\(R\)|\(TM\)|[\W_]", "", name.replace("™", "").upper()))
-    if found is None:
+    if (found := _NAME.fullmatch(_squeezed(name))) is None:
         return {}
     model, *variants = found.groups("")
+    if model + variants[0] in _LAPTOPS:
+        return {}
     known = (_BY_MODEL[model + each] for each in (*variants, "") if model + each in _BY_MODEL)
     if (sheet := max(known, key=len, default=None)) is None:
         return {}
@@ -82,6 +86,17 @@ def data_sheet(name: str) -> dict[str, Any]:
         "bandwidth_gbs": bandwidth_gbs,
         "tensor_cores": sheet.startswith("RTX"),
     }
+
+
+def nearest_name(name: str) -> str | None:
+    """The longest name of a card that is a part of `name`."""
+    inside = (model for model in _BY_MODEL if model.removesuffix("B") in _squeezed(name))
+    return _BY_MODEL.get(max(inside, key=len, default=""))
+
+
+def _squeezed(name: str) -> str:
+    letters = re.sub(r"\(R\)|\(TM\)|[\W_]", "", name.replace("™", "").upper())
+    return letters.replace("SUPERTI", "TISUPER")
 
 
 def fastest_link_gbs(name: str, arch: int | None) -> float:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..errors import RigError
 from ..paths import user_path
 from ..text_files import UnreadableError, read_text
-from .geforce import data_sheet
+from .geforce import data_sheet, nearest_name
 from .graph import GIB, Gpu, Host, Machine, Switch, peak_tflops
 
 OVERHEAD_GIB = 0.5
@@ -137,7 +137,8 @@ def _gpu(where: str, table: dict[str, Any], switches: dict[str, Switch]) -> Gpu:
     if not is_rated or "bandwidth_gbs" not in table:
         raise RigError(
             f"{where} lacks {'bandwidth_gbs' if is_rated else 'tflops'}; add it, since {name!r} is "
-            'not the name of a GeForce desktop card, such as "RTX 4070 SUPER"'
+            "not the name of a GeForce desktop card from the GTX 16 to the RTX 50 series, "
+            f'such as "{nearest_name(name) or "RTX 4070 SUPER"}"'
         )
     values = _numbers(where, table, GPU_KEYS)
     if "tflops" not in values:

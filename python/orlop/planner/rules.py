@@ -137,7 +137,9 @@ class Rules:
         for gpu in wanted:
             if gpu not in present:
                 names = [f"CUDA{n}" for n in present] or ["none"]
-                raise UsageError(f"there is no GPU {gpu} ({flag}); use {' or '.join(names)}")
+                is_left_out = flag != "-mg" and gpu in range(len(self.machine.gpus))
+                cause = "other options leave out" if is_left_out else "there is no"
+                raise UsageError(f"{cause} GPU {gpu} ({flag}); use {' or '.join(names)}")
 
     def _choose_gpus(self, listed: list[int]) -> None:
         limits = self.limits
