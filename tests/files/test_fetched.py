@@ -101,3 +101,27 @@ def test_an_interrupted_import_of_an_older_revision_takes_no_room(
     resolve("user/repo", progress=lambda activity, *_: activities.add(activity))
     assert (f"Downloading {SHARDS[0]}" in activities) == (scale == 2)
     assert not weights_in(tmp_path)
+
+
+@pytest.mark.parametrize("scale", [1, 2], ids=["the same", "changed"])
+def test_a_refused_import_keeps_the_weights_of_an_older_revision(
+    hub, publish, tmp_path, monkeypatch, scale
+):
+    publish(1, scale=1)
+    interrupt_at("Importing")
+    older = weights_in(tmp_path)
+    publish(2, scale)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with pytest.raises(DownloadError, match="cannot import"):
+        resolve("user/repo")
+    assert len(older) == len(SHARDS)
+    assert set(older) <= set(weights_in(tmp_path))
+
+
+def test_a_draft_goes_once_another_program_has_fetched_its_file(hub, publish, tmp_path):
+    publish(1, scale=1)
+    interrupt_at(f"Downloading {SHARDS[0]}")
+    assert [path.suffix for path in weights_in(tmp_path)] == [".partial"]
+    theirs = fetch_as_another_program(hub, SHARDS[0])
+    resolve("user/repo")
+    assert weights_in(tmp_path) == [theirs]

@@ -88,7 +88,7 @@ class _Missing:
                 return False
             namesakes = self._namesakes()
             for earlier in namesakes:
-                _remove_other_drafts(earlier, self._ending)
+                _remove_drafts(earlier, kept_ending=self._ending)
             for earlier in namesakes:
                 tally = _Tally(self.size_bytes, self.etag, report)
                 if not _may_be_open(earlier) and _link_if_same(earlier, self.target, tally):
@@ -146,6 +146,7 @@ def download(
         path = Path(ask(file, dry_run=False) if planned.is_cached else planned.local_path)
         if planned.is_cached:
             cached_bytes += _size(path)
+            _remove_drafts(path)
         else:
             url = hf.hf_hub_url(repository, file, revision=revision)
             missing.append(_Missing(repository, file, path, url, token))
@@ -153,32 +154,38 @@ def download(
     for each in missing:
         if each.reuse(progress) and fetched:
             fetched.add(each.target)
+    freed_bytes = fetched.outdated_bytes(folder.name) if fetched else 0
+    if fetched:
+        _check_room_for_import(fetched, folder, missing, cached_bytes, freed_bytes)
+    if missing:
+        _check_room(missing, freed_bytes)
     if fetched:
         fetched.delete(kept_revision=folder.name)
-        _check_room_for_import(fetched, missing, cached_bytes)
-    if len(missing) > 1:
-        _check_room(missing)
     for each in missing:
         if each.fetch(progress) and fetched:
             fetched.add(each.target)
     return folder
 
 
-def _check_room(files: list[_Missing]) -> None:
-    needed_bytes = sum(each.needed_bytes() for each in files)
+def _check_room(files: list[_Missing], freed_bytes: int = 0) -> None:
+    needed_bytes = sum(each.needed_bytes() for each in files) - freed_bytes
     if lack := lack_of_room(files[0].target.parent, needed_bytes):
         who = f"{len(files)} files need" if len(files) > 1 else f"{files[0].name} needs"
         raise OSError(errno.ENOSPC, f"{who} {lack}")
 
 
 def _check_room_for_import(
-    fetched: FetchedWeights, missing: list[_Missing], cached_bytes: int
+    fetched: FetchedWeights,
+    snapshot: Path,
+    missing: list[_Missing],
+    cached_bytes: int,
+    freed_bytes: int,
 ) -> None:
     """An import is as large as its weights, which may come to the same disk."""
-    folder, needed_bytes = fetched.record.parent, cached_bytes
-    for each in missing:
-        is_same_disk = folder.stat().st_dev == each.target.parent.stat().st_dev
-        needed_bytes += each.size_bytes + is_same_disk * each.needed_bytes()
+    folder = fetched.record.parent
+    needed_bytes = cached_bytes + sum(each.size_bytes for each in missing)
+    if folder.stat().st_dev == snapshot.stat().st_dev:
+        needed_bytes += sum(each.needed_bytes() for each in missing) - freed_bytes
     if lack := lack_of_room(folder, needed_bytes):
         raise DownloadError(
             f"cannot import {fetched.repository}: the disk of {folder} needs {lack}; "
@@ -202,10 +209,10 @@ def _lock_of(ending: str) -> Path:
     return Path(constants.HF_HUB_CACHE, ".locks", f"orlop{ending}.lock")
 
 
-def _remove_other_drafts(file: Path, ending: str) -> None:
-    """They hold content that the hub has replaced. One that a process is still writing stays."""
+def _remove_drafts(file: Path, kept_ending: str | None = None) -> None:
+    """For content that is whole or outdated. A draft that a process is still writing stays."""
     for draft in _drafts(file):
-        if (other := draft.name[len(file.name) :]) != ending:
+        if (other := draft.name[len(file.name) :]) != kept_ending:
             with suppress(OSError), FileLock(_lock_of(other), timeout=0):
                 draft.unlink()
 

@@ -1,6 +1,7 @@
 """Tells the weights that orlop fetched for an import from those of other programs."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,12 +28,20 @@ class FetchedWeights:
     def add(self, path: Path) -> None:
         write_text(self.record, json.dumps([_mark(each) for each in (*self.paths(), path)]))
 
+    def outdated_bytes(self, revision: str) -> int:
+        """What deleting those of other revisions frees. A file goes with its last hard link."""
+        facts = (path.lstat() for path in self._outside(revision))
+        links = Counter((each.st_ino, each.st_nlink, each.st_size) for each in facts)
+        return sum(size for (_, total, size), found in links.items() if found == total)
+
     def delete(self, kept_revision: str | None = None) -> None:
         with suppress(OSError):
-            unwanted = [path for path in self.paths() if path.parent.name != kept_revision]
-            hub.delete(self.repository, unwanted)
+            hub.delete(self.repository, self._outside(kept_revision))
             if not self.paths():
                 self.record.unlink()
+
+    def _outside(self, revision: str | None) -> list[Path]:
+        return [path for path in self.paths() if path.parent.name != revision]
 
 
 def _mark(path: Path) -> str:
