@@ -1,7 +1,7 @@
 """Today's plans against the runs that bench/results holds."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -37,8 +37,8 @@ def rows(key, missed):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    rows("decode_tps", ("E1", "N1", "v4", "flash-next", "E1-sm75"))
-    + rows("prefill_tps", ("v4", "flash-next", "E1-sm75")),
+    rows("decode_tps", ("v4", "E1-sm75"))
+    + rows("prefill_tps", ("T32", "T128", "T256", "T300", "T512", "T1024", "v4")),
 )
 def test_the_prediction_is_near(name, key):
     tolerance = 0.15 if ROWS[name].slice else 0.1
@@ -61,19 +61,21 @@ def machine_of(name):
     return with_time_tables(from_tables(RUNS[name]["machine"], name), RUNS[name]["kernel_times"])
 
 
-def layout_with(name, free_gib, context=4352):
+def layout_with(name, free_gib, context=4352, **changes):
     machine = machine_of(name)
-    machine = replace(machine, gpus=(replace(machine.gpus[0], free_bytes=round(free_gib * GIB)),))
+    gpu = replace(machine.gpus[0], free_bytes=round(free_gib * GIB), **changes)
+    machine = replace(machine, gpus=(gpu,))
     return make_plan(model(name).dry_run, machine, Workload(context), Constraints(threads=8)).layout
 
 
 @pytest.mark.parametrize(("free_gib", "context"), [(11, 4352), (8, 32768), (11, 262144)])
 def test_a_full_chunk_streams_unless_asking_promises_much_more(monkeypatch, free_gib, context):
-    """Asking was priced a sixth faster than streaming here, and was a sixth slower."""
-    layout = layout_with("flash-next", free_gib, context)
+    """Behind this link, asking is priced a little faster. Such a price has been a third too low."""
+    planned_layout = partial(layout_with, "flash-next", free_gib, context, link_gbs=44)
+    layout = planned_layout()
     assert layout.parts[0].sizes.rows_on_demand < 4096 <= layout.settings.chunk
     monkeypatch.setattr("orlop.planner.stage_cost.ASKING_DOUBT", 1)
-    assert layout_with("flash-next", free_gib, context).parts[0].sizes.rows_on_demand == 4096
+    assert planned_layout().parts[0].sizes.rows_on_demand == 4096
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,15 @@ def test_a_reply_pays_for_refilling_the_cache_and_more_so_behind_a_slow_link():
     assert lost_share(3.3, 4096) > 10 * lost_share(3.3, 32)
 
 
+def test_the_cpu_attends_at_a_smaller_share_of_its_peak_in_decode_than_in_a_prompt():
+    machine = desktop().with_host(matmul_gflops=100)
+    layout = make_plan(hollow(DENSE).dry_run, machine, Workload(32768), Constraints()).layout
+    costs = CostModel(layout, None)
+    decode_s = sum(costs.decode(30000).values()) - sum(costs.decode(10000).values())
+    prompt_s = sum(costs.prefill(512, 30000).values()) - sum(costs.prefill(512, 10000).values())
+    assert 1.5 < decode_s / (prompt_s / 512) < 3
+
+
 def test_a_gtx_16_card_decodes_like_its_rtx_twin_and_prefills_far_slower():
     def geforce(name):
         sheet = data_sheet(name)

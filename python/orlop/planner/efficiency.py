@@ -47,7 +47,9 @@ class Efficiency:
     gtx_rows: float = 4
     """It reads the weights once for so many rows."""
     cpu: Shares = Shares(0.75, 0.60, 0.50, 0)
-    """Measured, but for attention."""
+    """Measured."""
+    cpu_decode_attention: float = 0.21
+    """Its share in decode's attention. Measured with AVX2; AVX-512 reaches up to 0.30."""
     cpu_read: float = 0.70
     """Of the CPU's rate on weights, in layers that it runs whole. Measured."""
     cpu_further_row: float = 1.3
@@ -103,10 +105,10 @@ class Efficiency:
     """The two hand-offs, in a layer where an expert card has a pick."""
     refill: float = 1.0
     """Zero leaves out that a prompt's buffers push experts out of the cache."""
-    stream_split: float = 0.78
+    stream_split: float = 0.82
     """Host KV and dense weights seldom divide so that the link and the CPU finish together.
 
-    Fitted to the K and D rows of two hosts.
+    Fitted to the K and D rows of three hosts.
     """
     decode_overlap: float = 0.70
     """Of what the link could fetch ahead while the GPU computes. Zero turns overlap off."""
@@ -124,8 +126,11 @@ class Efficiency:
     """Of the drive's rate with many reads in flight."""
     drive_latency_s: float = 150e-6
     """Before the first bytes come, per layer that waits for the drive."""
-    tiered_layer_s: float = 12e-6
-    """What every cached layer adds to a decode step once experts move to and from the drive."""
+    tiered_layer_s: float = 48e-6
+    """What every cached layer adds to a decode step once experts move to and from the drive.
+
+    Fitted to N1 and N2 on two hosts.
+    """
     drive_clash: float = 1.0
     """At one, a chunk's reads and its other work add up as the sides of a right angle. Measured."""
     read_ahead: float = 0.50
@@ -143,6 +148,7 @@ IDEAL = Efficiency(
     gtx=Shares(4, 4, 2, 0),
     gtx_rows=1e9,
     cpu=Shares(1, 1, 1, 0),
+    cpu_decode_attention=1,
     cpu_read=1,
     ramp_rows=0,
     dot_flops=math.inf,

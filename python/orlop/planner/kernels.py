@@ -164,7 +164,9 @@ class Kernels:
         )
         seconds = np.zeros((3, 3, len(tokens)))
         seconds[DENSE, 2] = cost["launches"] * self.launch_s
-        shares = (self.shares.dense, self.shares.experts, self.shares.attention)
+        cpu_decodes = card is None and shape.sequences
+        attention = efficiency.cpu_decode_attention if cpu_decodes else self.shares.attention
+        shares = (self.shares.dense, self.shares.experts, attention)
         for kind, (read_bytes, row_flops, least_s) in enumerate(kernels):
             read_s = read_bytes / self.read_rate
             work_s = np.maximum(tokens * row_flops / (self.peak * shares[kind]), least_s)

@@ -109,7 +109,7 @@ class StageCost:
         use = memory.use(depth * sequences / self.layout.settings.context)
         if self.gpu is None:
             return seconds, use
-        cpu_flops = self.kernels[None].peak * efficiency.cpu.attention
+        cpu_flops = self.kernels[None].peak * efficiency.cpu_decode_attention
         attending_gbs = cpu_flops / 1e9 * ratio(work.kv_bytes, work.kv_flops)
         attending_gbs = np.minimum(attending_gbs + 1e-9, self.cpu_gbs)
 
