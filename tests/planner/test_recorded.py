@@ -70,7 +70,7 @@ def layout_with(name, free_gib, context=4352, **changes):
 
 @pytest.mark.parametrize(("free_gib", "context"), [(11, 4352), (8, 32768), (11, 262144)])
 def test_a_full_chunk_streams_unless_asking_promises_much_more(monkeypatch, free_gib, context):
-    """Behind this link, asking is priced a little faster. Such a price has been a third too low."""
+    """Behind a slower link than the row's, asking is priced faster, but not by enough."""
     planned_layout = partial(layout_with, "flash-next", free_gib, context, link_gbs=44)
     layout = planned_layout()
     assert layout.parts[0].sizes.rows_on_demand < 4096 <= layout.settings.chunk

@@ -9,7 +9,9 @@ from orlop.machine.geforce import data_sheet
 from orlop.machine.graph import peak_tflops
 from orlop.planner import Constraints, Workload, make_plan
 from orlop.planner.advice import best_changes
+from orlop.planner.causes import HOST_KV
 from orlop.planner.cost import CostModel, Request
+from orlop.planner.efficiency import EXPECTED
 from orlop.planner.speeds import AGENT, CHAT
 from orlop.scheduler.metrics import Metrics
 from planner.samples import DENSE, EXPERTS, card, desktop, hollow
@@ -77,6 +79,15 @@ def test_the_cpu_attends_at_a_smaller_share_of_its_peak_in_decode_than_in_a_prom
     decode_s = sum(costs.decode(30000).values()) - sum(costs.decode(10000).values())
     prompt_s = sum(costs.prefill(512, 30000).values()) - sum(costs.prefill(512, 10000).values())
     assert 1.5 < decode_s / (prompt_s / 512) < 3
+
+
+def test_the_cpus_help_with_host_kv_is_priced_by_its_attention_in_decode():
+    machine = desktop(card(7.3)).with_host(matmul_gflops=300)
+    limits = Constraints(kv_gpu_layers=0)
+    layout = make_plan(hollow(DENSE).dry_run, machine, Workload(32768), limits).layout
+    slower = replace(EXPECTED, cpu_decode_attention=EXPECTED.cpu_decode_attention / 2)
+    usual_s, slower_s = (CostModel(layout, None, it).decode(30000) for it in (EXPECTED, slower))
+    assert slower_s[HOST_KV] > 1.2 * usual_s[HOST_KV]
 
 
 def test_a_gtx_16_card_decodes_like_its_rtx_twin_and_prefills_far_slower():
