@@ -37,8 +37,7 @@ def rows(key, missed):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    rows("decode_tps", ("v4", "v4-64k", "E1-sm75"))
-    + rows("prefill_tps", ("T32", "T128", "T256", "T300", "T512", "T1024", "v4", "v4-64k")),
+    rows("decode_tps", ("v4", "v4-64k", "E1-sm75")) + rows("prefill_tps", ("v4", "v4-64k")),
 )
 def test_the_prediction_is_near(name, key):
     tolerance = 0.15 if ROWS[name].slice else 0.1

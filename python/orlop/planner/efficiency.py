@@ -96,10 +96,10 @@ class Efficiency:
 
     Fitted to the T rows.
     """
-    cpu_chunk: float = 0.77
+    cpu_chunk: float = 0.90
     """Of the CPU's best speed, which the probe finds, what it keeps up for a prompt's misses.
 
-    Fitted to the T rows of two hosts.
+    Fitted to the T rows of four hosts.
     """
     expert_card_s: float = 20e-6
     """The two hand-offs, in a layer where an expert card has a pick."""
