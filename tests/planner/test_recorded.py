@@ -37,7 +37,8 @@ def rows(key, missed):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    rows("decode_tps", ("v4", "v4-64k", "E1-sm75")) + rows("prefill_tps", ("v4", "v4-64k")),
+    rows("decode_tps", ("E1", "T2048", "T4096", "R1-np16", "v4", "v4-64k"))
+    + rows("prefill_tps", ("E1", "v4", "v4-64k")),
 )
 def test_the_prediction_is_near(name, key):
     tolerance = 0.15 if ROWS[name].slice else 0.1
