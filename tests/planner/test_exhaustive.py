@@ -86,6 +86,16 @@ def test_the_plan_is_that_of_brute_force_and_a_refusal_means_that_none_exists(se
     assert found_s == pytest.approx(exhaustive_s(search), rel=1e-3)
 
 
+def test_a_card_just_short_of_every_layer_is_not_given_up_for_near_misses():
+    def fastest(free_gib):
+        machine = desktop(card(free_gib, link_gbs=13)).with_host(matmul_gflops=60)
+        return Search(hollow(EXPERTS).dry_run, machine, Workload(8192), Constraints(), 8192).fastest
+
+    found = [fastest(free_gib) for free_gib in (0.8, 0.9, 0.96, 1.0, 1.04)]
+    assert all(more.score < less.score for less, more in pairwise(found))
+    assert 0 < found[-2].layout.cpu_layers < 8
+
+
 @pytest.mark.parametrize("seed", range(CASES // 10))
 def test_a_host_with_not_a_byte_to_spare_gets_its_plan(seed):
     rng = random.Random(seed)

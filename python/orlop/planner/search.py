@@ -42,6 +42,8 @@ UNWANTED_S = 1e8
 """Added for each layer on the CPU, where the options want it there only as a last resort."""
 MAX_EFFORT, NODE_EFFORT = 8000, 24
 """After so much work, the best layout so far is taken. A clock would not repeat."""
+MISFIT_EFFORT, DOUBTED_EFFORT = 2 * MAX_EFFORT, 4 * MAX_EFFORT
+"""The same while nothing fits, in the first pass and in the second."""
 REACH = 1.2
 """Among three cards or more, what a smaller team is taken to gain at most from another chunk."""
 MAX_LEAVES = 2048
@@ -105,7 +107,7 @@ class Search:
         if self._smallest.score >= MISFIT_S:
             return None
         known = min(self._on_cpu(self.chunks), self._smallest, key=_score)
-        return self._explore(self._roots(self.chunks), known)
+        return self._improve(self.chunks, known)
 
     @cached_property
     def _fastest_never_streaming(self) -> Found:
@@ -121,7 +123,7 @@ class Search:
         on_cpu = self._on_cpu(self.chunks[:1])
         if on_cpu.score < MISFIT_S:
             return on_cpu
-        return self._explore(self._roots(self.chunks[:1]), on_cpu, 0)
+        return self._improve(self.chunks[:1], on_cpu, 0)
 
     def shortfall(self) -> tuple[int, int] | None:
         """The least host memory and VRAM to add. None if the constraints allow no layout at all."""
@@ -144,14 +146,28 @@ class Search:
                 found = self._explore(self._roots(size, role), found, MAX_EFFORT // 16)
         return self._widened(found).layout if found.score < MISFIT_S else None
 
+    def _improve(self, chunks: Sequence[int], known: Found, effort: int = MAX_EFFORT) -> Found:
+        """On a card that is barely large enough, thousands of layouts fit only until rounded.
+
+        If those use up the effort, a second pass rules out whole splits.
+        """
+        began = self.fitter.effort
+        best = self._explore(self._roots(chunks), known, effort)
+        is_better = best is not known and best.score < MISFIT_S
+        if is_better or self.fitter.effort - began < MISFIT_EFFORT:
+            return best
+        roots = self._roots(chunks, is_doubted=True)
+        return self._explore(roots, best, effort, misfit_effort=DOUBTED_EFFORT)
+
     def _explore(
         self,
         roots: Iterator[Node],
         best: Found,
         effort: int = MAX_EFFORT,
         ceiling_s: float = MISFIT_S,
+        misfit_effort: int = MISFIT_EFFORT,
     ) -> Found:
-        """`effort` counts from the first layout that it sizes and that fits."""
+        """The efforts count from the first layout that fits, and from the first that does not."""
         heap: list[tuple[float, int, Callable[[], Iterator[Node] | Found]]] = []
         order, fitter, last_effort = count(), self.fitter, math.inf
         opened: Iterator[Node] | Found = roots
@@ -160,7 +176,7 @@ class Search:
                 for bound_s, open_node in opened:
                     heapq.heappush(heap, (bound_s, next(order), open_node))
             else:
-                more = effort if opened.score < ceiling_s else 2 * MAX_EFFORT
+                more = effort if opened.score < ceiling_s else misfit_effort
                 last_effort = min(last_effort, fitter.effort + more)
                 best = opened if opened.score < best.score * (1 - 1e-12) else best
             if not heap or heap[0][0] >= min(best.score, ceiling_s) or fitter.effort >= last_effort:
@@ -183,9 +199,11 @@ class Search:
         ends = [cut for cut in self.cuts[:-1] if cut >= self.rules.cpu_layers]
         return [cut for cut in ends if cut == 0 or not self.workload.exact]
 
-    def _roots(self, chunks: Sequence[int], role: Role | None = None) -> Iterator[Node]:
+    def _roots(
+        self, chunks: Sequence[int], role: Role | None = None, is_doubted: bool = False
+    ) -> Iterator[Node]:
         ends = self._cpu_ends
-        for team in teams(self.rules) if ends else ():
+        for team in (each._replace(is_doubted=is_doubted) for each in teams(self.rules) if ends):
             if not role or (role[0] in team.experts) == (role[1] == "experts"):
                 is_minor = len(team.layers) < 3 <= len(self.gpus)
                 for chunk in chunks[-1:] if is_minor else reversed(chunks):
@@ -289,7 +307,7 @@ class Search:
             splits = descend(self.cuts, self._first_guesses(team, firsts[0]), bounds_s)
         scores = bounds_s(splits)
         for split, bound_s in zip(splits.tolist(), scores.tolist(), strict=True):
-            yield bound_s, partial(self._leaves, tables, split)
+            yield bound_s, partial(self._leaves, tables, split, team.is_doubted)
         last_s = scores[splits[:, 1] == firsts[-1]].min(initial=math.inf)
         near_s = last_s / REACH if last_s < UNWANTED_S else 0.0
         if rest := ends[len(firsts) :]:
@@ -316,9 +334,15 @@ class Search:
         starts = [max(cut for cut in self.cuts if cut <= max(home, first)) for home in homes]
         return np.array([*guesses, [0, first, *starts, self.cuts[-1]]])
 
-    def _leaves(self, tables: Sequence[Table], split: Sequence[int]) -> Iterator[Node]:
+    def _leaves(
+        self, tables: Sequence[Table], split: Sequence[int], is_doubted: bool
+    ) -> Iterator[Node]:
         """Every way in which its stages can spend their memory. Each leads on to the next best."""
         stages = [(t, a, b) for t, (a, b) in zip(tables, pairwise(split), strict=True) if a < b]
+        spans = [(table.gpu, start, end) for table, start, end in stages]
+        banned = self.rules.banned_kv(spans)
+        if is_doubted and not all(self._holds(*stage, banned) for stage in stages):
+            return iter(())
         tables, options = [table for table, _, _ in stages], [t.rows(a, b) for t, a, b in stages]
         if (cards := sum(table.gpu is not None for table in tables)) > 2:
             kept = max(int(MAX_LEAVES ** (1 / cards)), 2)
@@ -327,8 +351,6 @@ class Search:
         rows = [each[:, own] for each, own in zip(options, picks, strict=True)]
         scores = estimates_s(self.fitter, self.request, tables, rows) + self._unwanted_s(split[1])
         ranking = iter(np.argsort(scores, axis=None, kind="stable").tolist())
-        spans = [(table.gpu, start, end) for table, start, end in stages]
-        banned = self.rules.banned_kv(spans)
 
         def leaf(tiered: int, pick: int) -> Found:
             levels, shares = zip(*(each[-2:, pick].tolist() for each in rows), strict=True)
@@ -344,6 +366,15 @@ class Search:
                 yield scores.flat[index], following
 
         return following()
+
+    def _holds(self, table: Table, start: int, end: int, banned: set[int]) -> bool:
+        """With most offloaded. The smallest chunk is tried first, since it answers for all."""
+        if (gpu := table.gpu) is None:
+            return True
+        level = int(table.rows(start, end)[-2].max())
+        choice = self.rules.choice((gpu, start, end), level, banned, table.cards, False)
+        parts = (self._part(choice, chunk, 0.0, None) for chunk in (self.chunks[0], table.chunk))
+        return all(part.pool_bytes <= self.fitter.room_bytes(gpu) for part in parts)
 
     def _likeliest(self, rows: Figure, count: int) -> Figure:
         """The fastest on their own, and the one that takes the least host memory."""

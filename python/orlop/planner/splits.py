@@ -23,6 +23,8 @@ class Team(NamedTuple):
     """The cards that may run layers, in order."""
     experts: tuple[int, ...] = ()
     never_streams: bool = False
+    is_doubted: bool = False
+    """Whether a dry run must show that a split can fit, before its layouts are tried."""
 
 
 def teams(rules: Rules) -> Iterator[Team]:
