@@ -69,7 +69,7 @@ def test_a_short_prompt_asks_for_experts_that_are_not_pinned():
     assert sum(costs.prefill(256).values()) < sum(costs.prefill(4096).values()) / 3
 
 
-@pytest.mark.parametrize(("pin_gib", "share"), [(None, 0.6), (4, 0.4)])
+@pytest.mark.parametrize(("pin_gib", "share"), [(None, 0.64), (4, 0.43)])
 def test_a_slow_cpu_is_never_asked_for_more_than_a_gpu_waits_for(pin_gib, share):
     assert f"TIMEOUT_NS = {CHANNEL_TIMEOUT_S * 1e9:.0f};" in _core.kernel_sources()["channel.cuh"]
     machine = desktop(card(6, link_gbs=0.2), pin_gib=pin_gib).with_host(matmul_gflops=100)
@@ -148,10 +148,21 @@ def test_a_saved_plan_that_does_not_say_streams_above_256_tokens(chunk):
     assert streams(restored(table, machine)) == (chunk > 256)
 
 
+def test_a_saved_plan_that_does_not_say_opens_with_a_slow_cpu_and_no_room_to_stream():
+    machine, limits = desktop(card(2.3, link_gbs=13)), Constraints(chunk=256)
+    table = make_plan(hollow(EXPERTS).dry_run, machine, Workload(8192), limits).to_dict()
+    slow = machine.with_host(matmul_gflops=10)
+    with pytest.raises(PlanError, match="needs a faster CPU"):
+        restored(table, slow)
+    assert not table["devices"][0].pop("streams_experts")
+    again = restored(table, slow).to_dict()
+    assert (again["chunk"], again["layers"]) == (256, table["layers"])
+
+
 def test_a_windows_kv_for_the_chunk_counts_against_the_cache_that_keeps_the_cpu_in_time():
     machine = desktop(card(3.97, link_gbs=13)).with_host(matmul_gflops=240)
     layout = plan_for(machine, WINDOWED, 4096).layout
-    assert 0.5 < cpu_alone_s(layout) / (0.6 * CHANNEL_TIMEOUT_S) < 1.05
+    assert 0.5 < cpu_alone_s(layout) / (0.64 * CHANNEL_TIMEOUT_S) < 1.05
 
 
 def test_dense_weights_do_not_leave_for_a_ring_that_gains_less_than_they_cost(monkeypatch):

@@ -78,8 +78,8 @@ def restore_plan(
         if not cached and (cards or device.get("host_experts_bytes") is not None):
             raise contradiction
         choice = Choice(span, Weights(cached, dense), banned, cards)
-        device = {"streams_experts": chunk > UNSTATED_ROWS_ON_DEMAND} | device
-        if cached and not _field(device, "streams_experts", bool):
+        unstated = {"streams_experts": chunk > UNSTATED_ROWS_ON_DEMAND}
+        if cached and not _field(unstated | device, "streams_experts", bool):
             part = _asking(choice, chunk, fitter, gpu, device)
         else:
             part = _as_saved(choice, chunk, fitter, gpu, device)
@@ -201,13 +201,19 @@ def _too_little_vram(peak_bytes: int) -> PlanError:
 
 
 def _asking(choice: Choice, chunk: int, fitter: Fitter, index: int, device: Any) -> Part:
-    """With a CPU that has become too slow for that, it streams if it has the room."""
+    """With a CPU that has become too slow for that, it streams if it has the room.
+
+    A plan that does not say was made for a CPU of any speed, so it is never refused for that.
+    """
+    asking = partial(_as_saved, choice._replace(never_streams=True), chunk, fitter, index, device)
     if chunk <= fitter.rows_on_demand(index, choice.cards, CPU_SLACK).in_time:
-        return _as_saved(choice._replace(never_streams=True), chunk, fitter, index, device)
+        return asking()
     with suppress(PlanError):
         part = _as_saved(choice, chunk, fitter, index, device)
         if part.pool_bytes <= fitter.room_bytes(index):
             return part
+    if "streams_experts" not in device:
+        return asking()
     raise PlanError(
         f"the saved plan's chunk of {chunk} tokens needs a faster CPU, more threads or more VRAM; "
         f"{AGAIN}"
