@@ -143,7 +143,8 @@ class Search:
             found = found._replace(score=math.inf)
         for size in (chunks[-1:], chunks[:-1]):
             if not found.layout.on_gpu:
-                found = self._explore(self._roots(size, role), found, MAX_EFFORT // 16)
+                roots = self._roots(size, role)
+                found = self._explore(roots, found, MAX_EFFORT // 16, misfit_effort=MAX_EFFORT // 2)
         return self._widened(found).layout if found.score < MISFIT_S else None
 
     def _improve(self, chunks: Sequence[int], known: Found, effort: int = MAX_EFFORT) -> Found:
