@@ -204,7 +204,8 @@ class Search:
         self, chunks: Sequence[int], role: Role | None = None, is_doubted: bool = False
     ) -> Iterator[Node]:
         ends = self._cpu_ends
-        for team in (each._replace(is_doubted=is_doubted) for each in teams(self.rules) if ends):
+        for team in teams(self.rules) if ends else ():
+            team = team._replace(is_doubted=is_doubted)
             if not role or (role[0] in team.experts) == (role[1] == "experts"):
                 is_minor = len(team.layers) < 3 <= len(self.gpus)
                 for chunk in chunks[-1:] if is_minor else reversed(chunks):

@@ -212,10 +212,8 @@ class StageCost:
         it must be in time alone, with the `most_missing` that a chunk of so many rows can leave.
         More time stays spare where it is planned to be alone.
         """
-        layout, max_s = (
-            self.layout,
-            slack * CHANNEL_TIMEOUT_S * (0.43 if pinned_share < 1 else 0.64),
-        )
+        layout = self.layout
+        max_s = slack * CHANNEL_TIMEOUT_S * (0.43 if pinned_share < 1 else 0.64)
         layers, count = layout.expert_visits, len(layout.costs)
         missing_bytes = missing * layers * self.routing.experts * self.expert_bytes
 
