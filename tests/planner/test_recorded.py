@@ -28,7 +28,7 @@ def planned(name):
     return expected(ROWS[name], RUNS[name], DATA.with_suffix(".toml"), model(name))
 
 
-def rows(key, missed):
+def rows(key, missed=()):
     """`missed` are those whose predictions are still further off."""
     known = pytest.mark.xfail(strict=True, reason="docs/performance.md shows the error")
     names = [name for name in RUNS if key in RUNS[name]]
@@ -37,8 +37,7 @@ def rows(key, missed):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    rows("decode_tps", ("E1", "T2048", "T4096", "R1-np16", "v4", "v4-64k"))
-    + rows("prefill_tps", ("E1", "v4", "v4-64k")),
+    rows("decode_tps") + rows("prefill_tps", ("T128", "T300", "v4", "v4-64k")),
 )
 def test_the_prediction_is_near(name, key):
     tolerance = 0.15 if ROWS[name].slice else 0.1
