@@ -142,6 +142,20 @@ def test_plan_takes_a_pasted_server_line(cli):
     assert cli(*placed, "--absent").status == 2
 
 
+@pytest.mark.parametrize(
+    ("pasted", "own"),
+    [
+        ("-c 512 -ngl -1 -fitt 900,1024", "-c 512 -ngl -1 -fitt 1024"),
+        ("--ctx_size 512", "-c 512"),
+        ("-c 512 --cache_reuse 256", "-c 512"),
+    ],
+)
+def test_plan_reads_the_servers_spellings_without_any_other_server_flag(cli, pasted, own):
+    plan = ("plan", hollow(EXPERTS, 12).file.paths[0], "--machine", RIGS / "4070-3060.toml")
+    result = cli(*plan, "--json", *pasted.split())
+    assert (result.status, result.out) == (0, cli(*plan, "--json", *own.split()).out)
+
+
 def test_llama_cpp_spellings(cli):
     flags = "-c 2048 -np 2 -t 3 -ctk f16 -ctv f16 -ub 128 -ngl 5 -dev CUDA1 --fit-target 512"
     path, rig = hollow(DENSE).file.paths[0], RIGS / "4070-3060.toml"

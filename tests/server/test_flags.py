@@ -111,6 +111,17 @@ def test_refusals_are_listed_together(start):
         ("--ctx-sise 5", "did you mean --ctx-size?"),
         ("-abc", "there is no flag -abc"),
         ("--port", "needs a value"),
+    ],
+)
+def test_a_line_that_cannot_be_parsed_has_status_2(start, line, cause):
+    seen = start(*line.split())
+    assert (seen.status, seen.settings) == (2, None)
+    assert cause in seen.log
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
         ("--cors-origins *", "--api-key"),
         ("--api-key ,", "gives no key"),
         ("--api-key-file absent", "cannot read"),

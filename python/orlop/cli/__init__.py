@@ -13,6 +13,7 @@ from ..errors import Error, printable
 from ..interrupts import INTERRUPTED
 from . import bench, cache, doctor, plan, probe, run, serve
 from .options import with_groups
+from .serve_line import ParseError
 from .terminal import show_notices
 
 PIPE_CLOSED = 141
@@ -68,7 +69,7 @@ def _status(arguments: Sequence[str]) -> int:
         return error.exit_code
     except Error as error:
         _complain(str(error))
-        return 1
+        return 2 if isinstance(error, ParseError) else 1
     except MemoryError:
         _complain("the host ran out of memory; free some, or lower -c")
         return 1

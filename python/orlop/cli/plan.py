@@ -13,7 +13,7 @@ from ..errors import UsageError, joined
 from ..options.declare import option
 from .options import Json, ModelSource, Planning
 from .outputs import output_path, write_output
-from .serve_line import Flags, declared_flags, translate
+from .serve_line import declared_flags, translate
 from .speculation import Speculation
 from .terminal import Meter
 
@@ -29,9 +29,6 @@ class PlanCommand(TyperCommand):
             replace(it, declared=False, reason="only `orlop serve` reads it") for it in serving
         ]
         known += declared_flags(self, ctx)
-        found = map(Flags(known).find, (word.partition("=")[0] for word in args))
-        if all(flag is None or flag.declared for flag in found):
-            return super().parse_args(ctx, args)
         translation = translate(args, {}, known)
         if translation.refusals:
             raise UsageError(joined(translation.refusals))

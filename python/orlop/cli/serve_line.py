@@ -14,6 +14,10 @@ TRUE, FALSE = ("1", "on", "true", "enabled", "yes"), ("0", "off", "false", "disa
 MODEL_FLAGS = ("--model", "--hf-repo")
 
 
+class ParseError(UsageError):
+    """It ends the command with status 2, as typer's own parse errors do."""
+
+
 @dataclass(frozen=True)
 class Flag:
     spellings: tuple[str, ...]
@@ -114,7 +118,7 @@ def translate(
         else:
             result.notices.append(f"{label} has no effect: {flag.reason}")
     if problems:
-        raise UsageError(joined(problems + result.refusals))
+        raise ParseError(joined(problems + result.refusals))
     result.arguments += positional
     return result
 
