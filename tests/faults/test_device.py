@@ -14,6 +14,7 @@ import simulator
 from engine.loading import words
 from faults.loading import CACHED, EVERY, HOST_KV, LONG, SESSION, Placement, ask
 from orlop.errors import DeviceError
+from orlop.runtime import Cuda
 from planner.samples import DENSE, EXPERTS, HYBRID
 
 TRANSFERS = ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2")
@@ -67,6 +68,8 @@ def failures(calls, names):
 
 
 def test_a_load_plans_again_or_says_why_it_failed(placement, caplog, subtests):
+    # A process's first load makes more calls, for the modules that then stay.
+    placement.load().close()
     simulator.fail()
     before = simulator.held()
     with placement.load() as engine:
@@ -97,6 +100,23 @@ def test_the_kernels_stacks_are_taken_before_the_pool_and_never_by_a_launch(plac
     assert STACKS in calls
     assert calls.index(STACKS) < calls.index("cuMemAlloc_v2")
     assert (LAUNCH, STACKS) not in pairwise(calls)
+
+
+def test_the_last_engine_of_a_card_gives_back_the_stacks(simulated_cards):
+    # No other test uses this card, so none can have left an engine on it.
+    simulator.install(devices=8)
+
+    def load():
+        simulator.fail()
+        return Placement(DENSE).load(Cuda(7))
+
+    with load() as first:
+        assert STACKS in simulator.calls()
+        load().close()
+        ask(first, SESSION[1])
+        assert STACKS not in simulator.calls()
+    with load():
+        assert STACKS in simulator.calls()
 
 
 def test_a_session_loses_one_request_at_most_and_never_answers_wrongly(placement, subtests):

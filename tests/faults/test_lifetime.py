@@ -100,6 +100,16 @@ def test_loading_and_closing_fifty_times_leaks_nothing(backend, card, tmp_path, 
     assert grown.get("device_bytes", 0) < 4 << 20
 
 
+@pytest.mark.whole_card
+def test_a_closed_engine_leaves_the_card_as_free_as_it_found_it(backend, card):
+    if backend.name == "cpu":
+        pytest.skip("needs a card")
+    free_bytes = _core.gpu(0)["free_bytes"]
+    Placement(EXPERTS, CACHED | HOST_KV).load(card).close()
+    # The driver takes VRAM in blocks of 2 MiB, and the channel's kernels stay loaded.
+    assert free_bytes - _core.gpu(0)["free_bytes"] <= 8 << 20
+
+
 def test_every_call_of_a_closed_engine_says_so_or_needs_no_model(tmp_path):
     engine = load(DENSE, 128, rig=rig_file())
     unread = engine.stream([7], **GREEDY)

@@ -14,6 +14,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 #include <utility>
@@ -107,6 +108,7 @@ struct Function {
 struct Module {
     void *library;
     Context *owner;
+    bool fences;
     std::map<std::string, Function> functions;
 };
 
@@ -136,6 +138,9 @@ size_t failing_call = SIZE_MAX;
 bool failure_sticks;
 // Streams, events, modules and graphs that have not been destroyed.
 std::atomic<size_t> handles;
+// As on some cards, unloading does not undo the load of a module with a fence of system scope. Its
+// first load counts as part of the context, and each later one as a handle that is never destroyed.
+std::set<std::pair<Context *, void *>> fencing_libraries;
 
 Result attempt(const char *name, Result failure) {
     std::lock_guard lock(tables);
@@ -525,10 +530,13 @@ Result cuModuleLoadData(Module **module, const char *path) {
     if (*path != '/') return refuse(INVALID_IMAGE, "a module must come from simulator.compile_units");
     void *library = dlopen(path, RTLD_NOW);
     if (!library) return refuse(INVALID_IMAGE, dlerror());
-    return create(module, new Module{library, current, {}});
+    bool fences = dlsym(library, "simulator_fence");
+    std::lock_guard lock(tables);
+    handles += !fences || !fencing_libraries.insert({current, library}).second;
+    return give(module, new Module{library, current, fences, {}});
 }
 
-Result cuModuleUnload(Module *module) { return destroy(module); }
+Result cuModuleUnload(Module *module) { return handles += module->fences, destroy(module); }
 
 Result cuModuleGetFunction(Function **function, Module *module, const char *name) {
     auto kernel = (simulator::Kernel *)dlsym(module->library, (std::string("kernel_") + name).c_str());

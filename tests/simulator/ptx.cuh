@@ -104,5 +104,11 @@ DEVICE u32 load_acquire(const u32 *p) {
     return __atomic_load_n(p, __ATOMIC_ACQUIRE);
 }
 
-DEVICE void store_release(u32 *p, u32 v) { __atomic_store_n(p, v, __ATOMIC_RELEASE); }
+// Only a module that calls `store_release` has this symbol, which the driver looks for.
+extern "C" [[gnu::visibility("default"), gnu::noipa]] inline void simulator_fence() {}
+
+DEVICE void store_release(u32 *p, u32 v) {
+    simulator_fence();
+    __atomic_store_n(p, v, __ATOMIC_RELEASE);
+}
 DEVICE u64 nanoseconds() { return simulator::nanoseconds(); }

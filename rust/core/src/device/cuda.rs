@@ -1,19 +1,18 @@
 //! An NVIDIA GPU.
 
-use std::collections::HashMap;
-use std::ffi::{CString, c_void};
+use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 
 use super::driver::{Card, call, check, version};
+use super::modules::{Module, Modules};
 use super::{AWAIT_LINK, Device, EVENTS, Event, Stream, Timings};
 use crate::Result;
-use crate::base::failure;
 use crate::kernels::pieces::{self, MAX_PIECE_S, Piece};
 use crate::kernels::transfer::pace;
-use crate::kernels::{Addr, Context, Gpu, Kernel, Launch, Unit};
+use crate::kernels::{Addr, Context, Gpu, Kernel, Launch};
 
 /// Graphs can hold a kernel that starts early from CUDA 12.3 on.
 const EARLY_STARTS_VERSION: i32 = 12030;
@@ -27,27 +26,13 @@ pub const PINNED_PER_TABLE_BYTE: usize = 512;
 /// Left for whatever else the driver allocates while steps run.
 const DRIVER_SPARE_BYTES: usize = 8 << 20;
 
-/// A compiled unit, and the kernels of it that will be launched.
-pub struct Module {
-    pub unit: Unit,
-    pub kernels: Vec<&'static str>,
-    pub cubin: Vec<u8>,
-}
-
-struct Function {
-    handle: sys::CUfunction,
-    /// The dynamic shared memory that it has been allowed.
-    shared_bytes: u32,
-}
-
 pub struct Cuda {
     card: Card,
     gpu: Gpu,
     pool: Addr,
     streams: [sys::CUstream; 2],
     events: [sys::CUevent; EVENTS],
-    modules: Vec<sys::CUmodule>,
-    functions: HashMap<Unit, HashMap<&'static str, Function>>,
+    modules: Modules,
     graphs: Vec<sys::CUgraphExec>,
     pinned: Vec<Addr>,
     /// Nanoseconds per byte, and the words in which an emulated link keeps its time.
@@ -75,8 +60,7 @@ impl Cuda {
             pool: 0,
             streams: [ptr::null_mut(); 2],
             events: [ptr::null_mut(); EVENTS],
-            modules: Vec::new(),
-            functions: HashMap::new(),
+            modules: Modules::new(card),
             graphs: Vec::new(),
             pinned: Vec::new(),
             pace: None,
@@ -91,7 +75,7 @@ impl Cuda {
         for event in &mut device.events {
             call!(cuEventCreate(event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
         }
-        modules.into_iter().try_for_each(|module| device.load(module))?;
+        modules.into_iter().try_for_each(|module| device.modules.load(module))?;
         // Windows would not refuse, but put the rest in host memory.
         if card.memory()?.0 < pool_bytes {
             check("cuMemAlloc_v2", CUresult::CUDA_ERROR_OUT_OF_MEMORY)?;
@@ -115,33 +99,11 @@ impl Cuda {
         self.card.bind().map(|()| self.streams[stream as usize])
     }
 
-    fn load(&mut self, module: Module) -> Result<()> {
-        let mut handle = ptr::null_mut();
-        call!(cuModuleLoadData(&mut handle, module.cubin.as_ptr().cast()))?;
-        self.modules.push(handle);
-        let functions = self.functions.entry(module.unit).or_default();
-        for name in module.kernels {
-            let (mut function, text) = (ptr::null_mut(), CString::new(name).unwrap_or_default());
-            call!(cuModuleGetFunction(&mut function, handle, text.as_ptr()))?;
-            self.card.reserve_stack(function)?;
-            functions.insert(name, Function { handle: function, shared_bytes: 0 });
-        }
-        Ok(())
-    }
-
     /// The card must be bound.
     fn launch(&mut self, stream: Stream, launch: &Launch) -> Result<()> {
         let fenced = std::mem::take(&mut self.fenced[stream as usize]);
-        let Launch { unit, name, grid, threads, shared_bytes, params } = launch;
-        let function = self.functions.get_mut(unit).and_then(|functions| functions.get_mut(name));
-        let function = function.ok_or_else(
-            || failure!(Device, "kernel {name} of {unit:?} was not loaded"; "please report this"),
-        )?;
-        if *shared_bytes > function.shared_bytes {
-            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            call!(cuFuncSetAttribute(function.handle, limit, *shared_bytes as i32))?;
-            function.shared_bytes = *shared_bytes;
-        }
+        let Launch { name, grid, threads, shared_bytes, params, .. } = launch;
+        let function = self.modules.function(launch)?;
         // SAFETY: the attribute is plain data, for which zero is valid.
         let mut early_start: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
         early_start.id =
@@ -165,7 +127,7 @@ impl Cuda {
         let mut extra = extra.map(|word| word as *mut c_void);
         // SAFETY: the driver copies the parameters during the call; the rest is as in `call!`.
         check(name, unsafe {
-            sys::cuLaunchKernelEx(&config, function.handle, ptr::null_mut(), extra.as_mut_ptr())
+            sys::cuLaunchKernelEx(&config, function, ptr::null_mut(), extra.as_mut_ptr())
         })
     }
 
@@ -371,9 +333,6 @@ impl Drop for Cuda {
         }
         for &graph in &self.graphs {
             let _ = call!(cuGraphExecDestroy(graph));
-        }
-        for &module in &self.modules {
-            let _ = call!(cuModuleUnload(module));
         }
         while let Some(&host) = self.pinned.last() {
             self.unpin(host);

@@ -79,7 +79,7 @@ fn lacks_tensor_cores(name: &str) -> bool {
 /// One GPU, with its primary context.
 #[derive(Clone, Copy)]
 pub struct Card {
-    device: sys::CUdevice,
+    pub(super) device: sys::CUdevice,
     context: usize,
     /// The multiprocessors that it is confined to.
     slice: Option<GreenContext>,
@@ -111,9 +111,7 @@ impl Card {
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         let card = Self { device, context: context as usize, slice: None };
         card.bind()?;
-        // The driver sets aside a stack for every thread that the card can hold. Ours need little
-        // of it, and the memory is better spent on experts.
-        let _ = call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0));
+        card.release_stacks();
         cards.insert(ordinal, card);
         Ok(card)
     }
@@ -136,6 +134,12 @@ impl Card {
     /// Directs this thread's driver calls to the card.
     pub fn bind(&self) -> Result<()> {
         call!(cuCtxSetCurrent(self.context as sys::CUcontext))
+    }
+
+    /// The driver sets aside a stack for every thread that the card can hold. Ours need little of
+    /// it, and the memory is better spent on experts. The card must be bound.
+    pub(super) fn release_stacks(&self) {
+        let _ = call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0));
     }
 
     /// Grows the threads' stacks to what a kernel needs. The driver would do so at its first

@@ -11,6 +11,7 @@ mod cpu;
 mod cuda;
 pub mod driver;
 mod emulated;
+mod modules;
 pub mod probe;
 mod slices;
 
@@ -21,8 +22,9 @@ use crate::Result;
 use crate::kernels::{Addr, Context, Kernel};
 
 pub use cpu::Cpu;
-pub use cuda::{Cuda, Module, PINNED_PER_TABLE_BYTE};
+pub use cuda::{Cuda, PINNED_PER_TABLE_BYTE};
 pub use emulated::Virtual;
+pub use modules::Module;
 
 /// The host's threads, which CPU stages and offload workers take turns with.
 pub type SharedPool = Arc<Mutex<orlop_cpu::Pool>>;
