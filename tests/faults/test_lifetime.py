@@ -60,6 +60,17 @@ def holdings(backend):
     return same, near
 
 
+@pytest.mark.whole_card
+def test_a_closed_engine_leaves_the_card_as_free_as_it_found_it(backend, card):
+    """It tells most as a process's first load, since an earlier one may have grown the stacks."""
+    if not backend.name.startswith("cuda"):
+        pytest.skip("needs an NVIDIA GPU")
+    free_bytes = _core.gpu(0)["free_bytes"]
+    Placement(EXPERTS, CACHED | HOST_KV).load(card).close()
+    # The driver takes VRAM in blocks of 2 MiB, and the channel's kernels stay loaded.
+    assert free_bytes - _core.gpu(0)["free_bytes"] <= 8 << 20
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="it counts by /proc and glibc's heap")
 @pytest.mark.whole_card
 def test_loading_and_closing_fifty_times_leaks_nothing(backend, card, tmp_path, monkeypatch):
@@ -98,16 +109,6 @@ def test_loading_and_closing_fifty_times_leaks_nothing(backend, card, tmp_path, 
     assert grown["objects"] < ROUNDS * 20
     assert grown["mappings"] < ROUNDS // 2
     assert grown.get("device_bytes", 0) < 4 << 20
-
-
-@pytest.mark.whole_card
-def test_a_closed_engine_leaves_the_card_as_free_as_it_found_it(backend, card):
-    if backend.name == "cpu":
-        pytest.skip("needs a card")
-    free_bytes = _core.gpu(0)["free_bytes"]
-    Placement(EXPERTS, CACHED | HOST_KV).load(card).close()
-    # The driver takes VRAM in blocks of 2 MiB, and the channel's kernels stay loaded.
-    assert free_bytes - _core.gpu(0)["free_bytes"] <= 8 << 20
 
 
 def test_every_call_of_a_closed_engine_says_so_or_needs_no_model(tmp_path):

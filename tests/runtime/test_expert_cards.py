@@ -142,6 +142,9 @@ def test_a_simulated_card_that_fails_costs_one_step_or_is_named(backend, model, 
     settings = replace(EXACT, sequences=1)
     stage = replace(placed(model, Cuda(), 0.3, host=host), device=Virtual())
     simulator.detach_graphs()
+    # The simulator counts a module with a fence as leaked only from its second load on.
+    with backend.start(model.program, settings, stage):
+        pass
     before = simulator.held()
     with backend.start(model.program, settings, stage) as runtime:
         simulator.fail()

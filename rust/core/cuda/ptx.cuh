@@ -227,7 +227,7 @@ DEVICE u32 load_acquire(const u32 *p) {
     return v;
 }
 
-// A file that calls this belongs in FENCING_FILES, in src/device/modules.rs.
+// A file that calls this, even through channel.cuh, belongs in FENCING_FILES, in src/device/modules.rs.
 DEVICE void store_release(u32 *p, u32 v) {
     asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
 }
