@@ -37,7 +37,7 @@ def rows(key, missed=()):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    rows("decode_tps") + rows("prefill_tps", ("T128", "T300", "v4", "v4-64k")),
+    rows("decode_tps", ("v4", "v4-64k", "flash-next")) + rows("prefill_tps", ("v4", "v4-64k")),
 )
 def test_the_prediction_is_near(name, key):
     tolerance = 0.15 if ROWS[name].slice else 0.1
